@@ -42,6 +42,7 @@ mod overload;
 mod own_certificate;
 mod ownership;
 mod proxies;
+mod released;
 mod reload;
 mod replacement;
 mod rules;
