@@ -14,12 +14,18 @@ RUN mkdir -p src/bin && touch src/lib.rs \
 FROM dependencies AS build
 COPY .cargo .cargo
 COPY src src
+# The programs hold copies of the units, the chart, the modules and the webhook's files.
+COPY charts charts
+COPY deploy deploy
+COPY docs/examples docs/examples
 # Cargo goes by times, and the copied files can be older than the stand-ins' build.
 RUN touch src/lib.rs src/bin/*.rs \
     && cargo rustc --locked --release --bin node-authorizer -- -C target-feature=+crt-static \
     && cargo small-client \
     && mkdir /out \
     && cp target/release/node-authorizer target/small/node-join /etc/ssl/certs/ca-certificates.crt /out/
+# Clients for other architectures, if there are any, for the server to hand out. COPY needs one file that exists.
+COPY Cargo.lock node-join-linux-* /out/
 
 FROM scratch AS programs
 COPY --from=build /out/ /
@@ -27,7 +33,7 @@ COPY --from=build /out/ /
 # The user is root, as the kops manifests expect. The chart sets another.
 FROM ${BASE_IMAGE}
 COPY --from=programs /ca-certificates.crt /etc/ssl/certs/
-COPY --from=programs /node-authorizer /node-join /usr/local/bin/
+COPY --from=programs /node-authorizer /node-join* /usr/local/bin/
 ENV PATH=/usr/local/bin
 # A heap for each thread takes about 5 MiB more in a storm.
 ENV MALLOC_ARENA_MAX=1

@@ -67,6 +67,16 @@ paths:
         "200":
           description: Public facts
           content: {application/json: {schema: {$ref: "#/components/schemas/Info"}}}
+  /v1/node-join/{arch}:
+    get:
+      summary: The static client
+      parameters:
+      - {name: arch, in: path, required: true, description: As `uname -m` or Go prints it, schema: {type: string}}
+      responses:
+        "200":
+          description: The program
+          content: {application/octet-stream: {schema: {type: string, format: binary}}}
+        default: {$ref: "#/components/responses/Problem"}
   /v1/webhook/authorize:
     post:
       summary: The API server's authorization webhook

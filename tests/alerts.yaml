@@ -10,6 +10,7 @@ tests:
   - {series: 'node_authorizer_decisions_total{outcome="deny", reason="malformed-request"}', values: 0+9x60}
   - {series: 'node_authorizer_decisions_total{outcome="deny", reason="revoked"}', values: 1+0x60}
   - {series: 'node_authorizer_cloud_calls_total{api="ec2", result="ok"}', values: 0+9x60}
+  - {series: 'node_authorizer_downloads_total{result="busy"}', values: 0+9x60}
   - {series: node_authorizer_reload_failed, values: 0+0x60}
   - {series: node_authorizer_restart_needed, values: 0+0x60}
   - {series: 'node_authorizer_certificate_expiry_timestamp_seconds{certificate="server"}', values: 1296000+0x60}
@@ -24,6 +25,7 @@ tests:
   - {series: 'node_authorizer_decisions_total{outcome="retry", reason="missing-region-certificate"}', values: 0+1x60}
   - {series: 'node_authorizer_decisions_total{outcome="deny", reason="no-rule-matched"}', values: _x24 1+0x30}
   - {series: 'node_authorizer_cloud_calls_total{api="ec2", result="throttled"}', values: 0+1x60}
+  - {series: 'node_authorizer_downloads_total{result="missing"}', values: 0+1x60}
   - {series: node_authorizer_reload_failed, values: 1+0x60}
   - {series: node_authorizer_restart_needed, values: 0+0x60}
   - {series: 'node_authorizer_certificate_expiry_timestamp_seconds{certificate="signer"}', values: 1296000+0x60}
@@ -36,6 +38,7 @@ tests:
     - {labels: '{alertname="NodeAuthorizerJoinsFailing"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerMachinesDenied"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerRegionNotTrusted"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerClientMissing"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerCloudThrottled"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerConfigNotLive"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerCertificateExpiring"}', value: 1}

@@ -25,6 +25,7 @@ fn each_example_renders_a_config_that_has_no_error_or_warning() {
         command("helm").words(&format!("lint --strict {CHART} --values {CHART}/examples/{example}.yaml")).run().ok();
         write(world.path("rendered.yaml"), text(&object(example, "", "ConfigMap")["data"]["config.yaml"]));
         assert_eq!(world.admin("config check rendered.yaml -o json").ok().trim(), "[]");
+        template(example, "--set kubeadm.enabled=true").ok();
     }
 }
 
@@ -41,11 +42,29 @@ fn refuses_values_that_could_not_work_and_says_which() {
         ("--set monitoring.alerts=true", "podMonitor"),
         ("--set dns.zone=", "dns.zone"),
         ("--set config.rules=null", "config.rules"),
-        ("--set kubeadm.enabled=true", "token"),
+        ("--set kubeadm.enabled=true,config.rules[0].credentials=certificate", "token"),
+        ("--set config.rules[0].match.instanceProfil=a", "instanceProfil"),
+        ("--set config.rules[0].tokenTt=5m", "tokenTt"),
+        ("--set config.rules[0].match.project=acme", "project"),
+        ("--set config.rules[0].kubelet.taints[0].efect=a", "efect"),
+        ("--set config.authorizers.aws.accounts.a.rolArn=a", "rolArn"),
+        ("--set config.lisen=a", "lisen"),
+        ("--set config.rules[0].match.account=11122223333", "in quotes"),
         ("--set awsCertificates.rsa2048.eu-west-1=file.pem", "BEGIN CERTIFICATE"),
     ] {
         assert_has!(template("aws", flags).exits(1), cause);
     }
+}
+
+#[test]
+#[ignore = "needs Helm: use tests/run"]
+fn the_notes_say_what_to_set_until_there_is_an_image() {
+    let notes = |flags: &str| {
+        let line = format!("install a {CHART} --dry-run=client --values {CHART}/examples/aws.yaml {flags}");
+        command("helm").words(&line).run().ok().split_once("NOTES:").unwrap().1.to_owned()
+    };
+    assert_has!(notes(""), "--set image.repository=");
+    assert!(!notes("--set image.repository=registry.example/a").contains("image.repository"));
 }
 
 #[test]
@@ -114,9 +133,10 @@ mod cluster {
             ["create secrets", "patch nodes", "delete nodes", "create certificatesigningrequests", "get secrets"]
                 .map(may)
         };
-        assert_eq!(install("aws", ""), [false, false, true, false, false]);
+        let no_tokens = "--set config.rules[0].credentials=certificate";
+        assert_eq!(install("aws", no_tokens), [false, false, true, false, false]);
         let flags = "--set config.kubelet.labels.a=b,config.lifecycle.deleteStaleNodes=false,config.tls=null,ca.from=none,tls.secretName=tls";
-        assert_eq!(install("bare-metal", flags), [false, true, false, true, false]);
+        assert_eq!(install("bare-metal", &format!("{flags} {no_tokens}")), [false, true, false, true, false]);
         assert_eq!(install("gce", ""), [true, false, true, false, false]);
 
         cluster.sign_in_as_server();

@@ -37,6 +37,12 @@ fn the_release_workflow_passes_actionlint() {
 }
 
 #[test]
+#[ignore = "needs shellcheck: use tests/run"]
+fn the_guests_disk_script_and_the_test_runner_pass_shellcheck() {
+    assert_eq!(run("shellcheck tests/run tests/support/guest-disk.sh .ci/run"), "");
+}
+
+#[test]
 #[ignore = "needs systemd-analyze: use tests/run"]
 fn the_units_pass_systemd_analyze() {
     let folder = tempfile::tempdir().unwrap();

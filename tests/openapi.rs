@@ -32,12 +32,15 @@ mod moto {
             let node = Pair { cert: world.path("node.pem"), key: world.path("node.pem") };
             let curl = format!("/v1/kubeconfig/alwaysallow?nodeName={}", unique("node"));
             let token = with(&named(&unique("node")), json!({"credential": "token", "servingCsr": ANY_CSR.pem}));
+            let download = format!("/v1/node-join/{}", std::env::consts::ARCH);
             let calls = [
                 ("/v1/join", "", Some(instance.request()), 200),
                 ("/v1/join", "", Some(token), 200),
                 ("/v1/join", "", Some(with(&instance.request(), json!({"joinSecret": OTHER_SECRET}))), 403),
                 ("/v1/join", "", Some(named(&instance.dns_name)), 409),
                 ("/v1/kubeconfig/{authorizer}", &curl, Some(json!("")), 200),
+                ("/v1/node-join/{arch}", &download, None, 200),
+                ("/v1/node-join/{arch}", "/v1/node-join/s390x", None, 404),
                 ("/v1/bind", "", Some(json!({"joinSecret": SECRET})), 200),
                 ("/v1/webhook/authorize", "", Some(json!({"spec": {"user": "a"}})), 200),
                 ("/authorize/{hostname}", &format!("/authorize/{}", unique("node")), Some(json!({})), 200),

@@ -40,10 +40,14 @@ fn pins_what_the_server_then_verifies_with_and_prints_its_fingerprint() {
 fn fetches_a_url_but_not_in_the_clear_from_another_host() {
     let world = World::standalone();
     let site = Double::start("127.0.0.1", |head, _| match head.uri.path() {
+        // As AWS's site has done.
+        _ if !head.headers.contains_key("user-agent") => (403, String::new()),
         "/page.md" => (200, page(&[("eu-west-1", &REGION_KEY.certificate)])),
         _ => (404, String::new()),
     });
-    assert_has!(trust(&world, &format!("--region eu-west-1 --from {}/gone", site.url)).exits(1), "HTTP 404");
+    let error = trust(&world, &format!("--region eu-west-1 --from {}/gone", site.url)).exits(1);
+    assert_has!(error, "HTTP 404");
+    assert_has!(error, "--from");
     assert_has!(trust(&world, "--region eu-west-1 --from http://192.0.2.1/page.md").exits(1), "must come over https");
     let untrusted = world.start();
     assert_has!(trust(&world, &format!("--region eu-west-1 --from {}/healthz", untrusted.url)).exits(1), "certificate");

@@ -5,14 +5,13 @@ on:
 permissions: {contents: read}
 
 jobs:
-  build:
+  programs:
     strategy:
       matrix:
         include:
         - {runner: ubuntu-24.04, arch: amd64, target: x86_64-unknown-linux-musl}
         - {runner: ubuntu-24.04-arm, arch: arm64, target: aarch64-unknown-linux-musl}
     runs-on: ${{ matrix.runner }}
-    permissions: {contents: read, packages: write}
     env:
       ARCH: ${{ matrix.arch }}
       TARGET: ${{ matrix.target }}
@@ -23,10 +22,6 @@ jobs:
       run: |
         grep -Fx "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
         grep -Fx "appVersion: ${GITHUB_REF_NAME#v}" charts/node-authorizer/Chart.yaml
-    - name: Build the image
-      run: |
-        docker build --tag image --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
-        docker run --rm --network none image demo --dir /demo
     # A static glibc loads the host's name-service modules, which can crash it. The image has none; a host does.
     - name: Build the programs for hosts, with musl
       run: |
@@ -36,9 +31,35 @@ jobs:
         CARGO_BUILD_TARGET=$TARGET cargo +1.95 small-client
         install -D "target/$TARGET/release/node-authorizer" "dist/node-authorizer-linux-$ARCH"
         install -D "target/$TARGET/small/node-join" "dist/node-join-linux-$ARCH"
-        test "$(stat --format %s "dist/node-join-linux-$ARCH")" -le $((4 << 20))
+        test "$(stat --format %s "dist/node-join-linux-$ARCH")" -le $((5 << 20))
         "dist/node-join-linux-$ARCH" --version
         "dist/node-authorizer-linux-$ARCH" demo
+    - uses: actions/upload-artifact@v4
+      with: {name: "${{ matrix.arch }}", path: dist}
+
+  image:
+    needs: programs
+    strategy:
+      matrix:
+        include:
+        - {runner: ubuntu-24.04, arch: amd64}
+        - {runner: ubuntu-24.04-arm, arch: arm64}
+    runs-on: ${{ matrix.runner }}
+    permissions: {contents: read, packages: write}
+    env:
+      ARCH: ${{ matrix.arch }}
+    steps:
+    - uses: actions/checkout@v4
+      with: {persist-credentials: false}
+    - uses: actions/download-artifact@v4
+      with: {path: dist, merge-multiple: true}
+    # Nodes need not have the control plane's architecture.
+    - name: Give the image the client of every architecture
+      run: cp dist/node-join-linux-* .
+    - name: Build the image
+      run: |
+        docker build --tag image --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
+        docker run --rm --network none image demo --dir /demo
     - name: Push the image
       env:
         TOKEN: ${{ github.token }}
@@ -47,11 +68,9 @@ jobs:
         docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
         docker tag image "$image"
         docker push "$image"
-    - uses: actions/upload-artifact@v4
-      with: {name: "${{ matrix.arch }}", path: dist}
 
   publish:
-    needs: build
+    needs: image
     runs-on: ubuntu-24.04
     permissions: {contents: write, packages: write}
     env:

@@ -39,6 +39,7 @@ admissionPolicy:
   enabled: true
 
 image:
+  # No image is published yet. Build one, push it, and name it here.
   repository: node-authorizer
   # The chart's appVersion by default.
   tag: ""

@@ -20,6 +20,10 @@ impl Catalog {
         self.0.iter().map(|(name, _)| *name).collect()
     }
 
+    pub fn entries(&self) -> &[(&'static str, &'static Vocabulary)] {
+        &self.0
+    }
+
     /// The authorizers that a rule for `name` applies to, which share a vocabulary.
     pub fn covered_by(&self, name: &str) -> Vec<(&'static str, &'static Vocabulary)> {
         self.0.iter().copied().filter(|(own, vocabulary)| *own == name || vocabulary.family == name).collect()

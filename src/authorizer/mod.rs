@@ -24,7 +24,7 @@ use crate::util::pki::Certificate;
 use crate::util::settings::Folder;
 
 /// The `authorizers` block of the config file. An authorizer is on if it is there.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     alwaysallow: Option<alwaysallow::Settings>,
@@ -46,7 +46,16 @@ impl Settings {
     }
 
     pub fn catalog(&self) -> Catalog {
-        let all = [
+        Catalog(self.all().filter(|(_, _, is_on)| *is_on).map(|(name, vocabulary, _)| (name, vocabulary)).collect())
+    }
+
+    /// Every authorizer of this build, on or not.
+    pub fn whole_catalog() -> Catalog {
+        Catalog(Self::default().all().map(|(name, vocabulary, _)| (name, vocabulary)).collect())
+    }
+
+    fn all(&self) -> impl Iterator<Item = (&'static str, &'static Vocabulary, bool)> {
+        [
             ("alwaysallow", &alwaysallow::VOCABULARY, self.alwaysallow.is_some()),
             #[cfg(feature = "aws")]
             ("aws", &aws::VOCABULARY, self.aws.is_some()),
@@ -54,10 +63,8 @@ impl Settings {
             ("aws-sts", &aws::VOCABULARY, self.aws_sts.is_some()),
             ("gce", &gce::VOCABULARY, self.gce.is_some()),
             ("x509", &x509::VOCABULARY, self.x509.is_some()),
-        ];
-        Catalog(
-            all.into_iter().filter(|(_, _, is_on)| *is_on).map(|(name, vocabulary, _)| (name, vocabulary)).collect(),
-        )
+        ]
+        .into_iter()
     }
 }
 

@@ -8,6 +8,7 @@ use futures::StreamExt;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::config_source::{self, Installation};
 use super::explain;
 use super::output::{Cluster, Output, say, table};
 use crate::authorizer::Authorizers;
@@ -28,6 +29,9 @@ pub struct Options {
     command: Command,
 
     #[command(flatten)]
+    installation: Installation,
+
+    #[command(flatten)]
     output: Output,
 }
 
@@ -35,20 +39,29 @@ pub struct Options {
 enum Command {
     /// Find errors, and rules that are too wide or never reached; it needs none of the files that the config names
     Check {
-        file: PathBuf,
+        /// A config file, the chart's values, its manifests, or - for standard input [default: the live ConfigMap]
+        file: Option<PathBuf>,
         /// Fail on a warning too
         #[arg(long)]
         strict: bool,
     },
     /// Print the JSON Schema of the config file
-    Schema,
+    Schema {
+        /// Print the chart's values.schema.json instead, which has the config's keys in it
+        #[arg(long)]
+        chart: bool,
+    },
     /// Run a file of cases against the rules
-    Test { file: PathBuf, cases: PathBuf },
+    #[command(allow_missing_positional = true)]
+    Test {
+        /// The config, in any form that `check` takes [default: the live ConfigMap]
+        file: Option<PathBuf>,
+        cases: PathBuf,
+    },
     /// List the nodes on record that this file would no longer admit
     Diff {
-        file: PathBuf,
-        #[command(flatten)]
-        cluster: Cluster,
+        /// The config, in any form that `check` takes [default: the live ConfigMap]
+        file: Option<PathBuf>,
     },
 }
 
@@ -64,27 +77,29 @@ struct Case {
     expect: Map<String, Value>,
 }
 
-pub async fn run(Options { command, output }: Options) -> Result<()> {
+pub async fn run(Options { command, installation, output }: Options) -> Result<()> {
     match command {
-        Command::Check { file, strict } => check(&file, strict, output),
-        Command::Schema => {
-            say(format_args!("{:#}", schemars::schema_for!(Config).as_value()));
+        Command::Check { file, strict } => check(&installation.read(file.as_deref()).await?, strict, output),
+        Command::Schema { chart } => {
+            say(format_args!("{:#}", if chart { config::schema::of_values()? } else { config::schema::of_config() }));
             Ok(())
         }
-        Command::Test { file, cases } => test(&Config::load(&file)?, &cases, output),
-        Command::Diff { file, cluster } => diff(&Config::load(&file)?, &cluster, output).await,
+        Command::Test { file, cases } => test(&installation.config(file.as_deref()).await?, &cases, output),
+        Command::Diff { file } => {
+            diff(&installation.config(file.as_deref()).await?, &installation.cluster, output).await
+        }
     }
 }
 
-fn check(path: &Path, strict: bool, output: Output) -> Result<()> {
-    let findings = config::review(&files::read_text(path)?);
+fn check(source: &config_source::Source, strict: bool, output: Output) -> Result<()> {
+    let findings = config::review(&source.text);
     let line = |finding: &config::Finding| {
         let place =
             finding.line.zip(finding.column).map(|(line, column)| format!(":{line}:{column}")).unwrap_or_default();
-        format!("{}{place}: {}: {}", path.display(), finding.level, finding.message)
+        format!("{}{place}: {}: {}", source.name, finding.level, finding.message)
     };
     let lines: Vec<String> = findings.iter().map(line).collect();
-    output.print(if lines.is_empty() { format!("{}: ok", path.display()) } else { lines.join("\n") }, &json!(findings));
+    output.print(if lines.is_empty() { format!("{}: ok", source.name) } else { lines.join("\n") }, &json!(findings));
     ensure!(findings.iter().all(|finding| finding.level == "warning" && !strict), "the config does not pass");
     Ok(())
 }

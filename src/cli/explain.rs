@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::config_source::Installation;
 use super::output::{Output, table};
 use crate::authorizer::{Attested, Authorizers, Machine};
 use crate::config::{self, Config};
@@ -45,9 +46,12 @@ pub struct Options {
     #[arg(long, value_enum, value_name = "KIND")]
     credential: Option<CredentialKind>,
 
-    /// The server's config file
+    /// The server's config: its file, the chart's values or its manifests [default: the live ConfigMap]
     #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+    config: Option<PathBuf>,
+
+    #[command(flatten)]
+    installation: Installation,
 
     #[command(flatten)]
     output: Output,
@@ -78,7 +82,7 @@ impl Request {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let config = Config::load(&options.config)?;
+    let config = options.installation.config(options.config.as_deref()).await?;
     let policy = config.policy(&config.own_names())?;
     let (machine, mut request) = match &options.facts {
         Some(path) => described(&config, path).with_context(|| path.display().to_string())?,

@@ -1,9 +1,11 @@
 //! The `node-authorizer` command.
 
 mod config;
+mod config_source;
 mod demo;
 mod doctor;
 mod explain;
+mod init;
 mod issue;
 mod kops;
 mod logging;
@@ -32,6 +34,8 @@ use crate::util::text::report;
 #[derive(Parser)]
 #[command(name = "node-authorizer", version)]
 enum Command {
+    /// Write the Helm values, user data and Terraform with which machines join the current cluster
+    Init(Box<init::Options>),
     /// Serve joins
     Server(Box<ServerOptions>),
     /// Get a bootstrap token as the client of the kops node-authorizer did; new nodes use node-join
@@ -110,6 +114,7 @@ fn parse() -> Command {
 
 async fn run(command: Command) -> Result<()> {
     match command {
+        Command::Init(options) => init::run(*options).await,
         Command::Server(options) => {
             let ServerOptions { config, log, kops } = *options;
             log.start(true)?;

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
+use ::kube::config::Kubeconfig;
 use serde_json::Value;
 
 use crate::util::kube;
@@ -43,6 +44,13 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// The name that the kubeconfig has for the cluster.
+    pub fn name(&self) -> Option<String> {
+        let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from).ok()?;
+        let wanted = self.context.clone().or(file.current_context)?;
+        Some(file.contexts.into_iter().find(|context| context.name == wanted)?.context?.cluster)
+    }
+
     pub async fn config(&self) -> anyhow::Result<::kube::Config> {
         kube::user_config(self.kubeconfig.as_deref(), self.context.clone()).await
     }

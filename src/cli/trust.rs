@@ -45,7 +45,8 @@ pub enum Cloud {
 pub async fn run(Cloud::Aws { regions, into, from, replace, dsa }: Cloud) -> Result<()> {
     let form = if dsa { Form::Dsa } else { Form::Rsa2048 };
     let page = if from.contains("://") {
-        fetch(&from).await.context(format!("cannot fetch {from}"))?
+        let advice = || format!("cannot fetch {from} (save the page with a browser, and give that file as --from)");
+        fetch(&from).await.with_context(advice)?
     } else {
         files::read_text(Path::new(&from))?
     };
@@ -83,7 +84,7 @@ async fn fetch(url: &str) -> Result<String> {
     let redirects = Policy::custom(|next| {
         if next.previous().len() < 5 && next.url().scheme() == "https" { next.follow() } else { next.stop() }
     });
-    let client = reqwest::Client::builder().redirect(redirects).timeout(Duration::from_secs(30)).build()?;
+    let client = http::client().redirect(redirects).timeout(Duration::from_secs(30)).build()?;
     let response = client.get(url).send().await?;
     ensure!(response.status().is_success(), "HTTP {}", response.status());
     http::text(response, LARGEST_PAGE).await

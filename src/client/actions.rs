@@ -36,7 +36,7 @@ pub fn check(options: &Options) -> Result<String, Failure> {
     let (deadline, files) = (Deadline::after(options.timeout), NodeFiles::new(&options.root, options.layout));
     let (servers, mut failed) = (Servers::new(options, files.learnt_cas(&options.discovery.digest()?))?, 0);
     for url in &options.servers {
-        match servers.verified(url, &deadline).and_then(|server| server.info()) {
+        match servers.verified(url, &deadline).and_then(|server| server.info().cloned()) {
             Ok(info) => report(printable(&format!(
                 "node-join: {url}: verified; cluster {}, version {}, authorizers {}; it sees this machine as {}",
                 info.cluster_name,

@@ -6,26 +6,34 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::check::{Checked, Credential};
 use super::kubeadm;
+use super::kubelet_flags::KubeletFlags;
 use crate::protocol::{JoinSecret, Kubelet, NodeName, ProviderId, Secret, kubeconfig};
 use crate::util::files::{self, PRIVATE, PUBLIC};
 use crate::util::{pki, random};
 
-pub(super) const DROP_INS: &str = "kubelet.conf.d";
-pub(super) const STATE: &str = "var/lib/node-authorizer";
+pub const DROP_INS: &str = "kubelet.conf.d";
+pub const STATE: &str = "var/lib/node-authorizer";
 const DROP_IN: &str = "50-node-authorizer.conf";
 const LEARNT_CAS: &str = "server-ca.crt";
 /// Tells our pairs from those that the kubelet writes.
 const OWN_SUFFIX: &str = "-join.pem";
 const PKI: &str = "var/lib/kubelet/pki";
+/// Holds the time at which a token that the kubelet has not used is to be replaced.
+const TOKEN_DUE: &str = "token-due";
+
+/// A token is replaced when it expires, but within these bounds, because this machine's clock may be wrong.
+const SHORTEST_TOKEN_WAIT: SignedDuration = SignedDuration::from_mins(1);
+const LONGEST_TOKEN_WAIT: SignedDuration = SignedDuration::from_mins(15);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Layout {
-    /// /var/lib/kubelet/kubeconfig, or bootstrap-kubeconfig beside it
+    /// /var/lib/kubelet/kubeconfig, or bootstrap-kubeconfig beside it; `plain` is another name for it
     #[default]
+    #[value(alias = "plain")]
     Kops,
     /// /etc/kubernetes/kubelet.conf, or bootstrap-kubelet.conf beside it
     Kubeadm,
@@ -35,6 +43,7 @@ pub enum Layout {
 
 pub struct NodeFiles {
     layout: Layout,
+    root: PathBuf,
     state: PathBuf,
     pki: PathBuf,
     kubeconfig: PathBuf,
@@ -53,6 +62,7 @@ impl NodeFiles {
         };
         Self {
             layout,
+            root: root.to_owned(),
             state: root.join(STATE),
             pki: root.join(PKI),
             kubeconfig: root.join(folder).join(kubeconfig),
@@ -68,6 +78,34 @@ impl NodeFiles {
 
     pub(super) fn kubeconfig(&self) -> &Path {
         &self.kubeconfig
+    }
+
+    pub(super) fn bootstrap_kubeconfig(&self) -> &Path {
+        &self.bootstrap_kubeconfig
+    }
+
+    /// Whether a kubelet may be running on credentials from an earlier run.
+    pub(super) fn has_kubeconfig(&self) -> bool {
+        self.kubeconfig.exists() || self.bootstrap_kubeconfig.exists()
+    }
+
+    pub(super) fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// The folder of `node-join`'s own files.
+    pub(super) fn state(&self) -> &Path {
+        &self.state
+    }
+
+    /// Whether the latest token should be replaced by now. `None` means that no token is waiting for the kubelet.
+    pub(super) fn is_token_due(&self, now: Timestamp) -> Option<bool> {
+        let due = fs::read_to_string(self.state.join(TOKEN_DUE)).ok()?.trim().parse().unwrap_or(now);
+        Some(due <= now || due.duration_since(now) > LONGEST_TOKEN_WAIT)
+    }
+
+    pub(super) fn forget_token(&self) -> Result<()> {
+        files::remove(&self.state.join(TOKEN_DUE)).map(drop)
     }
 
     /// The serving pair, unless there is none or the kubelet has taken over its rotation.
@@ -168,16 +206,22 @@ impl NodeFiles {
     }
 
     /// What makes the credentials count as valid comes last, so a run that is cut short is simply repeated.
-    pub(super) fn install(&self, reply: &Checked) -> Result<()> {
+    pub(super) fn install(&self, reply: &Checked, flags: &KubeletFlags) -> Result<()> {
         self.introduce(&reply.node_name, &reply.provider_id)?;
         self.configure(&reply.kubelet)?;
         files::write(&self.state.join("ca.crt"), &reply.ca_bundle, PUBLIC)?;
         match &reply.credential {
-            // kubeadm refuses a machine that has a bootstrap kubeconfig, and writes that itself.
-            Credential::Token(token) if self.awaits_kubeadm() => kubeadm::write(&self.state, reply, token),
             Credential::Token(token) => {
                 let text = kubeconfig::with_token(&reply.api_server, &reply.ca_bundle, token)?;
-                files::write(&self.bootstrap_kubeconfig, &text, PRIVATE)
+                if self.awaits_kubeadm() {
+                    // kubeadm refuses a machine that has a bootstrap kubeconfig, and writes that itself.
+                    kubeadm::write(&self.state, reply, &text, flags)?;
+                } else {
+                    files::write(&self.bootstrap_kubeconfig, &text, PRIVATE)?;
+                }
+                let now = Timestamp::now();
+                let wait = reply.expires_at.duration_since(now).clamp(SHORTEST_TOKEN_WAIT, LONGEST_TOKEN_WAIT);
+                files::write(&self.state.join(TOKEN_DUE), &format!("{:.0}\n", now.checked_add(wait)?), PUBLIC)
             }
             Credential::Certificates { client, serving } => {
                 let path = format!("{}/kubelet-client-current.pem", self.pki_reference);
@@ -190,8 +234,12 @@ impl NodeFiles {
     }
 
     /// `kubeadm join` writes this file, and `kubeadm reset` removes it.
-    fn awaits_kubeadm(&self) -> bool {
-        self.layout == Layout::KubeadmJoin && !self.pki.with_file_name("kubeadm-flags.env").exists()
+    pub(super) fn kubeadm_flags(&self) -> PathBuf {
+        self.pki.with_file_name("kubeadm-flags.env")
+    }
+
+    pub(super) fn awaits_kubeadm(&self) -> bool {
+        self.layout == Layout::KubeadmJoin && !self.kubeadm_flags().exists()
     }
 
     fn install_serving(&self, pair: Option<&Secret>) -> Result<()> {

@@ -3,14 +3,17 @@
 mod actions;
 mod check;
 pub mod files;
+mod finish;
 mod holdings;
 pub mod keys;
 #[cfg(feature = "server")]
 pub mod kops;
-mod kubeadm;
+pub mod kubeadm;
+pub mod kubelet_flags;
 mod options;
 mod proof;
 mod retry;
+pub mod setup;
 mod transport;
 mod trust;
 
@@ -18,13 +21,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
-use clap::Parser;
 use jiff::Timestamp;
 
 use self::files::NodeFiles;
 use self::keys::Keys;
 use self::options::Action;
 pub use self::options::Options;
+use self::proof::Provers;
 use self::retry::{Deadline, Setback};
 use self::transport::{Server, Servers};
 use crate::protocol::{BIND_PATH, Bound, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH};
@@ -35,11 +38,14 @@ const OPTIONAL_CALL: Duration = Duration::from_secs(20);
 
 /// Runs `node-join` on the process's arguments.
 pub fn main() -> ExitCode {
-    let options = Options::parse();
+    let (options, given) = Options::from_command_line();
     let outcome = match options.action {
         Action::Join => join(&options),
         Action::Sync => actions::sync(&options),
         Action::Check => actions::check(&options),
+        Action::Install => setup::install(&options, &given),
+        Action::Uninstall => setup::uninstall(&options.root),
+        Action::Finish => finish::run(&options),
     };
     match outcome {
         Ok(summary) => {
@@ -81,20 +87,21 @@ impl Failure {
 /// Leaves the machine with credentials, and says how.
 pub fn join(options: &Options) -> Result<String, Failure> {
     let deadline = Deadline::after(options.timeout);
-    if options.layout == files::Layout::KubeadmJoin && options.credential != CredentialKind::Token {
-        return Err(Failure::Usage("--layout kubeadm-join takes a token, since kubeadm files its own CSR".to_owned()));
-    }
-    let (authorizer, prover) = proof::prover(options)?;
+    options.check_layout()?;
+    let provers = Provers::new(options)?;
     let files = NodeFiles::new(&options.root, options.layout);
     let servers = Servers::new(options, files.learnt_cas(&options.discovery.digest()?))?;
     let _lock =
         retry::until(&deadline, || files.try_lock()?.ok_or_else(|| Setback::retry("another node-join is running")))?;
-    let run = Run { options, authorizer, prover, files, servers };
+    let run = Run { options, provers, files, servers };
     let held = holdings::inspect(&run.files, Timestamp::now());
     if options.bind_secret {
         let held =
             held.context("--bind-secret needs the node's current kubelet certificate, and there is no valid one")?;
         return run.bind(&held, &deadline);
+    }
+    if options.kubelet.save(&run.files)? && run.files.has_kubeconfig() {
+        actions::owe_restart(options, &run.files)?;
     }
     let Some(held) = held.filter(|_| !options.force) else { return run.ask(&deadline) };
 
@@ -121,8 +128,7 @@ pub fn join(options: &Options) -> Result<String, Failure> {
 
 struct Run<'a> {
     options: &'a Options,
-    authorizer: &'static str,
-    prover: Box<dyn proof::Prover>,
+    provers: Provers,
     files: NodeFiles,
     servers: Servers<'a>,
 }
@@ -144,9 +150,9 @@ impl Run<'_> {
         let keys = (options.credential == CredentialKind::Certificate).then(Keys::generate).transpose()?;
         files.check_writable()?;
         let mut request = JoinRequest {
-            authorizer: self.authorizer.to_owned(),
+            authorizer: String::new(),
             proof: None,
-            node_name: self.prover.node_name(),
+            node_name: None,
             credential: options.credential,
             client_csr: None,
             serving_csr: None,
@@ -154,9 +160,12 @@ impl Run<'_> {
             join_secret: Some(files.join_secret()?),
         };
         let mut ask = |server: &Server<'_>, expected: Option<&ExpectedCsr>| -> Result<(JoinReply, _), Setback> {
+            let (authorizer, prover) = self.provers.offered_by(server)?;
+            request.authorizer = authorizer.to_owned();
+            request.node_name = prover.node_name();
             keys.iter().try_for_each(|keys| keys.fill(&mut request, expected))?;
             let binding = || Ok(request.binding(&server.info()?.cluster_name));
-            request.proof = self.prover.prove(&binding, deadline)?;
+            request.proof = prover.prove(&binding, deadline)?;
             Ok((server.post(JOIN_PATH, &request)?, server.roots.clone()))
         };
         let (reply, roots) = retry::until(deadline, || {
@@ -167,11 +176,11 @@ impl Run<'_> {
         })?;
         // This waits for a wrong clock to be corrected, which asking for more certificates would not do.
         let checked = retry::until(deadline, || check::reply(&reply, keys.as_ref(), Timestamp::now()))?;
-        if files.kubeconfig().exists() {
+        if files.has_kubeconfig() {
             actions::owe_restart(options, files)?;
         }
         files.learn_cas(&checked, &roots, &options.discovery.digest()?)?;
-        files.install(&checked)?;
+        files.install(&checked, &options.kubelet)?;
         if options.force && keys.is_none() {
             files.retire_certificate()?;
         }
@@ -197,5 +206,6 @@ impl Run<'_> {
 pub fn install(reply: &JoinReply, keys: &Keys, files: &NodeFiles) -> Result<(), Failure> {
     let _lock = files.try_lock()?.context("a node-join is running")?;
     let at_once = Deadline::after(Duration::ZERO);
-    Ok(files.install(&retry::until(&at_once, || check::reply(reply, Some(keys), Timestamp::now()))?)?)
+    let checked = retry::until(&at_once, || check::reply(reply, Some(keys), Timestamp::now()))?;
+    Ok(files.install(&checked, &kubelet_flags::KubeletFlags::default())?)
 }

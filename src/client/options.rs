@@ -1,9 +1,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
+
 use super::files::Layout;
-use super::proof;
+use super::kubelet_flags::KubeletFlags;
 use super::trust::Discovery;
+use super::{Failure, proof, setup};
 use crate::protocol::{CredentialKind, NodeName};
 use crate::util::duration;
 use crate::util::url::HttpsUrl;
@@ -26,7 +29,7 @@ pub struct Options {
     #[command(flatten)]
     pub discovery: Discovery,
 
-    /// How this machine proves what it is; auto picks aws or gce from its DMI data
+    /// How this machine proves what it is; auto takes what the server offers for this machine's platform
     #[arg(long, value_name = "NAME", default_value = proof::AUTO, value_parser = proof::names())]
     pub authorizer: String,
 
@@ -73,6 +76,53 @@ pub struct Options {
     /// How long to keep trying
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration::parse)]
     pub timeout: Duration,
+
+    #[command(flatten)]
+    pub kubelet: KubeletFlags,
+
+    /// With --layout kubeadm-join: let `finish` run `kubeadm join`. `install` adds this itself
+    #[arg(long)]
+    pub run_kubeadm: bool,
+
+    /// One more flag for that `kubeadm join`, such as --cri-socket=PATH; can be repeated
+    #[arg(long = "kubeadm-arg", value_name = "FLAG", allow_hyphen_values = true)]
+    pub kubeadm_args: Vec<String>,
+
+    /// For install: the folder for the program
+    #[arg(long, value_name = "DIR", default_value = setup::BIN_DIR)]
+    pub bin_dir: String,
+
+    /// For install: do not change how the kubelet is started
+    #[arg(long)]
+    pub keep_kubelet_unit: bool,
+}
+
+impl Options {
+    /// Reads the process's arguments, or exits with a usage message. The matches say which flags were given.
+    pub fn from_command_line() -> (Self, ArgMatches) {
+        // `uninstall` alone needs no server and no CA.
+        let matches = Self::command()
+            .mut_arg("servers", |servers| servers.required(false))
+            .mut_group("Discovery", |discovery| discovery.required(false))
+            .try_get_matches()
+            .ok()
+            .filter(|matches| matches.get_one("action") == Some(&Action::Uninstall))
+            .unwrap_or_else(|| Self::command().get_matches());
+        (Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), matches)
+    }
+
+    /// Refuses flags that do not fit the layout.
+    pub fn check_layout(&self) -> Result<(), Failure> {
+        let uses_kubeadm = self.layout == Layout::KubeadmJoin;
+        if uses_kubeadm && self.credential != CredentialKind::Token {
+            let why = "--layout kubeadm-join takes a token, since kubeadm files its own CSR";
+            return Err(Failure::Usage(why.to_owned()));
+        }
+        if !uses_kubeadm && (self.run_kubeadm || !self.kubeadm_args.is_empty()) {
+            return Err(Failure::Usage("--run-kubeadm and --kubeadm-arg are for --layout kubeadm-join".to_owned()));
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -84,4 +134,10 @@ pub enum Action {
     Sync,
     /// Test the way to each server, and show the source address that it sees
     Check,
+    /// Put this program and its systemd units in place, save the flags for them, and start them
+    Install,
+    /// Stop and remove what install put in place; the node's credentials stay
+    Uninstall,
+    /// After a join by token: wait until the kubelet has its certificate, and replace the token if it lapses first
+    Finish,
 }

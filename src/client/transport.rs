@@ -1,5 +1,6 @@
 //! HTTPS to the servers.
 
+use std::cell::OnceCell;
 use std::path::Path;
 use std::time::Duration;
 
@@ -113,12 +114,12 @@ impl<'a> Servers<'a> {
         let server = |tls: TlsConfig, roots: Vec<pki::Certificate>| {
             let agent =
                 direct().tls_config(tls).timeout_resolve(Some(CONNECT_TIMEOUT)).timeout_connect(Some(CONNECT_TIMEOUT));
-            Server { url, agent: agent.build().into(), deadline, roots }
+            Server { url, agent: agent.build().into(), deadline, roots, info: OnceCell::new() }
         };
         let mut roots = self.roots.clone();
         if let Some(pins) = self.pins {
-            let info = server(tls().disable_verification(true).build(), Vec::new()).info();
-            let info = info.map_err(|setback| {
+            let unverified = server(tls().disable_verification(true).build(), Vec::new());
+            let info = unverified.info().map_err(|setback| {
                 Setback::retry(setback.into_retry().map_or_else(|end| end.to_string(), |(why, _)| why))
             })?;
             roots.extend(pins.pinned(&info.ca_bundle));
@@ -134,16 +135,22 @@ impl<'a> Servers<'a> {
 }
 
 pub struct Server<'a> {
-    url: &'a HttpsUrl,
+    pub url: &'a HttpsUrl,
     agent: Agent,
     deadline: &'a Deadline,
     /// The CAs that were trusted to vouch for it.
     pub roots: Vec<pki::Certificate>,
+    info: OnceCell<Info>,
 }
 
 impl Server<'_> {
-    pub fn info(&self) -> Result<Info, Setback> {
-        self.get(INFO_PATH)
+    /// Asks only once, since each call costs the server a TLS handshake.
+    pub fn info(&self) -> Result<&Info, Setback> {
+        if let Some(info) = self.info.get() {
+            return Ok(info);
+        }
+        let info = self.get(INFO_PATH)?;
+        Ok(self.info.get_or_init(|| info))
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Setback> {

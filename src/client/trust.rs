@@ -42,6 +42,11 @@ impl Discovery {
         Ok(sha256_hex((pki::to_pem(&self.local_roots()?) + &pins).as_bytes()))
     }
 
+    /// The file that the CAs are read from, unless they are known by their hashes.
+    pub fn file(&self) -> Option<&Path> {
+        self.ca_file.as_deref().or(self.discovery_file.as_deref())
+    }
+
     pub fn has_pins(&self) -> bool {
         !self.pins.is_empty()
     }

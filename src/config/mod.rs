@@ -1,5 +1,7 @@
 //! The config file. Each step defines and checks its own block; `docs/configuration.md` describes them all.
 
+pub mod helm;
+pub mod schema;
 mod source;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,6 +15,7 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use self::helm::Deployed;
 use crate::issuer::{SignerSettings, TokenSettings};
 use crate::policy::{KubeletSettings, Policy, Reserved, RuleSettings};
 use crate::protocol::{CredentialKind, kops};
@@ -158,7 +161,12 @@ impl Origin {
     pub fn load(&self, folder: &Arc<Folder>) -> Result<Config> {
         let config = match self {
             Self::File(path) => {
-                Config::parse(&util::files::read_text(path)?).with_context(|| path.display().to_string())
+                let text = util::files::read_text(path)?;
+                let config = Config::parse(&text).map_err(|error| match Deployed::find_in(&text) {
+                    Ok(None) => error,
+                    _ => anyhow!("it holds the chart's values or manifests, and this command needs a config file"),
+                });
+                config.with_context(|| path.display().to_string())
             }
             Self::KopsFlags(text) => Config::parse(text),
         };
@@ -202,6 +210,10 @@ fn default_metrics_listen() -> Listen {
     Listen((Ipv4Addr::LOCALHOST, 10444).into())
 }
 
+pub fn is_cluster_name(name: &str) -> bool {
+    (1..=253).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
+}
+
 /// Something amiss in a config file.
 #[derive(serde::Serialize)]
 pub struct Finding {
@@ -212,14 +224,20 @@ pub struct Finding {
     pub message: String,
 }
 
-/// The first error in a file's text, or else its warnings. No other file is read.
+/// The first error in the text of a config file, of the chart's values or of its manifests; or else its warnings. No
+/// other file is read.
 pub fn review(text: &str) -> Vec<Finding> {
-    let document = source::our_document(text).unwrap_or_default();
+    let (config, document) = match Deployed::find_in(text) {
+        Ok(None) => (Config::parse(text), source::our_document(text).unwrap_or_default()),
+        Ok(Some(deployed)) if deployed.is_generated => (Config::parse_deployed(&deployed), text.to_owned()),
+        Ok(Some(deployed)) => (Config::parse_deployed(&deployed), deployed.config),
+        Err(error) => (Err(error), text.to_owned()),
+    };
     let finding = |level: &'static str, message: String, place: Option<(usize, usize)>| {
         let (line, column) = place.or_else(|| source::place(&document, &message)).unzip();
         Finding { level, line, column, message }
     };
-    match Config::parse(text).and_then(|config| Ok(config.policy(&[])?.warnings(config.tls.client_ca_file.is_some()))) {
+    match config.and_then(|config| Ok(config.policy(&[])?.warnings(config.tls.client_ca_file.is_some()))) {
         Ok(warnings) => warnings
             .into_iter()
             .map(|(rule, text)| finding("warning", format!("rule {rule:?}: {text}"), None))
@@ -238,14 +256,17 @@ struct YamlError {
 }
 
 /// An account ID keeps its leading zeros, and `no` stays a word. No line is quoted, since the wrong file's could be secret.
-pub fn from_yaml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
-    let options = serde_saphyr::options! {
+fn yaml_options() -> serde_saphyr::Options {
+    serde_saphyr::options! {
         leading_zero_numbers_as_strings: true,
         underscored_numbers_as_strings: true,
         strict_booleans: true,
         with_snippet: false,
-    };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+    }
+}
+
+pub fn from_yaml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
+    serde_saphyr::from_str_with_options(text, yaml_options()).map_err(|error| {
         let place =
             error.location().and_then(|at| usize::try_from(at.line()).ok().zip(usize::try_from(at.column()).ok()));
         anyhow!(YamlError { message: source::with_suggestion(&error.to_string()), place })
@@ -255,6 +276,23 @@ pub fn from_yaml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
         Origin::File(path.to_owned()).load(&Folder::of(path))
+    }
+
+    /// For the admin's commands, which also take the chart's values or manifests. `path` is where `text` came from.
+    pub fn from_any_form(text: &str, path: &Path) -> Result<Self> {
+        let Some(deployed) = Deployed::find_in(text)? else {
+            return Ok(Self { folder: Folder::of(path), ..Self::parse(text)? });
+        };
+        Ok(Self { folder: Folder::in_pod(helm::POD_FOLDER, &deployed.files)?, ..Self::parse_deployed(&deployed)? })
+    }
+
+    fn parse_deployed(deployed: &Deployed) -> Result<Self> {
+        Self::parse(&deployed.config).map_err(|error| match error.downcast_ref::<YamlError>() {
+            Some(YamlError { message, .. }) if deployed.is_generated => {
+                anyhow!(source::with_keys_for_place(message, &deployed.config))
+            }
+            _ => error,
+        })
     }
 
     /// `own_names` are the SANs of the server's certificate.
@@ -297,10 +335,8 @@ impl Config {
     }
 
     fn check(&self) -> Result<()> {
-        let name = &self.cluster.name;
         ensure!(
-            (1..=253).contains(&name.len())
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte)),
+            is_cluster_name(&self.cluster.name),
             "cluster.name: use 1 to 253 letters, digits, dots, dashes and underscores"
         );
         for name in self.cluster.reserved_names.iter() {

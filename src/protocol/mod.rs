@@ -33,6 +33,9 @@ pub const JOIN_PATH: &str = "/v1/join";
 pub const BIND_PATH: &str = "/v1/bind";
 pub const KUBELET_PATH: &str = "/v1/kubelet";
 pub const INFO_PATH: &str = "/v1/info";
+/// A slash and an architecture follow.
+#[cfg(feature = "server")]
+pub const DOWNLOAD_PATH: &str = "/v1/node-join";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
@@ -88,7 +91,7 @@ impl JoinRequest {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Info {
     pub cluster_name: String,

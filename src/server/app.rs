@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::audit::StrangersLines;
+use super::downloads::Downloads;
 use super::identity::Identity;
 use super::journal::Journal;
 use super::metrics::Metrics;
@@ -29,6 +30,7 @@ pub struct Fixed {
     pub runtime: tokio::runtime::Handle,
     pub limits: Limits,
     pub kops: Option<Kops>,
+    pub downloads: Downloads,
     pub metrics: Metrics,
     pub journal: Journal,
     pub strangers_lines: StrangersLines,

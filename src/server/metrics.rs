@@ -25,6 +25,7 @@ pub struct Metrics {
     expiries: Family<Labels<1>, Gauge>,
     ledger_ready: Gauge,
     drops: Family<Labels<1>, Counter>,
+    downloads: Family<Labels<1>, Counter>,
     /// A gauge, since a counter's name would gain `_total`, and the kops server's had none.
     kops: Family<Labels<1>, Gauge>,
 }
@@ -51,12 +52,15 @@ impl Metrics {
             expiries: add(all, "certificate_expiry_timestamp_seconds", "When each certificate in use expires"),
             ledger_ready: add(all, "ledger_ready", "1 while the ledger can be used"),
             drops: add(all, "connections_dropped", "Connections that were closed with no answer, by why"),
+            downloads: add(all, "downloads", "Requests for node-join, by result"),
             kops: add(all, "counter", "Requests on the kops route that were allowed or denied"),
             registry,
         };
         for action in ["allowed", "denied"].into_iter().filter(|_| serves_kops) {
             metrics.kops.get_or_create(&[("action", action)]).set(0);
         }
+        // From zero, so that an alert sees the first one as an increase.
+        metrics.downloads.get_or_create(&[("result", "missing")]).inc_by(0);
         metrics
     }
 
@@ -71,6 +75,10 @@ impl Metrics {
 
     pub fn count_drop(&self, why: &'static str) {
         self.drops.get_or_create(&[("why", why)]).inc();
+    }
+
+    pub fn count_download(&self, result: &'static str) {
+        self.downloads.get_or_create(&[("result", result)]).inc();
     }
 
     pub fn count_kops(&self, action: &'static str) {

@@ -3,6 +3,7 @@
 mod app;
 mod audit;
 mod connections;
+mod downloads;
 mod events;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -33,6 +34,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use self::app::{App, Fixed, Live};
 use self::audit::StrangersLines;
 use self::connections::Service;
+use self::downloads::Downloads;
 use self::journal::Journal;
 use self::listener::Front;
 use self::metrics::Metrics;
@@ -74,6 +76,7 @@ impl Server {
             runtime: Handle::current(),
             limits: config.limits,
             kops: config.kops,
+            downloads: Downloads::new(&config.limits),
             metrics,
             journal,
             strangers_lines: StrangersLines::new(),

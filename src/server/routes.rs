@@ -13,11 +13,11 @@ use axum::{Extension, Json, Router};
 
 use super::audit::{self, Audit};
 use super::connections::Peer;
-use super::{App, Live, kops, metrics, node_routes, request, webhook};
+use super::{App, Live, downloads, kops, metrics, node_routes, request, webhook};
 use crate::authorizer::Evidence;
 use crate::protocol::{
-    BIND_PATH, INFO_PATH, Info, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, Kubelet, Problem, Reason, Refusal,
-    kubeconfig,
+    BIND_PATH, DOWNLOAD_PATH, INFO_PATH, Info, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, Kubelet, Problem,
+    Reason, Refusal, kubeconfig,
 };
 use crate::util::meters::timed;
 
@@ -40,6 +40,7 @@ pub fn api(live: &Live, has_own_routes: bool) -> Router {
             .route(BIND_PATH, post(node_routes::bind))
             .route(KUBELET_PATH, get(node_routes::kubelet))
             .route(INFO_PATH, get(info))
+            .route(&format!("{DOWNLOAD_PATH}/{{arch}}"), get(downloads::node_join))
             .fallback(unknown(Reason::NotFound, "There is no such route. Nodes join at POST /v1/join."));
     }
     if live.get().fixed.kops.is_some() {

@@ -1,7 +1,7 @@
 //! Writes that leave either the old file or the new one, whenever the process or the power stops.
 
 use std::fs::{self, File, Permissions};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
@@ -10,20 +10,37 @@ use tempfile::TempPath;
 
 pub const PRIVATE: u32 = 0o600;
 pub const PUBLIC: u32 = 0o644;
+pub const PROGRAM: u32 = 0o755;
 
 pub fn read_text(path: &Path) -> Result<String> {
     fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Replaces a file, making its folder if need be.
-pub fn write(path: &Path, contents: &str, mode: u32) -> Result<()> {
+pub fn write(path: &Path, contents: &(impl AsRef<[u8]> + ?Sized), mode: u32) -> Result<()> {
     replace(path, |folder| {
         let mut file = tempfile::Builder::new().tempfile_in(folder)?;
-        file.write_all(contents.as_bytes())?;
+        file.write_all(contents.as_ref())?;
         file.as_file().set_permissions(Permissions::from_mode(mode))?;
         file.as_file().sync_all()?;
         Ok(file.into_temp_path())
     })
+}
+
+/// Writes a file unless it has these contents already, and returns whether it did.
+pub fn update(path: &Path, contents: &(impl AsRef<[u8]> + ?Sized), mode: u32) -> Result<bool> {
+    if fs::read(path).is_ok_and(|old| old == contents.as_ref()) {
+        return Ok(false);
+    }
+    write(path, contents, mode).map(|()| true)
+}
+
+/// Removes a file or a link, and returns whether there was one.
+pub fn remove(path: &Path) -> Result<bool> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        outcome => outcome.map(|()| true).with_context(|| format!("cannot remove {}", path.display())),
+    }
 }
 
 /// Replaces `path` with a symbolic link to `target`.

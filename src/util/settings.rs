@@ -9,12 +9,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use anyhow::Context;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
+use tempfile::TempDir;
 
-use super::{duration, sha256_hex};
+use super::{duration, files, sha256_hex};
 
 /// A path that cannot be used without saying which folder a relative one starts at.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -29,7 +31,9 @@ impl ConfigPath {
     }
 
     pub fn unwatched(&self, folder: &Folder) -> PathBuf {
-        folder.path.join(&self.0)
+        let path = folder.path.join(&self.0);
+        let copy = folder.copies.as_ref().map(|copies| copies.path().join(path.strip_prefix("/").unwrap_or(&path)));
+        copy.filter(|copy| copy.exists()).unwrap_or(path)
     }
 }
 
@@ -38,13 +42,29 @@ impl ConfigPath {
 pub struct Folder {
     path: PathBuf,
     seen: Mutex<BTreeMap<PathBuf, String>>,
+    /// For a config that runs in a pod: those of the pod's files that are known here, under their paths there.
+    copies: Option<TempDir>,
 }
 
 impl Folder {
     pub fn of(config_file: &Path) -> Arc<Self> {
-        let folder = Self { path: config_file.parent().unwrap_or(Path::new("")).to_owned(), seen: Mutex::default() };
+        let folder = Self { path: config_file.parent().unwrap_or(Path::new("")).to_owned(), ..Self::default() };
         folder.note(config_file);
         Arc::new(folder)
+    }
+
+    /// The folder `path` of a pod that has these files, by their absolute paths.
+    pub fn in_pod(path: &str, pod_files: &BTreeMap<String, String>) -> anyhow::Result<Arc<Self>> {
+        let copies = tempfile::tempdir().context("cannot make a temporary folder")?;
+        for (path, contents) in pod_files {
+            files::write(&copies.path().join(path.trim_start_matches('/')), contents, files::PRIVATE)?;
+        }
+        Ok(Arc::new(Self { path: path.into(), seen: Mutex::default(), copies: Some(copies) }))
+    }
+
+    /// Whether the config runs in a pod, whose keys and cloud credentials are not to be had here.
+    pub fn is_in_pod(&self) -> bool {
+        self.copies.is_some()
     }
 
     pub fn has_changed(&self) -> bool {

@@ -12,6 +12,15 @@ pub fn printable(text: &str) -> String {
     shorten(text, 1000).chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
+/// One word for a shell, in quotes only if it needs them.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-:=,@+%".contains(&byte);
+    if !text.is_empty() && text.bytes().all(is_plain) {
+        return text.to_owned();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
 /// An error with its causes, leaving out those that the text so far repeats.
 pub fn causes(error: &(dyn Error + 'static)) -> String {
     let mut text = error.to_string();

@@ -2,65 +2,8 @@
 
 use super::*;
 use crate::support::aws::{ACCOUNT, REGION_KEY};
-use crate::support::process::{Daemon, NODE_AUTHORIZER, command};
-
-const IMAGE: &str = "test.invalid/node-authorizer";
-
-/// Builds the Dockerfile's last stage from the static programs that `tests/run` left.
-fn build_image(node: &Node) {
-    let programs = std::env::var("STATIC_PROGRAMS").expect("STATIC_PROGRAMS: use tests/run");
-    let (folder, archive) = (node.path("buildah"), node.path("/var/lib/node-authorizer.tar"));
-    let buildah = |line: &str| {
-        let mut buildah = command("buildah");
-        buildah.current_dir(env!("CARGO_MANIFEST_DIR")).words("--storage-driver vfs --root").arg(folder.join("root"));
-        buildah.arg("--runroot").arg(folder.join("run")).words(line).run().ok()
-    };
-    buildah(&format!("bud --isolation chroot --pull-never --build-context programs={programs} --tag {IMAGE}:0.1.0 ."));
-    buildah(&format!("push --disable-compression {IMAGE}:0.1.0 docker-archive:{}:{IMAGE}:0.1.0", archive.display()));
-    let image: Value = serde_json::from_str(&buildah(&format!("inspect --type image {IMAGE}:0.1.0"))).unwrap();
-    assert_eq!(image["OCIv1"]["config"]["User"], Value::Null);
-    let root = buildah(&format!("mount {}", buildah(&format!("from --pull-never {IMAGE}:0.1.0"))));
-    let files = command("sh").current_dir(root.trim()).args(["-c", "find . ! -type d | sort"]).run().ok();
-    assert_eq!(
-        files,
-        "./etc/ssl/certs/ca-certificates.crt\n./usr/local/bin/node-authorizer\n./usr/local/bin/node-join\n"
-    );
-    node.import("/var/lib/node-authorizer.tar");
-}
-
-/// A control-plane node with the CA where kubeadm puts it, no CNI, and no default route.
-fn start_control_plane(node: &Node, world: &World) {
-    std::fs::remove_file(node.path("/etc/cni/net.d/lo.conflist")).unwrap();
-    write(node.path("/etc/kubernetes/pki/ca.crt"), world.ca.pem());
-    std::fs::copy(&world.ca.key, node.path("/etc/kubernetes/pki/ca.key")).unwrap();
-    let issue = format!(
-        "issue --node cp --san {} --api-server {} --ca-cert /etc/kubernetes/pki/ca.crt --ca-key /etc/kubernetes/pki/ca.key",
-        node.address,
-        world.cluster().url
-    );
-    node.command(NODE_AUTHORIZER).words(&issue).run().ok();
-    node.import_image();
-    build_image(node);
-    node.start_kubelet("--kubeconfig /var/lib/kubelet/kubeconfig --client-ca-file /etc/kubernetes/pki/ca.crt");
-    until("the Node", || world.cluster().node("cp").is_some());
-    let role = "node-role.kubernetes.io/control-plane";
-    world.cluster().shell(&format!("kubectl label node cp {role}=; kubectl taint node cp {role}=:NoSchedule")).ok();
-}
-
-/// What `kubeadm init` leaves, apart from its RBAC. No controller signs `cluster-info`.
-fn publish_kubeadms_config(world: &World) {
-    let (cluster, info) = (world.cluster(), world.path("cluster-info"));
-    cluster.write_kubeconfig(&info, &cluster.url, json!({}));
-    let script = format!(
-        "kubectl -n kube-public create configmap cluster-info --from-literal kubeconfig=\"$(kubectl --kubeconfig {} config view --flatten)\"
-         kubectl -n kube-system create configmap kubeadm-config --from-literal ClusterConfiguration=\"$(printf \
-           'apiVersion: kubeadm.k8s.io/v1beta4\\nkind: ClusterConfiguration\\nkubernetesVersion: v1.34.0')\"
-         kubectl -n kube-system create configmap kubelet-config --from-literal kubelet=\"$(printf \
-           'apiVersion: kubelet.config.k8s.io/v1beta1\\nkind: KubeletConfiguration')\"",
-        info.display()
-    );
-    cluster.shell(&script).ok();
-}
+use crate::support::control_plane::{IMAGE, publish_kubeadms_config, start_control_plane};
+use crate::support::process::Daemon;
 
 struct Worker {
     node: Node,
@@ -101,16 +44,9 @@ fn join_by_kubeadm(worker: &Worker, world: &World, notes: &str) {
     let kubeadm =
         format!("{} --ignore-preflight-errors SystemVerification,Swap,Service-Kubelet", noted(notes, "kubeadm join"));
     let mut kubeadm = Daemon::start(node.command("sh").args(["-c", &kubeadm]), &world.path(""));
-    // With no systemd here, the test starts the kubelet as kubeadm's unit would.
-    let flags = eventually("kubeadm's flags", || {
-        assert!(!kubeadm.has_exited());
-        std::fs::read_to_string(node.path("/var/lib/kubelet/kubeadm-flags.env")).ok().filter(|flags| !flags.is_empty())
-    });
+    let flags = node.start_kubelet_for_kubeadm(&mut kubeadm);
     assert_has!(flags, format!("--hostname-override={}", worker.instance.dns_name));
     assert_has!(flags, format!("--provider-id={}", worker.instance.provider_id()));
-    let kubeconfigs =
-        "--bootstrap-kubeconfig /etc/kubernetes/bootstrap-kubelet.conf --kubeconfig /etc/kubernetes/kubelet.conf";
-    node.start_kubelet(&format!("{} {kubeconfigs}", flags.split('"').nth(1).unwrap()));
     assert_eq!(kubeadm.wait().code(), Some(0));
     node.ready(world, &worker.instance.dns_name);
 
@@ -136,7 +72,7 @@ fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
     cluster.remove_manual_rbac();
     cluster.shell("kubectl delete -f charts/node-authorizer/crds").ok();
     control_plane.route();
-    start_control_plane(&control_plane, &world);
+    start_control_plane(&control_plane, &world, &control_plane.address);
     publish_kubeadms_config(&world);
 
     let rule = |name: &str, vpc: &str, ttl: &str| json!({"name": name, "authorizer": "aws", "match": {"account": ACCOUNT, "vpc": vpc}, "certificateTtl": ttl});

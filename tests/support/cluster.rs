@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::double::RUNTIME;
 use super::http::{Call, Reply};
 use super::pki::{CA, CLIENT, Pair, RSA, Spec, openssl, spec};
-use super::process::{Daemon, Finished, command, free_port};
+use super::process::{Daemon, Finished, NODE_AUTHORIZER, command, free_port};
 use super::storm::Target;
 use super::{Run, Value, eventually, json, text, unique, until, write};
 
@@ -120,9 +120,17 @@ impl Cluster {
 
     /// A shell for the admin, at the root of the repository.
     pub fn shell(&self, script: &str) -> Finished {
+        self.shell_in(Path::new(env!("CARGO_MANIFEST_DIR")), script).run()
+    }
+
+    /// The same in another folder. Both have our programs on their PATH.
+    pub fn shell_in(&self, folder: &Path, script: &str) -> Command {
+        let programs = Path::new(NODE_AUTHORIZER).parent().unwrap().display();
         let mut shell = command("sh");
         shell.env("HOME", self.folder.path()).env("KUBECONFIG", self.admin_kubeconfig());
-        shell.current_dir(env!("CARGO_MANIFEST_DIR")).args(["-ec", script]).run()
+        shell.env("PATH", format!("{programs}:{}", std::env::var("PATH").unwrap()));
+        shell.current_dir(folder).args(["-ec", script]);
+        shell
     }
 
     /// Gives `server_kubeconfig` a token of the account `kube-system/node-authorizer` as it is now.
@@ -229,6 +237,12 @@ impl Cluster {
         self.get(&format!("/api/v1/nodes/{name}"))
     }
 
+    pub fn ready_node(&self, name: &str) -> Option<Value> {
+        let is_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
+        self.node(name)
+            .filter(|node| node["status"]["conditions"].as_array().is_some_and(|all| all.iter().any(is_ready)))
+    }
+
     pub fn controller_manager(&self) -> &Daemon {
         &self.daemons[1]
     }
@@ -250,6 +264,12 @@ impl Cluster {
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         });
         write(path, config.to_string());
+    }
+
+    /// Renames the cluster in the admin's kubeconfig.
+    pub fn name_in_kubeconfig(&self, name: &str) {
+        let renamed = super::read(self.admin_kubeconfig()).replace("\"test\"", &json!(name).to_string());
+        write(self.admin_kubeconfig(), renamed);
     }
 
     pub fn kubectl(&self) -> Command {

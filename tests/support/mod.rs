@@ -1,11 +1,13 @@
 pub mod aws;
 pub mod busy_ec2;
 pub mod cluster;
+pub mod control_plane;
 pub mod double;
 pub mod ec2;
 pub mod faulty_api;
 pub mod fleet;
 pub mod gce;
+pub mod guest;
 pub mod http;
 pub mod moto;
 pub mod node;
@@ -14,6 +16,7 @@ pub mod process;
 pub mod relay;
 pub mod storm;
 pub mod sts;
+pub mod tofu;
 pub mod world;
 
 use std::path::Path;
@@ -75,13 +78,19 @@ pub fn unique(prefix: &str) -> String {
 
 /// Polls until there is a value. The limit only ends a hang; no test measures time with it.
 #[track_caller]
-pub fn eventually<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(what: &str, poll: impl FnMut() -> Option<T>) -> T {
+    within(Duration::from_secs(120), what, poll)
+}
+
+/// The same, for something that is slow by nature.
+#[track_caller]
+pub fn within<T>(limit: Duration, what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(value) = poll() {
             return value;
         }
-        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting for {what}");
+        assert!(start.elapsed() < limit, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(20) + start.elapsed().min(Duration::from_secs(5)) / 10);
     }
 }

@@ -48,6 +48,13 @@ impl Node {
         enter
     }
 
+    /// systemd's socket activation, in the machine's network alone, so that it ends when its process is killed.
+    pub fn relay_command(&self) -> Command {
+        let mut enter = command("nsenter");
+        enter.words(&format!("--target {} --net systemd-socket-activate", self.pid()));
+        enter
+    }
+
     /// Gives the machine firmware tables with this one entry.
     pub fn set_dmi(&self, file: &str, text: &str) {
         let script =
@@ -57,6 +64,20 @@ impl Node {
 
     pub fn start_kubelet(&self, flags: &str) {
         write(self.path("start-kubelet"), format!("--node-ip {} {flags}", self.address));
+    }
+
+    /// With no systemd here, this starts the kubelet as kubeadm's unit would. It returns kubeadm's flags.
+    pub fn start_kubelet_for_kubeadm(&self, kubeadm: &mut Daemon) -> String {
+        let flags = eventually("kubeadm's flags", || {
+            assert!(!kubeadm.has_exited());
+            std::fs::read_to_string(self.path("/var/lib/kubelet/kubeadm-flags.env"))
+                .ok()
+                .filter(|flags| !flags.is_empty())
+        });
+        let kubeconfigs =
+            "--bootstrap-kubeconfig /etc/kubernetes/bootstrap-kubelet.conf --kubeconfig /etc/kubernetes/kubelet.conf";
+        self.start_kubelet(&format!("{} {kubeconfigs}", flags.split('"').nth(1).unwrap()));
+        flags
     }
 
     pub fn stop_kubelet(&self) {
@@ -106,14 +127,7 @@ impl Node {
 
     /// The Node, once it is Ready.
     pub fn ready(&self, world: &World, name: &str) -> Value {
-        eventually("the Node to be Ready", || {
-            let node = world.cluster().get(&format!("/api/v1/nodes/{name}"))?;
-            let conditions = node["status"]["conditions"].as_array()?;
-            conditions
-                .iter()
-                .any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
-                .then_some(node)
-        })
+        eventually("the Node to be Ready", || world.cluster().ready_node(name))
     }
 
     fn pid(&self) -> String {

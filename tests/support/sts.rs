@@ -36,7 +36,7 @@ impl Sts {
     pub fn serve(world: &mut World) -> Self {
         let state = Arc::new(Mutex::new(State::default()));
         let shared = state.clone();
-        let double = Double::start("127.0.0.1", move |head, body| {
+        let double = Double::start(&world.host, move |head, body| {
             let mut state = shared.lock().unwrap();
             state.calls.push(header(head, "host").to_owned());
             let parts: Vec<_> = header(head, "authorization").split(['=', ',', '/']).collect();

@@ -1,4 +1,5 @@
 # kubeadm or Cluster API on EC2. For kops, add `ca: {from: kops}` and `apiServer: {url: "https://127.0.0.1"}`.
+# For nodes that run `kubeadm join`, add `kubeadm: {enabled: true}`.
 dns: {zone: prod.example}
 config:
   cluster:
@@ -16,4 +17,3 @@ config:
       region: eu-west-1
       vpc: vpc-0abc
       instanceProfile: nodes.prod
-    credentials: certificate

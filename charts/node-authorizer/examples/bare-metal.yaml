@@ -1,4 +1,5 @@
 # Machines that have a certificate from a device CA, whose own certificate is on each control-plane host.
+# For nodes that run `kubeadm join`, add `kubeadm: {enabled: true}`.
 config:
   cluster:
     name: metal
@@ -12,7 +13,6 @@ config:
     authorizer: x509
     match: {organizationalUnit: workers}
     sourceAddress: 10.20.0.0/16
-    credentials: certificate
 # Or give it as `files.device-ca.crt`, and that name as caFile.
 extraVolumes: [{name: devices, hostPath: {path: /etc/kubernetes/pki/device-ca.crt, type: File}}]
 extraVolumeMounts: [{name: devices, mountPath: /devices/ca.crt, readOnly: true}]

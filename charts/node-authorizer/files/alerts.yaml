@@ -26,6 +26,11 @@ groups:
     for: 10m
     labels: {severity: warning}
     annotations: {summary: "Instances are calling from a region whose AWS certificate is not pinned."}
+  - alert: NodeAuthorizerClientMissing
+    expr: sum(rate(node_authorizer_downloads_total{result="missing"}[5m])) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations: {summary: "Machines are asking for a node-join that the image lacks, and cannot join without it."}
   - alert: NodeAuthorizerCloudThrottled
     expr: sum by (api) (rate(node_authorizer_cloud_calls_total{result="throttled"}[5m])) > 0
     for: 15m

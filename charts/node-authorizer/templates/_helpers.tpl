@@ -24,13 +24,21 @@ ca.key: {{ required "ca.from is host, so set ca.hostPaths.key" .Values.ca.hostPa
 {{- end }}
 {{- end }}
 
-{{/* The config file: `config`, and the defaults for what it leaves out. */}}
+{{/* The config file: `config`, and the defaults for what it leaves out. src/config/helm.rs has the same defaults. */}}
 {{- define "node-authorizer.config" -}}
 {{- $config := deepCopy .Values.config }}
 {{- range list "cluster" "authorizers" "rules" }}
 {{- if not (get $config .) }}{{ fail (printf "config.%s is required: start from a file in the chart's examples/" .) }}{{ end }}
 {{- end }}
 {{- if $config.standalone }}{{ fail "config.standalone is for one server outside a cluster, and the chart runs several" }}{{ end }}
+{{- range ternary $config.rules (list $config.rules) (kindIs "slice" $config.rules) }}
+{{- $accounts := (.match | default dict).account | default list }}
+{{- range ternary $accounts (list $accounts) (kindIs "slice" $accounts) }}
+{{- if and (not (kindIs "string" .)) (ne (len (toJson .)) 12) }}
+{{- fail (printf "config.rules: Helm has read an account as the number %s: put its twelve digits in quotes" (toJson .)) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- $account := "/var/run/secrets/kubernetes.io/serviceaccount" }}
 {{- $defaults := dict "apiVersion" "nodeauthorizer.dev/v1" "kind" "Config" "kubernetes" (dict "kubeconfig" "kubeconfig") "tls" dict }}
 {{- $_ := set $defaults "signer" (dict "local" (dict "certFile" "/ca/ca.crt" "keyFile" "/ca/ca.key")) }}

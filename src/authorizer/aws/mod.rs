@@ -261,7 +261,7 @@ pub fn is_region(text: &str) -> bool {
 }
 
 /// A zone's name starts with its region's: eu-west-1a, us-west-2-lax-1a.
-fn region_of(zone: &str) -> Option<&str> {
+pub fn region_of(zone: &str) -> Option<&str> {
     (1..=zone.len()).rev().filter_map(|length| zone.get(..length)).find(|start| is_region(start))
 }
 

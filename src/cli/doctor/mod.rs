@@ -9,9 +9,11 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 
-use super::output::{Cluster, Output};
+use super::config_source::Installation;
+use super::output::Output;
 use crate::authorizer::{Authorizers, Surroundings};
 use crate::config::Config;
+use crate::policy::Policy;
 use crate::protocol::CredentialKind;
 use crate::server::rights;
 use crate::util::kube;
@@ -19,16 +21,16 @@ use crate::util::text::printable;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The server's config file, with the files that it names
+    /// The server's config: its file, the chart's values or its manifests [default: the live ConfigMap]
     #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+    config: Option<PathBuf>,
 
     /// The account that the server runs as
     #[arg(long, value_name = "NAMESPACE:NAME", default_value = "kube-system:node-authorizer")]
     service_account: String,
 
     #[command(flatten)]
-    cluster: Cluster,
+    installation: Installation,
 
     #[command(flatten)]
     output: Output,
@@ -61,14 +63,14 @@ impl Findings {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let config = Config::load(&options.config)?;
+    let config = options.installation.config(options.config.as_deref()).await?;
     let (policy, mut findings) = (config.policy(&config.own_names())?, Findings::default());
     for (rule, warning) in policy.warnings(config.tls.client_ca_file.is_some()) {
         findings.add(&format!("rule {rule}"), "warning", Ok(Some(warning)), "See `node-authorizer config check`.");
     }
     let (mut admin, mut provider_ids) = (None, Vec::new());
     if config.standalone.is_none() {
-        let connection = options.cluster.config().await?;
+        let connection = options.installation.cluster.config().await?;
         let client = kube::client(connection.clone())?;
         let (has_tokens, account) = (policy.offers(CredentialKind::Token), &options.service_account);
         provider_ids = cluster::Checks { client, needed: rights::needed(&config, &policy), has_tokens, account }
@@ -76,15 +78,16 @@ pub async fn run(options: Options) -> Result<()> {
             .await?;
         admin = Some(connection);
     }
-    signer::check(&config, admin, &mut findings).await;
-    let around = Surroundings { folder: &config.folder, other_cas: &[], serves_kops: config.kops.is_some() };
-    match Authorizers::new(&config.authorizers, &around) {
-        Ok(authorizers) => {
-            for diagnosis in authorizers.diagnose(&provider_ids, &|key| policy.values_of(key)).await {
-                findings.add(&diagnosis.check, "error", Ok(diagnosis.problem), &diagnosis.fix);
-            }
-        }
-        Err(error) => findings.add("authorizers", "error", Err(error), ""),
+    if config.folder.is_in_pod() {
+        findings.add(
+            "the CA and the clouds",
+            "warning",
+            Ok(Some("not checked, since only the pod has the keys and the cloud credentials".to_owned())),
+            "Run doctor in the pod, with the command that `helm get notes node-authorizer` shows.",
+        );
+    } else {
+        signer::check(&config, admin, &mut findings).await;
+        check_clouds(&config, &policy, &provider_ids, &mut findings).await;
     }
 
     let show = |it: &Finding| match it.level {
@@ -95,4 +98,16 @@ pub async fn run(options: Options) -> Result<()> {
     let errors = findings.0.iter().filter(|finding| finding.level == "error").count();
     ensure!(errors == 0, "{errors} of the checks failed");
     Ok(())
+}
+
+async fn check_clouds(config: &Config, policy: &Policy, provider_ids: &[String], findings: &mut Findings) {
+    let around = Surroundings { folder: &config.folder, other_cas: &[], serves_kops: config.kops.is_some() };
+    match Authorizers::new(&config.authorizers, &around) {
+        Ok(authorizers) => {
+            for diagnosis in authorizers.diagnose(provider_ids, &|key| policy.values_of(key)).await {
+                findings.add(&diagnosis.check, "error", Ok(diagnosis.problem), &diagnosis.fix);
+            }
+        }
+        Err(error) => findings.add("authorizers", "error", Err(error), ""),
+    }
 }

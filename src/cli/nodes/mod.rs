@@ -15,6 +15,7 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 pub use self::view::state;
+use super::config_source::Installation;
 use super::output::{Cluster, Output};
 use crate::config::Config;
 use crate::ledger::{Change, Ledger, Record, is_control_plane, whole_second};
@@ -31,9 +32,10 @@ pub struct Options {
     command: Command,
 
     #[command(flatten)]
-    cluster: Cluster,
+    installation: Installation,
 
-    /// The server's config file: for adopt, and for a standalone ledger, whose server must be stopped
+    /// The server's config: for adopt [default: the live ConfigMap], or for a standalone ledger, whose server must be
+    /// stopped
     #[arg(long, value_name = "FILE", global = true)]
     config: Option<PathBuf>,
 
@@ -100,18 +102,22 @@ struct Session {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let config = options.config.as_deref().map(Config::load).transpose()?;
+    let config = match &options.config {
+        Some(path) => Some(options.installation.config(Some(path)).await?),
+        None => None,
+    };
     let may_create = matches!(options.command, Command::Import { dry_run: false, .. });
-    let (ledger, client) = open_ledger(&options.cluster, config.as_ref(), may_create).await?;
+    let (ledger, client) = open_ledger(&options.installation.cluster, config.as_ref(), may_create).await?;
     let session = Session { ledger, client, output: options.output };
     match options.command {
         Command::List => view::list(&session).await,
         Command::Show { name } => view::show(&session, &name).await,
         Command::Revoke { name, reason, control_plane } => revoke(&session, &name, &reason, control_plane).await,
         Command::Release(release) => release.run(&session).await,
-        Command::Adopt(adopt) => {
-            adopt.run(&session, &config.context("adopt needs the server's rules: give --config")?).await
-        }
+        Command::Adopt(adopt) => match config {
+            Some(config) => adopt.run(&session, &config).await,
+            None => adopt.run(&session, &options.installation.config(None).await?).await,
+        },
         Command::Export => transfer::export(&session).await,
         Command::Import { file, dry_run } => transfer::import(&session, &file, dry_run).await,
     }

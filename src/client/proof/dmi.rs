@@ -2,21 +2,24 @@
 
 use std::path::Path;
 
-/// A file under `/sys`, a text that it holds in lower case, and the authorizer that this points to.
-const SIGNS: [(&str, &str, &str); 5] = [
-    ("class/dmi/id/sys_vendor", "amazon ec2", "aws"),
-    ("class/dmi/id/bios_vendor", "amazon ec2", "aws"),
+const AWS: &[&str] = &["aws", "aws-sts"];
+const GCE: &[&str] = &["gce"];
+
+/// A file under `/sys`, a text that it holds in lower case, and the authorizers of the cloud that this points to.
+const SIGNS: [(&str, &str, &[&str]); 5] = [
+    ("class/dmi/id/sys_vendor", "amazon ec2", AWS),
+    ("class/dmi/id/bios_vendor", "amazon ec2", AWS),
     // Instances on Xen have a version such as 4.11.amazon.
-    ("class/dmi/id/bios_version", ".amazon", "aws"),
-    ("class/dmi/id/product_name", "google compute engine", "gce"),
-    ("class/dmi/id/board_name", "google compute engine", "gce"),
+    ("class/dmi/id/bios_version", ".amazon", AWS),
+    ("class/dmi/id/product_name", "google compute engine", GCE),
+    ("class/dmi/id/board_name", "google compute engine", GCE),
 ];
 
-pub fn cloud(sys: &Path) -> Option<&'static str> {
+pub fn authorizers(sys: &Path) -> &'static [&'static str] {
     let holds = |file: &str, sign: &str| {
         std::fs::read_to_string(sys.join(file)).is_ok_and(|text| text.to_lowercase().contains(sign))
     };
-    SIGNS.into_iter().find(|(file, sign, _)| holds(file, sign)).map(|(_, _, authorizer)| authorizer)
+    SIGNS.into_iter().find(|(file, sign, _)| holds(file, sign)).map_or(&[], |(_, _, authorizers)| authorizers)
 }
 
 #[cfg(test)]
@@ -26,16 +29,16 @@ mod tests {
     #[test]
     fn tells_the_clouds_from_each_other_and_from_the_rest() {
         for (file, text, expected) in [
-            ("sys_vendor", "Amazon EC2\n", Some("aws")),
-            ("bios_version", "4.11.amazon\n", Some("aws")),
-            ("product_name", "Google Compute Engine\n", Some("gce")),
+            ("sys_vendor", "Amazon EC2\n", AWS),
+            ("bios_version", "4.11.amazon\n", AWS),
+            ("product_name", "Google Compute Engine\n", GCE),
             // A Chromebook.
-            ("sys_vendor", "Google\n", None),
-            ("sys_vendor", "Xen\n", None),
+            ("sys_vendor", "Google\n", &[]),
+            ("sys_vendor", "Xen\n", &[]),
         ] {
             let sys = tempfile::tempdir().unwrap();
             crate::util::files::write(&sys.path().join("class/dmi/id").join(file), text, 0o644).unwrap();
-            assert_eq!(cloud(sys.path()), expected, "{text}");
+            assert_eq!(authorizers(sys.path()), expected, "{text}");
         }
     }
 }

@@ -16,8 +16,10 @@ pub use self::aws_sts::AwsRole;
 #[cfg(feature = "server")]
 pub use self::{alwaysallow::host_name, aws::Imds};
 use super::retry::{Deadline, Setback};
+use super::transport::Server;
 use super::{Failure, Options};
 use crate::protocol::Secret;
+use crate::util::text::printable;
 
 pub const AUTO: &str = "auto";
 
@@ -37,6 +39,7 @@ pub trait Prover {
 
 type Build = fn(&Options) -> Result<Box<dyn Prover>, Failure>;
 
+/// Where `auto` has a choice, it takes the first of these.
 const PROVERS: &[(&str, Build)] = &[
     ("alwaysallow", alwaysallow::build),
     ("aws", aws::build),
@@ -49,23 +52,58 @@ pub fn names() -> PossibleValuesParser {
     PossibleValuesParser::new([AUTO].into_iter().chain(PROVERS.iter().map(|(name, _)| *name)))
 }
 
-/// The authorizer's name, and its prover.
-pub fn prover(options: &Options) -> Result<(&'static str, Box<dyn Prover>), Failure> {
-    let wanted =
-        if options.authorizer == AUTO { dmi::cloud(Path::new("/sys")) } else { Some(options.authorizer.as_str()) };
-    let &(name, build) = PROVERS.iter().find(|(name, _)| Some(*name) == wanted).ok_or_else(|| {
-        Failure::Usage(
-            "this machine's DMI data names neither AWS nor Google Compute Engine; give --authorizer".to_owned(),
-        )
-    })?;
-    let prover = build(options)?;
-    if options.node_name.is_some() && prover.node_name().is_none() {
-        return Err(Failure::Usage(format!(
-            "--node-name is for alwaysallow only: with {name}, the server picks the name"
-        )));
+/// The ways in which this machine can prove itself, in order of preference. There is at least one.
+pub struct Provers(Vec<(&'static str, Box<dyn Prover>)>);
+
+impl Provers {
+    pub fn new(options: &Options) -> Result<Self, Failure> {
+        let mut wanted =
+            if options.authorizer == AUTO { platform_authorizers(options)? } else { vec![options.authorizer.as_str()] };
+        if options.aws_role.is_some() {
+            wanted.retain(|name| *name == "aws-sts");
+        }
+        if wanted.is_empty() {
+            return Err(Failure::Usage("--aws-role is for --authorizer aws-sts only".to_owned()));
+        }
+        let mut provers = Vec::new();
+        for &(name, build) in PROVERS.iter().filter(|(name, _)| wanted.contains(name)) {
+            let prover = build(options)?;
+            if options.node_name.is_some() && prover.node_name().is_none() {
+                return Err(Failure::Usage(format!(
+                    "--node-name is for alwaysallow only: with {name}, the server picks the name"
+                )));
+            }
+            provers.push((name, prover));
+        }
+        Ok(Self(provers))
     }
-    if options.aws_role.is_some() && name != "aws-sts" {
-        return Err(Failure::Usage("--aws-role is for --authorizer aws-sts only".to_owned()));
+
+    /// The first whose authorizer the server has on. The server is asked only if there is a choice.
+    pub fn offered_by(&self, server: &Server<'_>) -> Result<(&'static str, &dyn Prover), Setback> {
+        if let [(name, prover)] = self.0.as_slice() {
+            return Ok((name, prover.as_ref()));
+        }
+        let offered = &server.info()?.authorizers;
+        let found = self.0.iter().find(|(name, _)| offered.iter().any(|offered| offered == name));
+        found.map(|(name, prover)| (*name, prover.as_ref())).ok_or_else(|| {
+            let usable: Vec<&str> = self.0.iter().map(|(name, _)| *name).collect();
+            Setback::Final(Failure::Usage(format!(
+                "this machine can use the authorizer {}, and {} offers only {}; turn one on in the server's config",
+                usable.join(" or "),
+                server.url,
+                printable(&offered.join(", "))
+            )))
+        })
     }
-    Ok((name, prover))
+}
+
+/// What `auto` chooses from. It never means alwaysallow, which proves nothing.
+fn platform_authorizers(options: &Options) -> Result<Vec<&'static str>, Failure> {
+    let mut names = dmi::authorizers(Path::new("/sys")).to_vec();
+    names.extend(options.tls_cert.as_ref().map(|_| "x509"));
+    if names.is_empty() {
+        let why = "this machine's DMI data names neither AWS nor Google Compute Engine; give --authorizer";
+        return Err(Failure::Usage(why.to_owned()));
+    }
+    Ok(names)
 }

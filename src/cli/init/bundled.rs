@@ -1,0 +1,41 @@
+//! Copies of the chart and the Terraform modules, so that `init`'s folder works by itself and matches this version.
+
+use super::folder::File;
+
+/// The name and the text of each of these files in a folder of the repository.
+macro_rules! sources {
+    ($folder:literal: $($name:literal,)*) => {
+        [$(($name, include_str!(concat!("../../../", $folder, "/", $name))),)*]
+    };
+}
+
+macro_rules! module_sources {
+    ($folder:literal) => {
+        sources! { $folder:
+            "main.tf", "outputs.tf", "variables.tf",
+            "nodes/main.tf", "nodes/outputs.tf", "nodes/variables.tf",
+            "server/main.tf", "server/outputs.tf", "server/variables.tf",
+        }
+    };
+}
+
+pub fn chart() -> Vec<File> {
+    let sources = sources! { "charts/node-authorizer":
+        "Chart.yaml", "values.yaml", "values.schema.json",
+        "crds/decisionlogs.yaml", "crds/nodejoins.yaml",
+        "files/alerts.yaml", "files/dashboard.json",
+        "templates/NOTES.txt", "templates/_helpers.tpl", "templates/admission-policy.yaml", "templates/config.yaml",
+        "templates/daemonset.yaml", "templates/monitoring.yaml", "templates/rbac.yaml",
+    };
+    under("chart", &sources)
+}
+
+pub fn terraform_module(cloud: &str) -> Vec<File> {
+    let sources =
+        if cloud == "aws" { module_sources!("deploy/terraform/aws") } else { module_sources!("deploy/terraform/gce") };
+    under(&format!("modules/{cloud}"), &sources)
+}
+
+fn under(folder: &str, sources: &[(&str, &str)]) -> Vec<File> {
+    sources.iter().map(|(name, text)| File::new(&format!("{folder}/{name}"), "", (*text).to_owned())).collect()
+}

@@ -1,0 +1,36 @@
+//! Writes `init`'s files, and replaces none unasked.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::questions::Questions;
+use crate::util::files::{self, PUBLIC};
+
+pub struct File {
+    pub name: String,
+    /// For the summary, which leaves out a file that has none.
+    pub description: String,
+    contents: String,
+}
+
+impl File {
+    pub fn new(name: &str, description: &str, contents: String) -> Self {
+        Self { name: name.to_owned(), description: description.to_owned(), contents }
+    }
+}
+
+/// Nothing is written unless everything may be.
+pub fn write(folder: &Path, all: &[File], force: bool, questions: &mut Questions) -> Result<()> {
+    let differs = |file: &&File| {
+        let path = folder.join(&file.name);
+        path.symlink_metadata().is_ok() && !std::fs::read(path).is_ok_and(|old| old == file.contents.as_bytes())
+    };
+    let names: Vec<&str> = all.iter().filter(differs).map(|file| file.name.as_str()).collect();
+    let problem = format!("{} has other contents in {}", folder.display(), names.join(", "));
+    ensure!(
+        names.is_empty() || force || questions.confirm(&format!("{problem}. Replace them?"))?,
+        "{problem}; nothing was written. Give another --out, or --force to replace them"
+    );
+    all.iter().try_for_each(|file| files::update(&folder.join(&file.name), &file.contents, PUBLIC).map(drop))
+}

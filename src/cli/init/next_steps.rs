@@ -1,0 +1,110 @@
+//! What `init` prints: the files that it wrote, and the commands to run, in order.
+
+use super::folder::File;
+use super::plan::Plan;
+use super::provisioners::{self, CLUSTER_API_FILE, KARPENTER_FILE};
+use super::user_data::DEVICE_FILES;
+use super::{Provisioner, indent, terraform};
+use crate::cli::output::table;
+use crate::util::text::shell_word;
+
+pub fn render(plan: &Plan, files: &[File]) -> String {
+    let described = files.iter().filter(|file| !file.description.is_empty());
+    let rows: Vec<[String; 2]> = described.map(|file| [file.name.clone(), file.description.clone()]).collect();
+    let mut sections = vec![
+        format!("Wrote these to {}, beside copies of what they use:", plan.out.display()),
+        indent(&table(&rows), 2),
+        "These machines may join:".to_owned(),
+        indent(&who_may_join(plan), 2),
+    ];
+    if plan.image.is_none() {
+        sections.push(
+            "No image is published. Build and push one as docs/getting-started.md shows, and set IMAGE to its repository."
+                .to_owned(),
+        );
+    }
+    sections.push("Next, run:".to_owned());
+    sections.push(indent(&commands(plan).join("\n"), 2));
+    sections.push(afterwards(plan));
+    sections.join("\n\n")
+}
+
+fn who_may_join(plan: &Plan) -> String {
+    let mut lines = vec![format!("authorizer: {}", plan.authorizer)];
+    lines.extend(plan.rule.to_yaml(plan.vocabulary));
+    lines.join("\n")
+}
+
+fn commands(plan: &Plan) -> Vec<String> {
+    let path = |name: &str| shell_word(&plan.out.join(name).to_string_lossy());
+    let mut commands = Vec::new();
+    let mut helm = format!(
+        "helm install node-authorizer {} --namespace kube-system --values {}",
+        path("chart"),
+        path("values.yaml")
+    );
+    if plan.image.is_none() {
+        helm.push_str(" --set image.repository=\"${IMAGE:?}\"");
+    }
+    // The identity document is checked with a certificate that AWS publishes for each region.
+    if plan.authorizer == "aws" {
+        let mut regions: Vec<String> = plan.rule.all("region").to_vec();
+        regions.extend(regions.is_empty().then(|| plan.aws_region().unwrap_or("\"${AWS_REGION:?}\"").to_owned()));
+        let folder = path("aws-certificates");
+        commands.push(format!("node-authorizer trust aws --region {} --into {folder}", regions.join(",")));
+        for region in regions {
+            helm.push_str(&format!(" --set-file awsCertificates.rsa2048.{region}={folder}/rsa2048/{region}.pem"));
+        }
+    }
+    if plan.vocabulary.has_cloud {
+        let folder = shell_word(&plan.out.to_string_lossy());
+        commands.push(format!("tofu -chdir={folder} init && tofu -chdir={folder} apply"));
+    }
+    commands.push(helm);
+    match plan.provisioner {
+        Provisioner::Karpenter => commands.push(format!("kubectl apply --filename {}", path(KARPENTER_FILE))),
+        Provisioner::ClusterApi => {
+            commands.push(format!("kubectl apply --filename {}   # in the management cluster", path(CLUSTER_API_FILE)));
+        }
+        _ => {}
+    }
+    commands
+}
+
+/// What no command can do for the user.
+fn afterwards(plan: &Plan) -> String {
+    let mut notes = Vec::new();
+    if !plan.vocabulary.has_cloud {
+        notes.push(format!("Make sure that nodes reach the control plane at {}.", plan.server_url()));
+    }
+    if plan.authorizer == "x509" {
+        notes.push(format!("Each machine needs its own certificate and key, as {}.", DEVICE_FILES.join(" and ")));
+    }
+    match plan.provisioner {
+        Provisioner::ClusterApi => {
+            notes.push(format!(
+                "Name {} in a MachineDeployment's bootstrap.configRef.",
+                provisioners::object_name(plan)
+            ));
+            if plan.vocabulary.has_cloud {
+                let identity = terraform::identity(plan).name;
+                notes.push(format!(
+                    "Its machines need the identity {identity}, and the firewall of docs/provisioners.md."
+                ));
+            }
+        }
+        Provisioner::Karpenter => {
+            let unnamed = [("the subnets", plan.rule.all("subnet").is_empty()), ("the AMI", plan.node_image.is_none())];
+            for (what, _) in unnamed.into_iter().filter(|(_, is_unnamed)| *is_unnamed) {
+                notes.push(format!("Tag {what} for new nodes with karpenter.sh/discovery={}.", plan.cluster_name));
+            }
+        }
+        Provisioner::Kops => {
+            notes.push("The machines that kops manages still join through kops-controller.".to_owned());
+        }
+        Provisioner::Kubeadm | Provisioner::Plain => {}
+    }
+    let how = if plan.uses_kubeadm() { "by `kubeadm join`" } else { "with the kubelet alone" };
+    notes.push(format!("Each machine that boots with this user data then joins, {how}."));
+    notes.join("\n")
+}

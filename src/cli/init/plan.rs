@@ -1,0 +1,242 @@
+//! Settles every choice, from the flags, the cluster and the user's answers. The files are then made from this alone.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use ipnet::IpNet;
+
+use super::cluster::ClusterFacts;
+use super::questions::Questions;
+use super::rule::Rule;
+use super::user_data::Download;
+use super::values::Image;
+use super::{Options, Provisioner, warn};
+use crate::authorizer::{self, HostName, Vocabulary};
+use crate::client::kubelet_flags::{CloudProvider, KubeletFlags};
+use crate::util::pki;
+use crate::util::text::{printable, quoted};
+use crate::util::url::HttpsUrl;
+
+const SERVER_PORT: u16 = 10443;
+
+pub struct Plan {
+    pub out: PathBuf,
+    pub force: bool,
+    pub authorizer: &'static str,
+    pub vocabulary: &'static Vocabulary,
+    pub provisioner: Provisioner,
+    pub server_name: ServerName,
+    pub rule: Rule,
+    pub cluster_name: String,
+    pub api_server: HttpsUrl,
+    /// Certificates alone, even if their file held a key too.
+    pub ca_pem: String,
+    pub device_ca_pem: Option<String>,
+    pub service_cidrs: Vec<IpNet>,
+    pub image: Option<Image>,
+    pub node_image: Option<String>,
+    pub kubelet: KubeletFlags,
+    pub download: Download,
+    pub cluster: ClusterFacts,
+}
+
+#[derive(Clone)]
+pub struct ServerName(pub HostName);
+
+impl FromStr for ServerName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let host = text.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase().parse();
+        host.map(Self)
+            .map_err(|_| format!("{} is not a DNS name or an address; give no scheme and no port", quoted(text)))
+    }
+}
+
+impl Plan {
+    pub fn new(options: Options, cluster: ClusterFacts, questions: &mut Questions) -> Result<Self> {
+        let given_ca = options.ca_file.as_deref().map(pki::read_certificates).transpose().context("--ca-file")?;
+        let cluster = match &given_ca {
+            Some(given) if !cluster.ca.is_empty() && !cluster.ca.iter().any(|ca| given.contains(ca)) => {
+                let failure = Some("the kubeconfig's cluster has another CA than --ca-file".to_owned());
+                ClusterFacts { failure, ..ClusterFacts::default() }
+            }
+            _ => cluster,
+        };
+        if let Some(failure) = &cluster.failure {
+            warn(format_args!("the cluster's settings were not read: {}", printable(failure)));
+        }
+
+        let authorizer = choose_authorizer(options.authorizer.as_deref(), &cluster, questions)?;
+        let question = "The name at which nodes will call the server, such as join.prod.internal";
+        let server_name =
+            given_or(options.server_name, || questions.require("--server-name", question, None, str::parse))?;
+        let project =
+            cluster.control_plane_provider_ids.iter().find_map(|id| id.strip_prefix("gce://")?.split('/').next());
+        let rule = authorizer.map(|(_, vocabulary)| Rule::new(options.conditions, vocabulary, project, questions));
+        let rule = rule.transpose()?;
+        let is_x509 = authorizer.is_some_and(|(name, _)| name == "x509");
+        let device_ca = match (options.device_ca, is_x509) {
+            (Some(_), false) if authorizer.is_some() => bail!("--device-ca is for --authorizer x509 only"),
+            (Some(path), _) => Some(pki::read_certificates(&path).context("--device-ca")?),
+            (None, true) => {
+                questions.require("--device-ca", "The file of the machines' CA", None, read_certificates)?
+            }
+            (None, false) => None,
+        };
+
+        let known_name = cluster.name.clone().filter(|name| crate::config::is_cluster_name(name));
+        let cluster_name = given_or(options.cluster_name.or(known_name), || {
+            questions.require("--cluster-name", "The cluster's name", None, str::parse)
+        })?;
+        let api_server = given_or(options.api_server.or_else(|| cluster.api_server.clone()), || {
+            questions.require("--api-server", "The API server's URL, as nodes call it", None, str::parse)
+        })?;
+        let ca = given_or(given_ca.or_else(|| Some(cluster.ca.clone()).filter(|ca| !ca.is_empty())), || {
+            questions.require("--ca-file", "The file of the cluster's CA certificate", None, read_certificates)
+        })?;
+        let out =
+            given_or(options.out, || questions.require("--out", "The folder to write to", Some("join"), str::parse))?;
+
+        let missing = || anyhow!("there is no terminal to ask on, so give {}", questions.missing());
+        let ((authorizer, vocabulary), mut rule) = authorizer.zip(rule).ok_or_else(missing)?;
+        let (server_name, out) = server_name.zip(out).ok_or_else(missing)?;
+        let ((cluster_name, api_server), ca) = cluster_name.zip(api_server).zip(ca).ok_or_else(missing)?;
+        ensure!(questions.missing().is_empty(), missing());
+
+        rule.narrow(vocabulary, &cluster_name, questions)?;
+        let question = "The server's container image (empty if you have not pushed one yet)";
+        let image = given_or(options.image, || questions.offer(question, str::parse))?;
+        let usual = if cluster.uses_kubeadm() == Some(false) { Provisioner::Plain } else { Provisioner::Kubeadm };
+        let mut kubelet = options.kubelet;
+        kubelet.cloud_provider =
+            kubelet.cloud_provider.or(cluster.has_cloud_controller.then_some(CloudProvider::External));
+        let plan = Self {
+            out,
+            force: options.force,
+            authorizer,
+            vocabulary,
+            provisioner: options.provisioner.unwrap_or(usual),
+            server_name,
+            node_image: options.node_image.or_else(|| rule.first("image").map(str::to_owned)),
+            rule,
+            cluster_name,
+            api_server,
+            ca_pem: pki::to_pem(&ca),
+            device_ca_pem: device_ca.as_ref().map(pki::to_pem),
+            service_cidrs: Some(options.service_cidrs)
+                .filter(|ranges| !ranges.is_empty())
+                .unwrap_or_else(|| cluster.service_cidrs.clone()),
+            image,
+            kubelet,
+            download: options.download,
+            cluster,
+        };
+        plan.check()?;
+        Ok(plan)
+    }
+
+    /// Whether nodes run `kubeadm join`, and so need tokens. Otherwise they get certificates.
+    pub fn uses_kubeadm(&self) -> bool {
+        match self.provisioner {
+            Provisioner::Kubeadm | Provisioner::ClusterApi => true,
+            Provisioner::Karpenter => self.cluster.uses_kubeadm() == Some(true),
+            Provisioner::Kops | Provisioner::Plain => false,
+        }
+    }
+
+    /// Before 1.32, the API server does not say which certificate a request came with, which revocation and the
+    /// approval of serving certificates go by.
+    pub fn is_before_1_32(&self) -> bool {
+        self.cluster.minor_version.is_some_and(|minor| minor < 32)
+    }
+
+    pub fn server_url(&self) -> String {
+        match &self.server_name.0 {
+            HostName::Address(IpAddr::V6(address)) => format!("https://[{address}]:{SERVER_PORT}"),
+            host => format!("https://{host}:{SERVER_PORT}"),
+        }
+    }
+
+    /// The AWS region that the rule names, or else the control plane's.
+    #[cfg(feature = "aws")]
+    pub fn aws_region(&self) -> Option<&str> {
+        let zones = self.cluster.control_plane_provider_ids.iter().filter_map(|id| id.strip_prefix("aws:///"));
+        let mut places = self.rule.first("region").or(self.rule.first("zone")).into_iter().chain(zones);
+        places.find_map(authorizer::aws::region_of)
+    }
+
+    #[cfg(not(feature = "aws"))]
+    pub fn aws_region(&self) -> Option<&str> {
+        None
+    }
+
+    /// Refuses what could not work, and warns of what may not.
+    fn check(&self) -> Result<()> {
+        ensure!(
+            self.provisioner != Provisioner::Karpenter || self.vocabulary.family == "aws",
+            "--provisioner karpenter launches EC2 instances, so it needs --authorizer aws-sts or aws"
+        );
+        ensure!(
+            !self.rule.first("project").is_some_and(|project| project.bytes().all(|byte| byte.is_ascii_digit())),
+            "--match project: give the project's ID, since main.tf cannot use its number"
+        );
+        ensure!(
+            self.provisioner != Provisioner::Karpenter || self.rule.first("autoScalingGroup").is_none(),
+            "--match autoScalingGroup: Karpenter's instances are in no group, so none would join"
+        );
+        let api_host = self.api_server.host();
+        if let HostName::Dns(name) = &self.server_name.0 {
+            ensure!(
+                !self.vocabulary.has_cloud || !format!(".{api_host}").ends_with(&format!(".{name}")),
+                "--server-name: main.tf makes a private DNS zone for {name}, which would hide the API server's name \
+                 {api_host} from the whole network; choose another, such as join.{name}"
+            );
+        }
+        if api_host == "localhost" || api_host.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {
+            warn(format_args!("other machines cannot reach the API server at {}; give --api-server", self.api_server));
+        }
+        if self.uses_kubeadm() && self.cluster.uses_kubeadm() == Some(false) {
+            warn("this cluster has no kubeadm-config, so `kubeadm join` will fail; --provisioner plain needs none");
+        }
+        if self.uses_kubeadm() && self.cluster.minor_version.is_some_and(|minor| minor < 31) {
+            warn("node-join writes kubeadm's v1beta4, which needs kubeadm 1.31; --provisioner plain needs none");
+        }
+        if !self.uses_kubeadm() && self.service_cidrs.is_empty() && self.cluster.dns_servers.is_empty() {
+            warn("the service range is not known, so pods on new nodes will have no cluster DNS; give --service-cidr");
+        }
+        if self.vocabulary.has_cloud && self.cluster.failure.is_some() && self.kubelet.cloud_provider.is_none() {
+            warn("if the cluster has a cloud controller manager, give --cloud-provider external");
+        }
+        Ok(())
+    }
+}
+
+fn choose_authorizer(
+    given: Option<&str>,
+    cluster: &ClusterFacts,
+    questions: &mut Questions,
+) -> Result<Option<(&'static str, &'static Vocabulary)>> {
+    let catalog = authorizer::Settings::whole_catalog();
+    let names = catalog.names().join(", ");
+    let find = |wanted: &str| {
+        let found = catalog.entries().iter().copied().find(|(name, _)| *name == wanted);
+        found.ok_or_else(|| format!("It is one of {names}."))
+    };
+    given_or(given.and_then(|name| find(name).ok()), || {
+        let cloud = cluster.control_plane_provider_ids.first().and_then(|id| id.split(':').next());
+        let default =
+            cloud.map(|cloud| if cloud == "aws" { "aws-sts" } else { cloud }).filter(|name| find(name).is_ok());
+        questions.require("--authorizer", &format!("How machines prove what they are ({names})"), default, find)
+    })
+}
+
+fn given_or<T>(given: Option<T>, ask: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
+    given.map_or_else(ask, |value| Ok(Some(value)))
+}
+
+fn read_certificates(path: &str) -> Result<Vec<pki::Certificate>> {
+    pki::read_certificates(Path::new(path))
+}

@@ -1,0 +1,130 @@
+//! The manifests of the provisioners that launch machines themselves: Cluster API and Karpenter.
+
+use anyhow::Result;
+
+use super::folder::File;
+use super::plan::Plan;
+use super::rule::label;
+use super::{indent, terraform, user_data, yaml_text};
+use crate::client::files::STATE;
+use crate::client::kubeadm;
+
+pub const CLUSTER_API_FILE: &str = "kubeadm-config-template.yaml";
+pub const KARPENTER_FILE: &str = "karpenter.yaml";
+
+/// Where Cluster API's bootstrap provider writes the JoinConfiguration, before it runs our commands.
+const JOIN_CONFIG: &str = "/run/kubeadm/kubeadm-join-config.yaml";
+
+/// The name of the objects that are written.
+pub fn object_name(plan: &Plan) -> String {
+    format!("{}-workers", label(&plan.cluster_name, 55))
+}
+
+/// With a discovery file, the bootstrap provider makes no token. It still runs `kubeadm join` itself.
+pub fn cluster_api(plan: &Plan) -> Result<File> {
+    let provider_id = if plan.vocabulary.has_cloud { "NODE_JOIN_PROVIDER_ID" } else { "" };
+    let join = serde_saphyr::to_string(&kubeadm::join_settings("node-join-name", provider_id, &plan.kubelet))?;
+    let fill_in = format!(
+        ". /{STATE}/node.env &&\n  \
+         sed -i \"s|node-join-name|$NODE_NAME|; s|NODE_JOIN_PROVIDER_ID|$PROVIDER_ID|\" {JOIN_CONFIG}"
+    );
+    // cloud-init runs all commands in one shell, which would end if a file that it reads with `.` were missing.
+    let before = [format!("{} --timeout 15m &&\n{fill_in}", user_data::node_join(plan, "join"))];
+    // If kubeadm never got this far, our unit must not join the machine without the template's settings.
+    let after = format!("test -f /var/lib/kubelet/kubeadm-flags.env &&\n{}", user_data::node_join(plan, "install"));
+    let text = format!(
+        "# Name this in a MachineDeployment's or MachinePool's bootstrap.configRef, and apply it in their namespace.
+apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
+kind: KubeadmConfigTemplate
+metadata:
+  name: {name}
+spec:
+  template:
+    spec:
+      files:
+      - path: {ca_file}
+        content: |
+{ca}
+      # The server picks the node's name, so the last command puts it in the joinConfiguration.
+      preKubeadmCommands:
+{before}
+      joinConfiguration:
+{join}
+      postKubeadmCommands:
+{after}
+",
+        name = object_name(plan),
+        ca_file = user_data::CA_FILE,
+        ca = indent(&plan.ca_pem, 10),
+        before = indent(&user_data::yaml_commands(user_data::download(plan).into_iter().chain(before)), 6),
+        join = indent(&join, 8),
+        after = indent(&user_data::yaml_commands([after]), 6),
+    );
+    Ok(File::new(CLUSTER_API_FILE, "How Cluster API bootstraps a worker, with no token of its own", text))
+}
+
+/// With the AMI family `Custom`, Karpenter passes the user data on as it is.
+pub fn karpenter(plan: &Plan) -> File {
+    let discovery = format!("- tags: {{karpenter.sh/discovery: {}}}", yaml_text(&plan.cluster_name));
+    let by_id_or_tag = |ids: &[String]| match ids {
+        [] => format!("  {discovery}"),
+        ids => ids.iter().map(|id| format!("  - id: {}", yaml_text(id))).collect::<Vec<_>>().join("\n"),
+    };
+    let tags =
+        terraform::first_entries(plan, "tags").map(|(key, value)| format!("{}: {}", yaml_text(key), yaml_text(value)));
+    let mut requirements = vec![requirement("karpenter.sh/capacity-type", &["on-demand".to_owned()])];
+    requirements.push(match plan.rule.all("instanceType") {
+        // An AMI is for one architecture.
+        [] => requirement("kubernetes.io/arch", &["amd64".to_owned()]),
+        types => requirement("node.kubernetes.io/instance-type", types),
+    });
+    let zones = Some(plan.rule.all("zone")).filter(|zones| !zones.is_empty());
+    requirements.extend(zones.map(|zones| requirement("topology.kubernetes.io/zone", zones)));
+    let text = format!(
+        "apiVersion: karpenter.k8s.aws/v1
+kind: EC2NodeClass
+metadata:
+  name: {name}
+spec:
+  amiFamily: Custom
+  amiSelectorTerms:
+{images}
+  subnetSelectorTerms:
+{subnets}
+  # main.tf gives the nodes' security group this tag.
+  securityGroupSelectorTerms:
+  {discovery}
+  # Not `role`, for which Karpenter makes a profile with a random name that no rule could match.
+  instanceProfile: {profile}
+  tags: {{{tags}}}
+  # With one hop, pods that are not on the host's network cannot read the instance's identity.
+  metadataOptions: {{httpEndpoint: enabled, httpTokens: required, httpPutResponseHopLimit: 1}}
+  userData: |
+{user_data}
+---
+apiVersion: karpenter.sh/v1
+kind: NodePool
+metadata:
+  name: {name}
+spec:
+  limits: {{cpu: \"100\"}}
+  template:
+    spec:
+      nodeClassRef: {{group: karpenter.k8s.aws, kind: EC2NodeClass, name: {name}}}
+      requirements:
+{requirements}
+",
+        name = object_name(plan),
+        images = by_id_or_tag(plan.node_image.as_slice()),
+        subnets = by_id_or_tag(plan.rule.all("subnet")),
+        profile = yaml_text(&terraform::identity(plan).name),
+        tags = tags.collect::<Vec<_>>().join(", "),
+        user_data = indent(&user_data::cloud_config(plan), 4),
+        requirements = indent(&requirements.join("\n"), 6),
+    );
+    File::new(KARPENTER_FILE, "An EC2NodeClass with the user data, and a NodePool", text)
+}
+
+fn requirement(key: &str, values: &[String]) -> String {
+    format!("- {{key: {key}, operator: In, values: {}}}", serde_json::json!(values))
+}

@@ -1,0 +1,169 @@
+//! The one rule that `init` writes, which says which machines may join.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+
+use super::questions::Questions;
+use super::{warn, yaml_text, yaml_values};
+use crate::authorizer::{Key, Vocabulary};
+use crate::util::text::{quoted, suggest};
+
+const SOURCE_ADDRESS: &str = "sourceAddress";
+
+/// One `--match`. For a map such as `tags`, the key is `tags.NAME`.
+#[derive(Clone)]
+pub struct Condition {
+    key: String,
+    value: String,
+}
+
+impl FromStr for Condition {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (key, value) = text.split_once('=').ok_or_else(|| format!("{} is not KEY=VALUE", quoted(text)))?;
+        Ok(Self { key: key.trim().to_owned(), value: value.trim().to_owned() })
+    }
+}
+
+#[derive(Default)]
+pub struct Rule {
+    /// Any one of a key's values will do.
+    values: BTreeMap<String, Vec<String>>,
+    /// Whether the nodes' instance profile or service account is a new one, for `main.tf` to make.
+    pub has_new_identity: bool,
+}
+
+impl Rule {
+    /// Checks the conditions, and asks for those without which other people's machines would match.
+    pub fn new(
+        conditions: Vec<Condition>,
+        vocabulary: &Vocabulary,
+        default_project: Option<&str>,
+        questions: &mut Questions,
+    ) -> Result<Self> {
+        let mut rule = Self::default();
+        for Condition { key, value } in conditions {
+            check_key(&key, vocabulary)?;
+            rule.values.entry(key).or_default().push(value);
+        }
+        let is_required = |key: &&Key| vocabulary.required.iter().any(|group| *group == [key.name]);
+        for key in vocabulary.keys.iter().filter(is_required) {
+            if !rule.values.contains_key(key.name) {
+                let flag = format!("--match {}=VALUE", key.name);
+                let question = format!("The {} whose machines may join", key.name);
+                let default = default_project.filter(|_| key.name == "project");
+                rule.set(key.name, questions.require(&flag, &question, default, |text| accept(key, text))?);
+            }
+        }
+        if vocabulary.self_named && !rule.values.contains_key(SOURCE_ADDRESS) {
+            let flag = "--match sourceAddress=CIDR (alwaysallow checks nothing else)";
+            let question = "alwaysallow checks no identity. The network whose machines may join, as a CIDR";
+            let network = questions.require(flag, question, None, str::parse::<ipnet::IpNet>)?;
+            rule.set(SOURCE_ADDRESS, network.map(|network| network.to_string()));
+        }
+        Ok(rule)
+    }
+
+    /// A rule that names only an account or a project would admit every machine in it. Such a rule is narrowed to an
+    /// identity of the nodes' own.
+    pub fn narrow(&mut self, vocabulary: &Vocabulary, cluster_name: &str, questions: &Questions) -> Result<()> {
+        let key = |name: &str| vocabulary.keys.iter().find(|key| key.name == name);
+        let (identity, is_narrow) = match (key("instanceProfile"), key("serviceAccount")) {
+            (Some(profile), _) => (profile, vocabulary.keys.iter().any(|key| !key.is_broad && self.has(key.name))),
+            (_, Some(account)) => (account, self.has("serviceAccount") || self.has("instanceGroup")),
+            _ => return Ok(()),
+        };
+        if is_narrow {
+            if identity.name == "instanceProfile" && !["instanceProfile", "role"].iter().any(|key| self.has(key)) {
+                warn("whoever may launch an instance like these may add a node; --match instanceProfile=NAME is safer");
+            }
+            return Ok(());
+        }
+        let question = format!("The {} that only nodes have (empty for a new one)", identity.name);
+        let existing = questions.offer(&question, |text| accept(identity, text))?;
+        self.has_new_identity = existing.is_none();
+        let name = existing.unwrap_or_else(|| self.new_identity(cluster_name));
+        self.set(identity.name, Some(name));
+        Ok(())
+    }
+
+    /// The name of a new instance profile, or on GCE the email of a new service account.
+    pub fn new_identity(&self, cluster_name: &str) -> String {
+        let Some(project) = self.first("project") else { return format!("{}-nodes", label(cluster_name, 58)) };
+        // An old project's ID is DOMAIN:NAME, and its accounts are at NAME.DOMAIN.
+        let domain = project.rsplit(':').collect::<Vec<_>>().join(".");
+        format!("{}-nodes@{domain}.iam.gserviceaccount.com", label(cluster_name, 24))
+    }
+
+    pub fn all(&self, key: &str) -> &[String] {
+        self.values.get(key).map(Vec::as_slice).unwrap_or_default()
+    }
+
+    pub fn first(&self, key: &str) -> Option<&str> {
+        self.all(key).first().map(String::as_str)
+    }
+
+    /// The entries of a map such as `tags`, with the values that each may have.
+    pub fn entries(&self, map: &str) -> impl Iterator<Item = (&str, &[String])> {
+        let prefix = format!("{map}.");
+        self.values.iter().filter_map(move |(key, values)| Some((key.strip_prefix(&prefix)?, values.as_slice())))
+    }
+
+    /// The rule's `match` and `sourceAddress`, as lines of YAML.
+    pub fn to_yaml(&self, vocabulary: &Vocabulary) -> Vec<String> {
+        let mut lines = Vec::new();
+        for key in vocabulary.keys.iter().filter(|key| self.has(key.name)) {
+            if key.is_map {
+                lines.push(format!("  {}:", key.name));
+                let entry = |(name, values)| format!("    {}: {}", yaml_text(name), yaml_values(values));
+                lines.extend(self.entries(key.name).map(entry));
+            } else {
+                lines.push(format!("  {}: {}", key.name, yaml_values(self.all(key.name))));
+            }
+        }
+        if !lines.is_empty() {
+            lines.insert(0, "match:".to_owned());
+        }
+        lines
+            .extend(self.values.get(SOURCE_ADDRESS).map(|values| format!("{SOURCE_ADDRESS}: {}", yaml_values(values))));
+        lines
+    }
+
+    fn has(&self, key: &str) -> bool {
+        self.values.contains_key(key) || self.entries(key).next().is_some()
+    }
+
+    fn set(&mut self, key: &str, value: Option<String>) {
+        self.values.extend(value.map(|value| (key.to_owned(), vec![value])));
+    }
+}
+
+/// A name of at most `length` characters that every cloud and Kubernetes take: lower case, starting with a letter.
+pub fn label(text: &str, length: usize) -> String {
+    let plain = text.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let prefix = if plain.starts_with(|c: char| c.is_ascii_lowercase()) { "" } else { "k" };
+    prefix.chars().chain(plain.chars()).take(length).collect::<String>().trim_end_matches('-').to_owned()
+}
+
+fn check_key(given: &str, vocabulary: &Vocabulary) -> Result<()> {
+    let (name, entry) = given.split_once('.').map_or((given, None), |(name, entry)| (name, Some(entry)));
+    let is_known = vocabulary.keys.iter().any(|key| key.name == name && key.is_map == entry.is_some());
+    if is_known || given == SOURCE_ADDRESS {
+        return Ok(());
+    }
+    let spell = |key: &Key| if key.is_map { format!("{}.NAME", key.name) } else { key.name.to_owned() };
+    let known: Vec<String> = vocabulary.keys.iter().map(spell).chain([SOURCE_ADDRESS.to_owned()]).collect();
+    bail!(
+        "--match: unknown key {} (this authorizer's are {}){}",
+        quoted(given),
+        known.join(", "),
+        suggest(given, &known)
+    )
+}
+
+fn accept(key: &Key, text: &str) -> Result<String, String> {
+    if (key.accepts)(text) { Ok(text.to_owned()) } else { Err(format!("It should look like {}.", key.example)) }
+}

@@ -1,0 +1,117 @@
+//! What a new machine runs: one command that downloads `node-join`, and one that installs it.
+
+use super::indent;
+use super::plan::Plan;
+use crate::client::setup::BIN_DIR;
+use crate::protocol::DOWNLOAD_PATH;
+use crate::util::text::{quoted, shell_word};
+
+pub const CA_FILE: &str = "/etc/node-authorizer/ca.crt";
+/// Where the image, or whoever sets the machine up, must have put its own certificate and key, for x509.
+pub const DEVICE_FILES: [&str; 2] = ["/etc/node-authorizer/device.crt", "/etc/node-authorizer/device.key"];
+
+/// Where machines get `node-join`. By default it is from the server.
+#[derive(clap::Args)]
+pub struct Download {
+    /// Download node-join from here, and not from the server; {arch} stands for what `uname -m` prints
+    #[arg(long, value_name = "URL", requires = "checksums", value_parser = download_url)]
+    client_url: Option<String>,
+
+    /// The SHA-256 of that file; repeat it for each architecture
+    #[arg(long = "client-sha256", value_name = "HEX", requires = "client_url", value_parser = checksum)]
+    checksums: Vec<String>,
+
+    /// Download nothing, since the nodes' image has /usr/local/bin/node-join
+    #[arg(long, conflicts_with = "client_url")]
+    client_preinstalled: bool,
+}
+
+pub fn cloud_config(plan: &Plan) -> String {
+    let install = format!("{} {}", node_join(plan, "install"), kubelet_flags(plan).join(" "));
+    format!(
+        "#cloud-config\nwrite_files:\n- path: {CA_FILE}\n  content: |\n{}\nruncmd:\n{}\n",
+        indent(&plan.ca_pem, 4),
+        yaml_commands(download(plan).into_iter().chain([install]))
+    )
+}
+
+/// A list of shell commands. In a block scalar, no character needs an escape.
+pub fn yaml_commands(commands: impl IntoIterator<Item = String>) -> String {
+    commands
+        .into_iter()
+        .map(|command| format!("- |-\n{}", indent(command.trim_end(), 2)))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+/// It tries until it succeeds, since the server may be starting or busy. A loop works with every version of curl.
+pub fn download(plan: &Plan) -> Option<String> {
+    let Download { client_url, checksums, client_preinstalled } = &plan.download;
+    let program = program();
+    let curl = format!("curl --fail --silent --show-error --max-time 300 --create-dirs --output {program}");
+    let attempt = match client_url {
+        _ if *client_preinstalled => return None,
+        None => format!(
+            "{curl} \\\n  --noproxy '*' --cacert {CA_FILE} \"{}{DOWNLOAD_PATH}/$(uname -m)\"",
+            plan.server_url()
+        ),
+        Some(url) => format!(
+            "{curl} \\\n  --location \"{}\" &&\n  {{ sha256sum <{program} | grep -qE '^({}) ' ||\n    \
+             {{ rm -f {program}; echo 'node-join has the wrong SHA-256' >&2; false; }}; }}",
+            url.replace("{arch}", "$(uname -m)"),
+            checksums.join("|")
+        ),
+    };
+    Some(format!("until {attempt}\ndo sleep 5; done; chmod 755 {program}"))
+}
+
+/// `node-join` with an action, and the flags that every run needs.
+pub fn node_join(plan: &Plan, action: &str) -> String {
+    let mut flags = vec![format!("--authorizer {}", plan.authorizer)];
+    if plan.authorizer == "x509" {
+        let [certificate, key] = DEVICE_FILES;
+        flags.push(format!("--tls-cert {certificate} --tls-key {key}"));
+    }
+    // A role in the rule is that of the instance profile, unless it is AWS's own.
+    let roles = plan.rule.all("role");
+    if plan.authorizer == "aws-sts" && !roles.is_empty() && !roles.iter().any(|role| role.starts_with("aws:")) {
+        flags.push("--aws-role instance-profile".to_owned());
+    }
+    if plan.uses_kubeadm() {
+        flags.push("--layout kubeadm-join".to_owned());
+    }
+    flags.extend(plan.kubelet.cgroup_driver.map(|driver| format!("--cgroup-driver {}", driver.as_str())));
+    let server = shell_word(&plan.server_url());
+    format!("{} {action} --server {server} --ca-file {CA_FILE} \\\n  {}", program(), flags.join(" "))
+}
+
+fn kubelet_flags(plan: &Plan) -> Vec<String> {
+    let flag = |argument: &crate::client::kubelet_flags::KubeletArg| match argument.to_string().as_str() {
+        "--cloud-provider=external" => "--cloud-provider external".to_owned(),
+        other => format!("--kubelet-arg={}", shell_word(other)),
+    };
+    plan.kubelet.arguments().iter().map(flag).collect()
+}
+
+fn program() -> String {
+    format!("{BIN_DIR}/node-join")
+}
+
+/// The URL goes between double quotes in a shell command, and into user data, which must hold no secret.
+fn download_url(text: &str) -> Result<String, String> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-:~%+=".contains(&byte);
+    let rest = text.strip_prefix("https://").or_else(|| text.strip_prefix("http://"));
+    if rest.is_some_and(|rest| !rest.is_empty() && rest.replace("{arch}", "").bytes().all(is_plain)) {
+        return Ok(text.to_owned());
+    }
+    Err(format!("{} is not an https:// or http:// URL with no user and no query", quoted(text)))
+}
+
+fn checksum(text: &str) -> Result<String, &'static str> {
+    let digits = text.trim_start_matches("sha256:").to_ascii_lowercase();
+    if hex::decode(&digits).is_ok_and(|bytes| bytes.len() == 32) {
+        Ok(digits)
+    } else {
+        Err("it must be 64 hexadecimal digits")
+    }
+}

@@ -1,0 +1,117 @@
+//! `values.yaml`, for the chart.
+
+use std::str::FromStr;
+
+use super::plan::Plan;
+use super::{Provisioner, indent, yaml_text, yaml_values};
+use crate::util::text::quoted;
+
+/// A container image's reference, in the parts that the chart takes.
+#[derive(Clone)]
+pub struct Image {
+    repository: String,
+    tag: Option<String>,
+    digest: Option<String>,
+}
+
+impl FromStr for Image {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, digest) = text.split_once('@').map_or((text, None), |(name, digest)| (name, Some(digest)));
+        // A colon before the last slash is the registry's port.
+        let tagged = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+        let (repository, tag) = tagged.map_or((name, None), |(repository, tag)| (repository, Some(tag)));
+        let is_plain = |part: &str| {
+            !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-:".contains(&byte))
+        };
+        let is_digest = |digest: &str| {
+            digest.strip_prefix("sha256:").is_some_and(|hex| hex::decode(hex).is_ok_and(|bytes| bytes.len() == 32))
+        };
+        if !is_plain(repository) || text.contains("://") || !tag.is_none_or(is_plain) || !digest.is_none_or(is_digest) {
+            return Err(format!("{} is not an image such as registry.example/node-authorizer:0.1.0", quoted(text)));
+        }
+        Ok(Self {
+            repository: repository.to_owned(),
+            tag: tag.map(str::to_owned),
+            digest: digest.map(str::to_lowercase),
+        })
+    }
+}
+
+pub fn render(plan: &Plan) -> String {
+    let mut lines = vec![
+        "# Values for the node-authorizer chart. After an edit, run `node-authorizer config check` on this file."
+            .to_owned(),
+    ];
+    if let Some(Image { repository, tag, digest }) = &plan.image {
+        lines.push(format!("image:\n  repository: {}", yaml_text(repository)));
+        lines.extend(tag.iter().map(|tag| format!("  tag: {}", yaml_text(tag))));
+        lines.extend(digest.iter().map(|digest| format!("  digest: {}", yaml_text(digest))));
+    }
+    let is_kops = plan.provisioner == Provisioner::Kops;
+    lines.push("# Where each control-plane node has the cluster's CA and its key.".to_owned());
+    lines.push(format!("ca:\n  from: {}", if is_kops { "kops" } else { "kubeadm" }));
+    lines.push(format!("apiServer:\n  url: https://127.0.0.1:{}", local_port(plan)));
+    if plan.uses_kubeadm() {
+        lines.push("kubeadm:\n  enabled: true".to_owned());
+    }
+    lines.extend(plan.device_ca_pem.iter().map(|pem| format!("files:\n  device-ca.crt: |\n{}", indent(pem, 4))));
+    lines.push(format!("config:\n{}\n", indent(&config(plan), 2)));
+    lines.join("\n")
+}
+
+/// The port at which an API server listens on its own host.
+pub fn local_port(plan: &Plan) -> u16 {
+    plan.cluster.local_port.unwrap_or(if plan.provisioner == Provisioner::Kops { 443 } else { 6443 })
+}
+
+fn config(plan: &Plan) -> String {
+    let mut lines = vec![
+        "cluster:".to_owned(),
+        format!("  name: {}", yaml_text(&plan.cluster_name)),
+        format!("  apiServer: {}", yaml_text(&plan.api_server.to_string())),
+    ];
+    if !plan.service_cidrs.is_empty() {
+        let ranges: Vec<String> = plan.service_cidrs.iter().map(ToString::to_string).collect();
+        lines.push(format!("  serviceCidr: {}", yaml_values(&ranges)));
+    }
+    lines.push(format!("tls:\n  names: [{}]", yaml_text(&plan.server_name.0.to_string())));
+    let settings = if plan.device_ca_pem.is_some() { "{caFile: device-ca.crt}" } else { "{}" };
+    lines.push(format!("authorizers:\n  {}: {settings}", plan.authorizer));
+    let kubelet = kubelet_config(plan);
+    if !kubelet.is_empty() {
+        lines.push(format!("kubelet:\n  config:\n{}", indent(&kubelet.join("\n"), 4)));
+    }
+
+    // A rule for `aws` holds for either of its proofs.
+    let mut rule = vec![format!("authorizer: {}", plan.vocabulary.family)];
+    rule.extend(plan.rule.to_yaml(plan.vocabulary));
+    rule.push(format!("credentials: {}", if plan.uses_kubeadm() { "token" } else { "certificate" }));
+    if plan.provisioner == Provisioner::Karpenter {
+        rule.push(
+            "# Karpenter removes this taint once it has labelled the Node. Other machines would keep it.".to_owned(),
+        );
+        rule.push("kubelet:\n  taints: [{key: karpenter.sh/unregistered, effect: NoExecute}]".to_owned());
+    }
+    lines.push(format!("# Which machines may join.\nrules:\n- name: workers\n{}", indent(&rule.join("\n"), 2)));
+    lines.join("\n")
+}
+
+fn kubelet_config(plan: &Plan) -> Vec<String> {
+    let mut lines = Vec::new();
+    let servers: Vec<String> = plan.cluster.dns_servers.iter().map(|server| yaml_text(server)).collect();
+    if !servers.is_empty() {
+        lines.push(format!("clusterDNS: [{}]", servers.join(", ")));
+    }
+    lines.extend(plan.cluster.dns_domain.iter().map(|domain| format!("clusterDomain: {}", yaml_text(domain))));
+    // A token gives no serving certificate, so the kubelet asks for one, and the server checks it with the cloud.
+    if plan.uses_kubeadm()
+        && plan.vocabulary.has_cloud
+        && plan.cluster.minor_version.is_some()
+        && !plan.is_before_1_32()
+    {
+        lines.push("serverTLSBootstrap: true".to_owned());
+    }
+    lines
+}

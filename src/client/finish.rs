@@ -1,0 +1,59 @@
+//! `node-join finish`: sees a join by token through to the kubelet's certificate.
+//!
+//! A token lasts minutes. If the controller manager is slower than that, the kubelet is left with a token that no
+//! longer works, and nothing else would replace it before the hourly timer.
+
+use std::process::Child;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use jiff::Timestamp;
+
+use super::files::NodeFiles;
+use super::{Failure, Options, holdings, kubeadm};
+use crate::util::text::report;
+
+const PAUSE: Duration = Duration::from_secs(1);
+
+enum Kubeadm {
+    /// It has not been started yet, and will be if the machine needs it.
+    Wanted,
+    Running(Child),
+    Done,
+}
+
+pub fn run(options: &Options) -> Result<String, Failure> {
+    options.check_layout()?;
+    let files = NodeFiles::new(&options.root, options.layout);
+    let mut kubeadm = if options.run_kubeadm { Kubeadm::Wanted } else { Kubeadm::Done };
+    loop {
+        if let Kubeadm::Running(child) = &mut kubeadm
+            && let Some(status) = child.try_wait().context("cannot wait for kubeadm")?
+        {
+            if !status.success() {
+                return Err(anyhow!("`kubeadm join` ended with {status}; its output has the cause").into());
+            }
+            kubeadm = Kubeadm::Done;
+        }
+        let now = Timestamp::now();
+        match (holdings::inspect(&files, now), files.is_token_due(now), &kubeadm) {
+            // kubeadm has a few more steps once the kubelet has its certificate.
+            (Some(_), _, Kubeadm::Running(_)) => {}
+            (Some(held), ..) => {
+                files.forget_token()?;
+                return Ok(format!("the kubelet of {} has its certificate", held.node));
+            }
+            // The join failed or was denied, and trying again is up to the unit that ran it.
+            (None, None, _) => return Ok("no token is waiting for the kubelet".to_owned()),
+            (None, Some(true), _) => {
+                report("node-join: the kubelet has no certificate yet, so its token is being replaced");
+                report(format_args!("node-join: {}", super::join(options)?));
+            }
+            (None, Some(false), Kubeadm::Wanted) if files.awaits_kubeadm() => {
+                kubeadm = Kubeadm::Running(kubeadm::start(&files, &options.kubeadm_args)?);
+            }
+            (None, Some(false), _) => {}
+        }
+        std::thread::sleep(PAUSE);
+    }
+}

@@ -1,0 +1,130 @@
+//! The kubelet's flags that depend on the machine or the cluster, and not on the server's rules.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::files::{DROP_INS, NodeFiles};
+use crate::protocol::Kubelet;
+use crate::util::files::{self, PUBLIC};
+use crate::util::text::quoted;
+
+/// The flags that point the kubelet at what `node-join` wrote.
+const RESERVED: [&str; 4] = ["bootstrap-kubeconfig", "config-dir", "hostname-override", "kubeconfig"];
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct KubeletFlags {
+    /// For a cluster with a cloud controller manager; without one, the Node would stay tainted
+    #[arg(long, value_enum, value_name = "KIND")]
+    pub cloud_provider: Option<CloudProvider>,
+
+    /// The container runtime's cgroup driver [default: what `node-join install` finds in containerd's config]
+    #[arg(long, value_enum, value_name = "DRIVER")]
+    pub cgroup_driver: Option<CgroupDriver>,
+
+    /// One more flag for the kubelet, such as --max-pods=58; can be repeated
+    #[arg(long = "kubelet-arg", value_name = "FLAG", allow_hyphen_values = true)]
+    pub kubelet_args: Vec<KubeletArg>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum CloudProvider {
+    External,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum CgroupDriver {
+    Systemd,
+    Cgroupfs,
+}
+
+impl KubeletFlags {
+    /// What goes on the kubelet's command line.
+    pub fn arguments(&self) -> Vec<KubeletArg> {
+        let is_external = self.cloud_provider == Some(CloudProvider::External);
+        let cloud = is_external.then(|| KubeletArg::new("cloud-provider", "external"));
+        cloud.into_iter().chain(self.kubelet_args.iter().cloned()).collect()
+    }
+
+    /// Writes the flags that were given, and returns whether that changed anything. A run with none leaves the saved
+    /// ones alone, so that a `node-join --force` typed by hand does not reconfigure the kubelet.
+    pub(super) fn save(&self, node: &NodeFiles) -> Result<bool> {
+        let has_new_driver = self.cgroup_driver.map_or(Ok(false), |driver| driver.save(node))?;
+        let has_arguments = self.cloud_provider.is_some() || !self.kubelet_args.is_empty();
+        Ok((has_arguments && self.replace_arguments(node)?) || has_new_driver)
+    }
+
+    /// Makes these the only arguments that the kubelet's unit gets from us, and returns whether that changed them.
+    pub(super) fn replace_arguments(&self, node: &NodeFiles) -> Result<bool> {
+        let path = node.state().join("kubelet.env");
+        let arguments: Vec<String> = self.arguments().iter().map(ToString::to_string).collect();
+        if arguments.is_empty() {
+            return files::remove(&path);
+        }
+        files::update(&path, &format!("NODE_JOIN_KUBELET_ARGS=\"{}\"\n", arguments.join(" ")), PUBLIC)
+    }
+}
+
+impl CgroupDriver {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Systemd => "systemd",
+            Self::Cgroupfs => "cgroupfs",
+        }
+    }
+
+    /// It sorts before the server's drop-in, so a `cgroupDriver` in the admin's `kubelet.config` wins.
+    pub(super) fn drop_in(node: &NodeFiles) -> PathBuf {
+        node.state().join(DROP_INS).join("40-cgroup-driver.conf")
+    }
+
+    pub(super) fn save(self, node: &NodeFiles) -> Result<bool> {
+        let mut settings = Kubelet::default();
+        settings.config.insert("cgroupDriver".to_owned(), self.as_str().into());
+        files::update(&Self::drop_in(node), &settings.drop_in(), PUBLIC)
+    }
+}
+
+/// One flag of the kubelet, in a form that is safe in an environment file.
+#[derive(Clone, Debug, Serialize)]
+pub struct KubeletArg {
+    pub name: String,
+    pub value: String,
+}
+
+impl KubeletArg {
+    pub(super) fn new(name: &str, value: &str) -> Self {
+        Self { name: name.to_owned(), value: value.to_owned() }
+    }
+}
+
+impl FromStr for KubeletArg {
+    type Err = String;
+
+    /// Takes `--name=value`, with or without the dashes. A flag with no value is a boolean.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let flag = text.trim_start_matches('-');
+        let (name, value) = flag.split_once('=').unwrap_or((flag, "true"));
+        if name.is_empty() || !name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-')) {
+            return Err(format!("{} is not one flag of the form --NAME=VALUE", quoted(text)));
+        }
+        if RESERVED.contains(&name) {
+            return Err(format!("node-join sets the kubelet's --{name} itself"));
+        }
+        // kubeadm puts the flags in an environment file too, and does not quote them.
+        if !value.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"'`$\\".contains(&byte)) {
+            return Err("give one flag at a time, in ASCII, with no space, quote, backslash or $ in it".to_owned());
+        }
+        Ok(Self::new(name, value))
+    }
+}
+
+impl fmt::Display for KubeletArg {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "--{}={}", self.name, self.value)
+    }
+}

@@ -1,0 +1,96 @@
+//! The systemd units. Their one source is `deploy/systemd`, and only paths are changed here.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::under;
+use crate::client::files::{Layout, NodeFiles};
+use crate::util::files::{self, PUBLIC};
+
+pub const JOIN: &str = "node-join.service";
+pub const FINISH: &str = "node-join-finish.service";
+pub const REFRESH: &str = "node-join-refresh.service";
+pub const TIMER: &str = "node-join-refresh.timer";
+
+const FOLDER: &str = "/etc/systemd/system";
+
+const OWN_UNITS: [(&str, &str); 4] = [
+    (FINISH, include_str!("../../../deploy/systemd/node-join-finish.service")),
+    (REFRESH, include_str!("../../../deploy/systemd/node-join-refresh.service")),
+    (TIMER, include_str!("../../../deploy/systemd/node-join-refresh.timer")),
+    (JOIN, include_str!("../../../deploy/systemd/node-join.service")),
+];
+
+const KUBELET_FILES: [(&str, &str); 2] = [
+    ("kubelet.service.d/kubelet.yaml", include_str!("../../../deploy/systemd/kubelet.service.d/kubelet.yaml")),
+    (
+        "kubelet.service.d/20-node-join.conf",
+        include_str!("../../../deploy/systemd/kubelet.service.d/20-node-join.conf"),
+    ),
+];
+
+/// The links that `systemctl enable` would make, which cannot be run on every image.
+const LINKS: [(&str, &str); 2] = [("multi-user.target.wants", JOIN), ("timers.target.wants", TIMER)];
+
+/// Where packages, image builders and Flatcar put the kubelet. The drop-in names the first.
+const KUBELETS: [&str; 3] = ["/usr/bin/kubelet", "/usr/local/bin/kubelet", "/opt/bin/kubelet"];
+
+/// Like the other functions that write or remove, this returns whether anything changed.
+pub fn write_own(root: &Path, program: &str) -> Result<bool> {
+    write(root, &OWN_UNITS, &[(format!("{}/node-join", super::BIN_DIR), program.to_owned())])
+}
+
+pub fn write_kubelet_drop_in(root: &Path, layout: Layout) -> Result<bool> {
+    let [usual, ..] = KUBELETS;
+    let kubelet = KUBELETS.into_iter().find(|path| under(root, path).symlink_metadata().is_ok()).unwrap_or(usual);
+    let paths = |layout: Layout| {
+        let node = NodeFiles::new(Path::new("/"), layout);
+        [node.kubeconfig(), node.bootstrap_kubeconfig()].map(|path| path.display().to_string())
+    };
+    let mut replacements = vec![(usual.to_owned(), kubelet.to_owned())];
+    replacements.extend(paths(Layout::Kops).into_iter().zip(paths(layout)));
+    write(root, &KUBELET_FILES, &replacements)
+}
+
+pub fn enable(root: &Path) -> Result<()> {
+    LINKS.iter().try_for_each(|(wants, unit)| files::link(&path(root, wants).join(unit), &format!("{FOLDER}/{unit}")))
+}
+
+pub fn exists(root: &Path, unit: &str) -> bool {
+    path(root, unit).exists()
+}
+
+/// The path of the program that the installed units run.
+pub fn installed_program(root: &Path) -> Option<String> {
+    let unit = fs::read_to_string(path(root, JOIN)).ok()?;
+    let program = unit.lines().find_map(|line| line.strip_prefix("ExecStart="))?.split(' ').next()?;
+    program.ends_with("/node-join").then(|| program.to_owned())
+}
+
+pub fn remove_own(root: &Path) -> Result<bool> {
+    for (wants, unit) in LINKS {
+        files::remove(&path(root, wants).join(unit))?;
+    }
+    remove(root, &OWN_UNITS)
+}
+
+pub fn remove_kubelet_drop_in(root: &Path) -> Result<bool> {
+    remove(root, &KUBELET_FILES)
+}
+
+fn write(root: &Path, units: &[(&str, &str)], replacements: &[(String, String)]) -> Result<bool> {
+    units.iter().try_fold(false, |changed, (name, text)| {
+        let text = replacements.iter().fold((*text).to_owned(), |text, (from, to)| text.replace(from, to));
+        Ok(files::update(&path(root, name), &text, PUBLIC)? || changed)
+    })
+}
+
+fn remove(root: &Path, units: &[(&str, &str)]) -> Result<bool> {
+    units.iter().try_fold(false, |changed, (name, _)| Ok(files::remove(&path(root, name))? || changed))
+}
+
+fn path(root: &Path, name: &str) -> PathBuf {
+    under(root, FOLDER).join(name)
+}
