@@ -11,7 +11,7 @@ const PAGE: &str = include_str!("../../docs/getting-started.md");
 
 /// The output that the page shows after the block with this marker.
 fn shown_after(marker: &str) -> &'static str {
-    let (_, rest) = PAGE.split_once(block(PAGE, marker)).unwrap();
+    let (_, rest) = PAGE.split_once(&format!("```sh\n{}", block(PAGE, marker))).unwrap();
     rest.split_once("```text\n").unwrap().1.split_once("```").unwrap().0
 }
 

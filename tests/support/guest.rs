@@ -90,7 +90,8 @@ impl Guest {
     }
 
     pub fn try_run(&mut self, line: &str) -> Result<String, String> {
-        writeln!(self.shell.get_mut(), "({line}) </dev/null; echo \"exit-status-$?\"").unwrap();
+        // Through a pipe, or systemd's programs would start a pager.
+        writeln!(self.shell.get_mut(), "{{ ({line}); echo \"exit-status-$?\"; }} </dev/null 2>&1 | cat").unwrap();
         let (output, status) = self.read_until("exit-status-");
         if status == "0" { Ok(output) } else { Err(output) }
     }
