@@ -72,6 +72,22 @@ fn fits_the_units_to_the_layout_and_to_where_the_programs_are() {
 }
 
 #[test]
+fn the_kubelets_config_gets_the_real_resolver_and_is_never_replaced() {
+    let world = World::standalone();
+    let config = world.path(UNITS).join("kubelet.service.d/kubelet.yaml");
+    std::fs::create_dir_all(world.path("node/etc")).unwrap();
+    std::os::unix::fs::symlink("../run/systemd/resolve/stub-resolv.conf", world.path("node/etc/resolv.conf")).unwrap();
+    install(&world, "").exits(0);
+    assert_eq!(
+        serde_saphyr::from_str::<Value>(&read(&config)).unwrap()["resolvConf"],
+        "/run/systemd/resolve/resolv.conf"
+    );
+    write(&config, "maxPods: 7\n");
+    install(&world, "").exits(0);
+    assert_eq!(read(&config), "maxPods: 7\n");
+}
+
+#[test]
 fn saves_paths_as_the_machine_will_see_them() {
     let world = World::standalone();
     let device = world.ca.issue(pki::spec("/CN=metal-1", pki::CLIENT));
@@ -84,6 +100,16 @@ fn saves_paths_as_the_machine_will_see_them() {
         saved_flags(&world),
         "--ca-file '/etc/our ca.crt' --tls-cert /srv/device.pem --tls-key /srv/device.pem"
     );
+
+    // kubeadm removes what is in its folder, and an image has no machine's certificate yet.
+    write(world.path("node/etc/kubernetes/pki/ca.crt"), world.ca.pem());
+    let mut install = command(NODE_JOIN);
+    install
+        .current_dir(world.path(""))
+        .words("install --root node --ca-file node/etc/kubernetes/pki/ca.crt --server")
+        .arg(URL);
+    assert_has!(install.words("--tls-cert node/a.crt --tls-key node/a.key").run().exits(0), "until it has node/a.crt");
+    assert_has!(saved_flags(&world), "--ca-file /etc/node-authorizer/installed-ca.crt");
 }
 
 #[test]
@@ -119,7 +145,13 @@ fn leaves_a_kubelet_that_something_else_set_up_alone() {
     write(world.path("node/var/lib/kubelet/kubeconfig"), "");
     assert_has!(install(&world, "").exits(2), "--keep-kubelet-unit");
     assert_has!(install(&world, "--layout kubeadm-join").exits(2), "give --layout plain");
+    // As binding its join secret leaves it.
+    write(world.path(STATE).join("node.env"), "");
+    assert_has!(install(&world, "").exits(2), "--keep-kubelet-unit");
+    assert_has!(install(&world, "--keep-kubelet-unit --cloud-provider external").exits(2), "no effect");
     install(&world, "--layout plain --keep-kubelet-unit").exits(0);
+    install(&world, "--timeout 9m").exits(0);
+    assert!(!world.path(DROP_IN).exists());
 
     write(world.path("node/var/lib/kubelet/kubeadm-flags.env"), "");
     assert_has!(install(&world, "").exits(2), "give --layout kubeadm-join");

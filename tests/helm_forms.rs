@@ -54,6 +54,7 @@ fn names_the_key_and_the_line_of_a_mistake_in_a_values_file() {
     for (from, to, cause) in [
         ("instanceProfile: nodes.prod", "instanceProfil: nodes.prod", "did you mean \"instanceProfile\""),
         ("vpc: vpc-0abc", "vpc: 0abc", "could never match"),
+        ("vpc: vpc-0abc", "vpc: a: b", "mapping values"),
         ("serviceCidr: 10.96.0.0/12", "serviceCidrs: 10.96.0.0/12", "did you mean \"serviceCidr\""),
         ("apiServer: https://api.internal.prod.example:6443", "apiServer: api", "is not a URL"),
         ("account: \"111122223333\"", "account: 011122223333", "put it in quotes"),

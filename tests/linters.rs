@@ -38,8 +38,8 @@ fn the_release_workflow_passes_actionlint() {
 
 #[test]
 #[ignore = "needs shellcheck: use tests/run"]
-fn the_guests_disk_script_and_the_test_runner_pass_shellcheck() {
-    assert_eq!(run("shellcheck tests/run tests/support/guest-disk.sh .ci/run"), "");
+fn the_scripts_that_run_the_tests_pass_shellcheck() {
+    assert_eq!(run("shellcheck tests/run tests/boot tests/support/guest-disk.sh .ci/run"), "");
 }
 
 #[test]

@@ -119,6 +119,11 @@ impl NodeFiles {
         self.state.join("node.env").exists()
     }
 
+    /// Whether a server has ever given this node credentials. An adopted node has only bound its secret.
+    pub(super) fn has_joined(&self) -> bool {
+        self.state.join("ca.crt").exists()
+    }
+
     pub(super) fn introduce(&self, name: &NodeName, provider_id: &ProviderId) -> Result<()> {
         files::write(&self.state.join("node.env"), &format!("NODE_NAME={name}\nPROVIDER_ID={provider_id}\n"), PUBLIC)
     }

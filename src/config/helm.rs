@@ -30,7 +30,11 @@ impl Deployed {
     /// `None` if the text is neither values nor manifests. The config's own parser then says what is wrong with it.
     pub fn find_in(text: &str) -> Result<Option<Self>> {
         // With the default options, which like Helm's take `yes` for a boolean.
-        let Ok(documents) = serde_saphyr::from_multiple::<Value>(text) else { return Ok(None) };
+        let Ok(documents) = serde_saphyr::from_multiple::<Value>(text) else {
+            // The config's parser would stop at the first key of the values, and not at the broken line.
+            let looks_like_values = text.lines().any(|line| line.starts_with("config:"));
+            return if looks_like_values { super::from_yaml::<Value>(text).map(|_| None) } else { Ok(None) };
+        };
         let is_config = |document: &Value| document.get("kind").is_some_and(|kind| kind == "Config");
         match documents.as_slice() {
             all if all.iter().any(is_config) => Ok(None),

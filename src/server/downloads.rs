@@ -48,9 +48,9 @@ impl Downloads {
         }
     }
 
-    /// One address gets half of the slots at most, so that it cannot keep other machines from booting.
+    /// One address gets a quarter of the slots at most, so that it cannot keep other machines from booting.
     fn slot(&self, peer: &Peer) -> Option<[Share<'_>; 2]> {
-        let own = self.in_progress.take(&peer.address.to_string(), self.most.div_ceil(2))?;
+        let own = self.in_progress.take(&peer.address.to_string(), self.most.div_ceil(4))?;
         Some([own, self.in_progress.take("all", self.most)?])
     }
 

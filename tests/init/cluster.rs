@@ -3,7 +3,7 @@
 use super::*;
 use crate::support::world::named;
 
-const FLAGS: &str = "--authorizer aws-sts --match account=011122223333 --server-name join.test --out out --force";
+const FLAGS: &str = "--authorizer aws-sts --match account=011122223333 --server-name a.join.test --out out --force";
 
 fn config_map(world: &World, namespace: &str, name: &str, key: &str, contents: &Value) {
     let path = format!("/api/v1/namespaces/{namespace}/configmaps");
@@ -103,7 +103,22 @@ fn the_patch_makes_kubeadm_write_an_api_server_that_asks_the_webhook() {
     publish_kubeadm(&world, &own);
     world.admin(&format!("init {}", FLAGS.replace("--out out", "--out prod"))).ok();
     let page = include_str!("../../docs/revocation.md");
-    cluster.shell_in(&world.path(""), block(page, "kubeadm-patch.yaml")).run().ok();
+    let step = |marker: &str| cluster.shell_in(&world.path(""), block(page, marker)).run();
+
+    // A flag that was added since `init` ran is not dropped, even if the admin goes on to the next step.
+    let mut later = own.clone();
+    later["extraArgs"].as_array_mut().unwrap().push(json!({"name": "encryption-provider-config", "value": "/a"}));
+    publish_kubeadm(&world, &later);
+    let refused = step("kubeadm-patch.yaml");
+    assert_eq!(refused.code, Some(1));
+    assert_has!(refused.stdout, "encryption-provider-config");
+    step("kubectl replace").exits(1);
+
+    for api_server in [json!({}), own] {
+        publish_kubeadm(&world, &api_server);
+        step("kubeadm-patch.yaml").ok();
+    }
+    step("kubectl replace").ok();
 
     // An upgrade writes the manifest from the config in the cluster, with the code that this phase uses.
     let upgrade = "kubectl -n kube-system get configmap kubeadm-config -o 'jsonpath={.data.ClusterConfiguration}' >stored.yaml

@@ -106,7 +106,14 @@ fn replaces_nothing_unasked() {
     assert_eq!(read(world.path("out/main.tf")), "# mine");
     assert!(!world.path("out/values.yaml").exists());
     init(&world, &format!("{AWS} --force")).ok();
-    assert_has!(read(world.path("out/main.tf")), "module");
+    let first = read(world.path("out/main.tf"));
+    assert_has!(first, "create_instance_profile = true");
+    init(&world, &format!("{AWS} --match instanceProfile=prod-nodes")).ok();
+    assert_eq!(read(world.path("out/main.tf")), first);
+    assert_has!(
+        init(&world, &format!("{AWS} --provisioner karpenter --force")).exits(0),
+        "user-data.yaml is left from before"
+    );
 }
 
 #[test]
@@ -114,12 +121,14 @@ fn copies_the_certificate_out_of_a_file_that_has_the_key_too() {
     let world = World::standalone();
     let certificate = world.ca.pem();
     write(&world.ca.cert, format!("\u{feff}{}{certificate}", read(&world.ca.key)).replace('\n', "\r\n"));
-    init(&world, &format!("--authorizer x509 --device-ca {}", world.ca.cert.display())).ok();
+    let device_ca = &aws::OTHER_KEY;
+    write(world.path("device-ca.pem"), format!("{}{}", device_ca.key, device_ca.certificate));
+    init(&world, "--authorizer x509 --device-ca device-ca.pem").ok();
     assert_eq!(shell(&world, "grep -rl 'PRIVATE KEY' out").stdout, "");
     let user_data = yaml(&world, "user-data.yaml");
     assert_eq!(user_data["write_files"], json!([{"path": "/etc/node-authorizer/ca.crt", "content": certificate}]));
     assert_eq!(user_data["runcmd"].as_array().unwrap().len(), 2);
-    assert_eq!(yaml(&world, "values.yaml")["files"]["device-ca.crt"], certificate);
+    assert_eq!(yaml(&world, "values.yaml")["files"]["device-ca.crt"], device_ca.certificate);
     assert!(!world.path("out/main.tf").exists());
 }
 
@@ -138,6 +147,12 @@ fn refuses_what_could_not_work_and_writes_nothing() {
         ("--image https://registry.example/a", "is not an image"),
         ("--client-url https://a/node-join", "--client-sha256"),
         ("--client-url https://user:password@a/ --client-sha256 00", "no user"),
+        ("--server-name corp.test --image registry.corp.test:5000/a", "would hide the registry's name"),
+        ("--match image=ami-0a --node-image ami-0b", "no new node would join"),
+        ("--match tags.aws:autoscaling:groupName=a", "only AWS sets"),
+        ("--match tags.karpenter.sh/nodeclaim=a", "only after it has joined"),
+        ("--match instanceProfile=nodes-*", "no wildcards"),
+        ("--kubelet-arg provider-id=a", "the same --provider-id"),
         ("--device-ca a.crt", "x509 only"),
         ("--provisioner karpenter --match autoScalingGroup=a", "in no group"),
     ] {
@@ -147,6 +162,10 @@ fn refuses_what_could_not_work_and_writes_nothing() {
     }
     assert_has!(init(&world, "--authorizer gce --match project=1234").exits(1), "the project's ID");
     assert_has!(init(&world, "--authorizer gce --match project=a --provisioner karpenter").exits(1), "EC2");
+    let same_ca = format!("--authorizer x509 --device-ca {}", world.ca.cert.display());
+    assert_has!(init(&world, &same_ca).exits(1), "must not be the cluster's CA");
+    write(&world.ca.cert, world.ca.issue(pki::spec("/CN=admin", pki::CLIENT)).pem());
+    assert_has!(init(&world, AWS).exits(1), "and no CA's");
     assert!(!world.path("out").exists());
 }
 
@@ -195,10 +214,11 @@ mod chart {
     #[ignore = "needs Helm: use tests/run"]
     fn the_values_render_and_pass_the_strict_check_and_the_user_data_fits_them() {
         let world = World::standalone();
-        let x509 = format!("--authorizer x509 --device-ca {}", world.ca.cert.display());
+        write(world.path("device-ca.crt"), &aws::OTHER_KEY.certificate);
+        let x509 = "--authorizer x509 --device-ca device-ca.crt";
         let lab = "--authorizer alwaysallow --match sourceAddress=10.0.0.0/24 --server-name fd00::1";
         for authorizer in
-            [AWS, "--authorizer aws --match account=011122223333", "--authorizer gce --match project=acme", &x509, lab]
+            [AWS, "--authorizer aws --match account=011122223333", "--authorizer gce --match project=acme", x509, lab]
         {
             for (provisioner, credential) in [("kubeadm", "token"), ("plain", "certificate"), ("kops", "certificate")] {
                 init(&world, &format!("{authorizer} --provisioner {provisioner} --force --image a.test:5000/b:1.0"))
@@ -213,9 +233,6 @@ mod chart {
                     .replace("/usr/local/bin/node-join", process::NODE_JOIN);
                 assert_eq!(install.contains("--layout kubeadm-join"), credential == "token");
                 write(world.path("node/etc/node-authorizer/ca.crt"), world.ca.pem());
-                let device = world.ca.issue(pki::spec("/CN=metal-1", pki::CLIENT));
-                write(world.path("node/etc/node-authorizer/device.crt"), device.pem());
-                write(world.path("node/etc/node-authorizer/device.key"), read(&device.key));
                 shell(&world, &format!("{} --root node", install.replace(" /etc/", " node/etc/"))).ok();
             }
         }

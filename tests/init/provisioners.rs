@@ -14,7 +14,7 @@ mod upstream_crds {
             kubectl(&format!("apply --server-side --filename {crds}")).ok();
             kubectl("wait --for condition=established crd --all").ok();
             let narrow =
-                "--match subnet=subnet-0abc --match zone=eu-west-1a --match instanceType=m7g.large --match tags.a=007
+                "--match subnet=subnet-0abc --match zone=eu-west-1a --match instanceType=m7g.large --match tags.a=007 --match tags.karpenter.sh/nodepool=prod-workers
                           --node-image ami-0abc --cloud-provider external --kubelet-arg v=2";
             for (provisioner, file) in
                 [("cluster-api", "kubeadm-config-template.yaml"), ("karpenter", "karpenter.yaml")]

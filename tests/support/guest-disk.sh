@@ -22,6 +22,13 @@ put /etc/machine-id </dev/null
 put /etc/sysctl.d/kubernetes.conf <<<'net.ipv4.ip_forward = 1'
 # With any other source, cloud-init would look for a metadata service.
 put /etc/cloud/cloud.cfg.d/datasource.cfg <<<'datasource_list: [NoCloud]'
+# These save minutes under emulation.
+put /etc/cloud/cloud.cfg.d/modules.cfg <<'END'
+cloud_init_modules: [bootcmd, write-files, set_hostname]
+cloud_config_modules: [runcmd]
+cloud_final_modules: [scripts-user]
+END
+put /etc/systemd/system.conf.d/stop.conf <<<$'[Manager]\nDefaultTimeoutStopSec=10s'
 put /etc/cni/net.d/lo.conflist <<<'{"cniVersion": "0.4.0", "name": "lo", "plugins": [{"type": "loopback"}]}'
 # containerd 1.x, which cannot tell the kubelet that it uses the systemd cgroup driver.
 put /etc/containerd/config.toml <<'END'
@@ -59,7 +66,8 @@ put /etc/systemd/system/test-shell.service <<'END'
 [Unit]
 DefaultDependencies=no
 [Service]
-ExecStart=/bin/sh -c 'stty -F /dev/ttyS1 raw -echo; echo shell-is-ready >/dev/ttyS1; PS1= exec sh </dev/ttyS1 >/dev/ttyS1 2>&1'
+# The port is opened once, since closing it would drop what the test has sent.
+ExecStart=/bin/sh -c 'exec <>/dev/ttyS1 >&0 2>&0; stty raw -echo; echo shell-is-ready; PS1= exec sh'
 Restart=always
 [Install]
 WantedBy=multi-user.target

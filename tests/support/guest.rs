@@ -55,7 +55,7 @@ pub struct Guest {
 
 impl Guest {
     pub fn boot(platform: &Platform, user_data: &str) -> Self {
-        let disk = PathBuf::from(std::env::var("GUEST_DISK").expect("GUEST_DISK: use tests/run"));
+        let disk = PathBuf::from(std::env::var("GUEST_DISK").expect("GUEST_DISK: use tests/boot"));
         let folder = tempfile::tempdir().unwrap();
         write_seed(folder.path(), platform, user_data);
         // The metadata service is a double, so every unit is pointed at it.

@@ -73,7 +73,9 @@ impl ClusterFacts {
             self.ca = ca;
         }
 
-        let kubeadm = api.yaml("kube-system", "kubeadm-config", "ClusterConfiguration").await;
+        // Whether the cluster has this decides the defaults, so a failure to read it must not pass for a "no".
+        let kubeadm = api.get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config").await?.unwrap_or_default();
+        let kubeadm = yaml_in(&kubeadm, "ClusterConfiguration");
         let ranges = api.optional("/apis/networking.k8s.io/v1/servicecidrs/kubernetes").await;
         let subnets = field::<String>(&kubeadm, "/networking/serviceSubnet").unwrap_or_default();
         self.service_cidrs = field(&ranges, "/spec/cidrs")
@@ -118,12 +120,15 @@ impl Reader {
         self.get(path).await.inspect_err(|error| warn(error)).ok().flatten().unwrap_or_default()
     }
 
-    /// The YAML document under one key of a ConfigMap.
     async fn yaml(&self, namespace: &str, name: &str, key: &str) -> Value {
-        let object = self.optional(&format!("/api/v1/namespaces/{namespace}/configmaps/{name}")).await;
-        let text: String = field(&object, &format!("/data/{key}")).unwrap_or_default();
-        serde_saphyr::from_str(&text).unwrap_or_default()
+        yaml_in(&self.optional(&format!("/api/v1/namespaces/{namespace}/configmaps/{name}")).await, key)
     }
+}
+
+/// The YAML document under one key of a ConfigMap.
+fn yaml_in(config_map: &Value, key: &str) -> Value {
+    let text: String = field(config_map, &format!("/data/{key}")).unwrap_or_default();
+    serde_saphyr::from_str(&text).unwrap_or_default()
 }
 
 fn field<T: DeserializeOwned>(object: &Value, pointer: &str) -> Option<T> {

@@ -4,8 +4,13 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use super::provisioners::{CLUSTER_API_FILE, KARPENTER_FILE};
 use super::questions::Questions;
+use super::warn;
 use crate::util::files::{self, PUBLIC};
+
+/// The files that only some runs write.
+const OPTIONAL: [&str; 4] = ["main.tf", "user-data.yaml", CLUSTER_API_FILE, KARPENTER_FILE];
 
 pub struct File {
     pub name: String,
@@ -32,5 +37,10 @@ pub fn write(folder: &Path, all: &[File], force: bool, questions: &mut Questions
         names.is_empty() || force || questions.confirm(&format!("{problem}. Replace them?"))?,
         "{problem}; nothing was written. Give another --out, or --force to replace them"
     );
+    for name in OPTIONAL.into_iter().filter(|name| all.iter().all(|file| file.name != *name)) {
+        if folder.join(name).exists() {
+            warn(format_args!("{} is left from before, and may not fit the new files", folder.join(name).display()));
+        }
+    }
     all.iter().try_for_each(|file| files::update(&folder.join(&file.name), &file.contents, PUBLIC).map(drop))
 }

@@ -1,6 +1,7 @@
 //! `init`: writes the Helm values, user data and Terraform with which machines join a cluster. It changes nothing there.
 
 mod bundled;
+mod checks;
 mod cluster;
 mod folder;
 mod next_steps;
@@ -117,6 +118,8 @@ pub async fn run(options: Options) -> Result<()> {
     let facts = cluster::read(&options.cluster).await;
     let mut questions = Questions::new();
     let plan = Plan::new(options, facts, &mut questions)?;
+    checks::refuse_misfits(&plan)?;
+    checks::warn_of_doubts(&plan);
 
     let values = values::render(&plan);
     for finding in config::review(&values) {

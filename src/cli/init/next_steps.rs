@@ -89,7 +89,7 @@ fn afterwards(plan: &Plan) -> String {
             if plan.vocabulary.has_cloud {
                 let identity = terraform::identity(plan).name;
                 notes.push(format!(
-                    "Its machines need the identity {identity}, and the firewall of docs/provisioners.md."
+                    "Its machines need the identity {identity}, and the other settings of docs/provisioners.md."
                 ));
             }
         }

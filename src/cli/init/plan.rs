@@ -113,7 +113,7 @@ impl Plan {
         let mut kubelet = options.kubelet;
         kubelet.cloud_provider =
             kubelet.cloud_provider.or(cluster.has_cloud_controller.then_some(CloudProvider::External));
-        let plan = Self {
+        Ok(Self {
             out,
             force: options.force,
             authorizer,
@@ -133,9 +133,7 @@ impl Plan {
             kubelet,
             download: options.download,
             cluster,
-        };
-        plan.check()?;
-        Ok(plan)
+        })
     }
 
     /// Whether nodes run `kubeadm join`, and so need tokens. Otherwise they get certificates.
@@ -171,46 +169,6 @@ impl Plan {
     #[cfg(not(feature = "aws"))]
     pub fn aws_region(&self) -> Option<&str> {
         None
-    }
-
-    /// Refuses what could not work, and warns of what may not.
-    fn check(&self) -> Result<()> {
-        ensure!(
-            self.provisioner != Provisioner::Karpenter || self.vocabulary.family == "aws",
-            "--provisioner karpenter launches EC2 instances, so it needs --authorizer aws-sts or aws"
-        );
-        ensure!(
-            !self.rule.first("project").is_some_and(|project| project.bytes().all(|byte| byte.is_ascii_digit())),
-            "--match project: give the project's ID, since main.tf cannot use its number"
-        );
-        ensure!(
-            self.provisioner != Provisioner::Karpenter || self.rule.first("autoScalingGroup").is_none(),
-            "--match autoScalingGroup: Karpenter's instances are in no group, so none would join"
-        );
-        let api_host = self.api_server.host();
-        if let HostName::Dns(name) = &self.server_name.0 {
-            ensure!(
-                !self.vocabulary.has_cloud || !format!(".{api_host}").ends_with(&format!(".{name}")),
-                "--server-name: main.tf makes a private DNS zone for {name}, which would hide the API server's name \
-                 {api_host} from the whole network; choose another, such as join.{name}"
-            );
-        }
-        if api_host == "localhost" || api_host.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {
-            warn(format_args!("other machines cannot reach the API server at {}; give --api-server", self.api_server));
-        }
-        if self.uses_kubeadm() && self.cluster.uses_kubeadm() == Some(false) {
-            warn("this cluster has no kubeadm-config, so `kubeadm join` will fail; --provisioner plain needs none");
-        }
-        if self.uses_kubeadm() && self.cluster.minor_version.is_some_and(|minor| minor < 31) {
-            warn("node-join writes kubeadm's v1beta4, which needs kubeadm 1.31; --provisioner plain needs none");
-        }
-        if !self.uses_kubeadm() && self.service_cidrs.is_empty() && self.cluster.dns_servers.is_empty() {
-            warn("the service range is not known, so pods on new nodes will have no cluster DNS; give --service-cidr");
-        }
-        if self.vocabulary.has_cloud && self.cluster.failure.is_some() && self.kubelet.cloud_provider.is_none() {
-            warn("if the cluster has a cloud controller manager, give --cloud-provider external");
-        }
-        Ok(())
     }
 }
 

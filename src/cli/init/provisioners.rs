@@ -70,8 +70,9 @@ pub fn karpenter(plan: &Plan) -> File {
         [] => format!("  {discovery}"),
         ids => ids.iter().map(|id| format!("  - id: {}", yaml_text(id))).collect::<Vec<_>>().join("\n"),
     };
-    let tags =
-        terraform::first_entries(plan, "tags").map(|(key, value)| format!("{}: {}", yaml_text(key), yaml_text(value)));
+    let tags = terraform::first_entries(plan, "tags")
+        .filter(|(key, _)| !is_karpenters_own(key))
+        .map(|(key, value)| format!("{}: {}", yaml_text(key), yaml_text(value)));
     let mut requirements = vec![requirement("karpenter.sh/capacity-type", &["on-demand".to_owned()])];
     requirements.push(match plan.rule.all("instanceType") {
         // An AMI is for one architecture.
@@ -123,6 +124,12 @@ spec:
         requirements = indent(&requirements.join("\n"), 6),
     );
     File::new(KARPENTER_FILE, "An EC2NodeClass with the user data, and a NodePool", text)
+}
+
+/// Karpenter sets these tags itself, and refuses them in an EC2NodeClass.
+fn is_karpenters_own(tag: &str) -> bool {
+    ["karpenter.sh/nodepool", "karpenter.k8s.aws/ec2nodeclass", "eks:eks-cluster-name"].contains(&tag)
+        || tag.starts_with("kubernetes.io/cluster")
 }
 
 fn requirement(key: &str, values: &[String]) -> String {

@@ -32,8 +32,6 @@ impl FromStr for Condition {
 pub struct Rule {
     /// Any one of a key's values will do.
     values: BTreeMap<String, Vec<String>>,
-    /// Whether the nodes' instance profile or service account is a new one, for `main.tf` to make.
-    pub has_new_identity: bool,
 }
 
 impl Rule {
@@ -84,7 +82,6 @@ impl Rule {
         }
         let question = format!("The {} that only nodes have (empty for a new one)", identity.name);
         let existing = questions.offer(&question, |text| accept(identity, text))?;
-        self.has_new_identity = existing.is_none();
         let name = existing.unwrap_or_else(|| self.new_identity(cluster_name));
         self.set(identity.name, Some(name));
         Ok(())

@@ -58,14 +58,17 @@ output \"rule\" {{
     );
     let pool = if has_pool(plan) { "a node pool" } else { "the nodes' identity" };
     let description = format!("The server's permissions, firewall, balancer and name, and {pool}");
-    [File::new("main.tf", &description, text)].into_iter().chain(bundled::terraform_module(cloud)).collect()
+    let ignored = File::new(".gitignore", "", ".terraform/\n*.tfstate\n*.tfstate.*\n".to_owned());
+    [File::new("main.tf", &description, text), ignored].into_iter().chain(bundled::terraform_module(cloud)).collect()
 }
 
 /// If the rule names no identity, the pool still gets a new one of its own.
 pub fn identity(plan: &Plan) -> Identity {
+    let new = plan.rule.new_identity(&plan.cluster_name);
     match plan.rule.first("instanceProfile").or(plan.rule.first("serviceAccount")) {
-        Some(given) => Identity { name: last_part(given).to_owned(), is_new: plan.rule.has_new_identity },
-        None => Identity { name: plan.rule.new_identity(&plan.cluster_name), is_new: true },
+        // Also if the user has named it, or a second run of `init` would have tofu destroy what the first made.
+        Some(given) => Identity { name: last_part(given).to_owned(), is_new: last_part(given) == new },
+        None => Identity { name: new, is_new: true },
     }
 }
 

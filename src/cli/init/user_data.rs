@@ -26,6 +26,13 @@ pub struct Download {
     client_preinstalled: bool,
 }
 
+impl Download {
+    /// The host of the user's own URL.
+    pub fn host(&self) -> Option<&str> {
+        self.client_url.as_ref()?.split(['/', ':']).nth(3)
+    }
+}
+
 pub fn cloud_config(plan: &Plan) -> String {
     let install = format!("{} {}", node_join(plan, "install"), kubelet_flags(plan).join(" "));
     format!(
@@ -62,7 +69,9 @@ pub fn download(plan: &Plan) -> Option<String> {
             checksums.join("|")
         ),
     };
-    Some(format!("until {attempt}\ndo sleep 5; done; chmod 755 {program}"))
+    Some(format!(
+        "until {attempt}\ndo echo \"No node-join for $(uname -m) yet\" >&2; sleep 5; done; chmod 755 {program}"
+    ))
 }
 
 /// `node-join` with an action, and the flags that every run needs.

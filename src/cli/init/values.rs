@@ -14,6 +14,12 @@ pub struct Image {
     digest: Option<String>,
 }
 
+impl Image {
+    pub fn registry(&self) -> Option<&str> {
+        self.repository.split(['/', ':']).next()
+    }
+}
+
 impl FromStr for Image {
     type Err = String;
 

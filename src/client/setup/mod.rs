@@ -28,7 +28,8 @@ pub(super) fn install(options: &Options, given: &ArgMatches) -> Result<String, F
     let root = options.root.as_path();
     let node = NodeFiles::new(root, options.layout);
     check_flags(options)?;
-    check_kubelet_is_ours(options, &node)?;
+    check_layout_of_kubelet(options, &node)?;
+    let keeps_kubelet_unit = keeps_kubelet_unit(options, &node)?;
     let flags = SavedFlags::new(options, given)?;
 
     let program = format!("{}/node-join", options.bin_dir.trim_end_matches('/'));
@@ -36,7 +37,7 @@ pub(super) fn install(options: &Options, given: &ArgMatches) -> Result<String, F
     let mut join_changed = files::update(&under(root, &program), &own_bytes, PROGRAM)?;
     join_changed |= flags.write(root)?;
     join_changed |= units::write_own(root, &program)?;
-    let kubelet_changed = configure_kubelet(options, &node)?;
+    let kubelet_changed = configure_kubelet(options, &node, keeps_kubelet_unit)?;
     units::enable(root)?;
 
     if !runs_systemd(root) {
@@ -88,7 +89,14 @@ fn check_flags(options: &Options) -> Result<(), Failure> {
     if options.authorizer != AUTO || runs_systemd(&options.root) {
         Provers::new(options)?;
     }
-    Servers::new(options, Vec::new())?;
+    // Each machine's own certificate may come later, and must not be in an image. The unit waits for it.
+    match options.tls_cert.iter().chain(&options.tls_key).find(|file| !file.exists()) {
+        Some(file) => {
+            options.discovery.local_roots()?;
+            report(format_args!("node-join: warning: the machine cannot join until it has {}", file.display()));
+        }
+        None => _ = Servers::new(options, Vec::new())?,
+    }
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);
     if !options.bin_dir.starts_with('/') || !options.bin_dir.bytes().all(is_plain) {
         return Err(Failure::Usage("--bin-dir must be an absolute path of letters, digits and /._-".to_owned()));
@@ -97,7 +105,7 @@ fn check_flags(options: &Options) -> Result<(), Failure> {
 }
 
 /// The wrong layout would restart a working kubelet with flags for files that it does not have.
-fn check_kubelet_is_ours(options: &Options, node: &NodeFiles) -> Result<(), Failure> {
+fn check_layout_of_kubelet(options: &Options, node: &NodeFiles) -> Result<(), Failure> {
     let has_kubeconfig = |layout: Layout| NodeFiles::new(&options.root, layout).kubeconfig().exists();
     let (present, name) = if node.kubeadm_flags().exists() {
         (Layout::KubeadmJoin, "kubeadm-join")
@@ -111,15 +119,28 @@ fn check_kubelet_is_ours(options: &Options, node: &NodeFiles) -> Result<(), Fail
     if present != options.layout {
         return Err(Failure::Usage(format!("this machine's kubelet is set up already; give --layout {name}")));
     }
-    if present != Layout::KubeadmJoin && !node.is_introduced() && !options.keep_kubelet_unit {
-        let why = "something else set up this machine's kubelet; add --keep-kubelet-unit to leave its flags alone";
-        return Err(Failure::Usage(why.to_owned()));
-    }
     Ok(())
 }
 
+/// Whether the kubelet's command line is someone else's. A repeated install keeps to the first one's choice.
+fn keeps_kubelet_unit(options: &Options, node: &NodeFiles) -> Result<bool, Failure> {
+    let root = node.root();
+    let runs_without_us =
+        options.layout != Layout::KubeadmJoin && node.kubeconfig().exists() && !units::has_kubelet_drop_in(root);
+    let keeps = options.keep_kubelet_unit || (runs_without_us && units::exists(root, JOIN));
+    if runs_without_us && !keeps && !node.has_joined() {
+        let why = "something else set up this machine's kubelet; add --keep-kubelet-unit to leave its flags alone";
+        return Err(Failure::Usage(why.to_owned()));
+    }
+    if keeps && !options.kubelet.arguments().is_empty() {
+        let why = "the kubelet's unit is kept as it is, so --cloud-provider and --kubelet-arg would have no effect";
+        return Err(Failure::Usage(why.to_owned()));
+    }
+    Ok(keeps)
+}
+
 /// Returns whether the kubelet's unit or settings have changed.
-fn configure_kubelet(options: &Options, node: &NodeFiles) -> Result<bool> {
+fn configure_kubelet(options: &Options, node: &NodeFiles, keeps_kubelet_unit: bool) -> Result<bool> {
     let root = node.root();
     // A kubelet that has run keeps its driver, since a change would orphan its pods' cgroups.
     let is_new = !node.kubeconfig().exists() && !CgroupDriver::drop_in(node).exists();
@@ -135,7 +156,7 @@ fn configure_kubelet(options: &Options, node: &NodeFiles) -> Result<bool> {
         }
         return Ok(units::remove_kubelet_drop_in(root)? || changed);
     }
-    if !options.keep_kubelet_unit {
+    if !keeps_kubelet_unit {
         changed |= units::write_kubelet_drop_in(root, options.layout)?;
     }
     Ok(changed || has_new_arguments)

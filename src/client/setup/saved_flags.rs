@@ -18,7 +18,7 @@ const COPIED_CA: &str = "/etc/node-authorizer/installed-ca.crt";
 
 pub struct SavedFlags {
     words: Vec<String>,
-    /// The CAs, if their file is outside `/etc` and so may be gone at the next boot.
+    /// The CAs, if their file may be gone later: it is outside `/etc`, or in the folder that kubeadm manages.
     ca_to_copy: Option<String>,
 }
 
@@ -26,7 +26,8 @@ impl SavedFlags {
     pub fn new(options: &Options, given: &ArgMatches) -> Result<Self, Failure> {
         let mut saved = Self { words: Vec::new(), ca_to_copy: None };
         if let Some(file) = options.discovery.file()
-            && !inside_root(&options.root, file)?.is_some_and(|path| path.starts_with("/etc"))
+            && !inside_root(&options.root, file)?
+                .is_some_and(|path| path.starts_with("/etc") && !path.starts_with("/etc/kubernetes"))
         {
             saved.ca_to_copy = Some(pki::to_pem(&options.discovery.local_roots()?));
             saved.add("ca-file", COPIED_CA)?;

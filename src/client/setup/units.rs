@@ -23,13 +23,13 @@ const OWN_UNITS: [(&str, &str); 4] = [
     (JOIN, include_str!("../../../deploy/systemd/node-join.service")),
 ];
 
-const KUBELET_FILES: [(&str, &str); 2] = [
-    ("kubelet.service.d/kubelet.yaml", include_str!("../../../deploy/systemd/kubelet.service.d/kubelet.yaml")),
-    (
-        "kubelet.service.d/20-node-join.conf",
-        include_str!("../../../deploy/systemd/kubelet.service.d/20-node-join.conf"),
-    ),
-];
+const DROP_IN: (&str, &str) = (
+    "kubelet.service.d/20-node-join.conf",
+    include_str!("../../../deploy/systemd/kubelet.service.d/20-node-join.conf"),
+);
+
+const KUBELET_CONFIG: (&str, &str) =
+    ("kubelet.service.d/kubelet.yaml", include_str!("../../../deploy/systemd/kubelet.service.d/kubelet.yaml"));
 
 /// The links that `systemctl enable` would make, which cannot be run on every image.
 const LINKS: [(&str, &str); 2] = [("multi-user.target.wants", JOIN), ("timers.target.wants", TIMER)];
@@ -51,7 +51,24 @@ pub fn write_kubelet_drop_in(root: &Path, layout: Layout) -> Result<bool> {
     };
     let mut replacements = vec![(usual.to_owned(), kubelet.to_owned())];
     replacements.extend(paths(Layout::Kops).into_iter().zip(paths(layout)));
-    write(root, &KUBELET_FILES, &replacements)
+    Ok(write(root, &[DROP_IN], &replacements)? | add_kubelet_config(root)?)
+}
+
+/// One that is there stays. It may have been edited, or have another cgroup driver, which running pods depend on.
+fn add_kubelet_config(root: &Path) -> Result<bool> {
+    let (name, text) = KUBELET_CONFIG;
+    if exists(root, name) {
+        return Ok(false);
+    }
+    // As kubeadm does. Pods cannot reach the stub on the host's loopback that this file would name.
+    let link = fs::read_link(under(root, "/etc/resolv.conf")).unwrap_or_default();
+    let uses_resolved = link.to_string_lossy().contains("systemd/resolve");
+    let resolver = if uses_resolved { "resolvConf: /run/systemd/resolve/resolv.conf\n" } else { "" };
+    files::update(&path(root, name), &format!("{text}{resolver}"), PUBLIC)
+}
+
+pub fn has_kubelet_drop_in(root: &Path) -> bool {
+    exists(root, DROP_IN.0)
 }
 
 pub fn enable(root: &Path) -> Result<()> {
@@ -77,7 +94,7 @@ pub fn remove_own(root: &Path) -> Result<bool> {
 }
 
 pub fn remove_kubelet_drop_in(root: &Path) -> Result<bool> {
-    remove(root, &KUBELET_FILES)
+    remove(root, &[DROP_IN, KUBELET_CONFIG])
 }
 
 fn write(root: &Path, units: &[(&str, &str)], replacements: &[(String, String)]) -> Result<bool> {

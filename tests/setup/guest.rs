@@ -4,7 +4,7 @@ use super::*;
 use crate::support::control_plane::IMAGE;
 
 #[test]
-#[ignore = "needs root, QEMU and a control plane: use tests/run"]
+#[ignore = "needs root, QEMU and a control plane: use tests/boot"]
 fn a_machine_that_boots_before_the_server_is_up_joins_and_comes_back_after_a_reboot() {
     let scene = Scene::new(None);
     let init = format!(

@@ -1,7 +1,7 @@
 //! From `init` to a machine that boots and joins: the chart's pod on a real kubelet, and a guest under QEMU.
 
 mod getting_started;
-mod plain;
+mod guest;
 
 use std::process::Command;
 

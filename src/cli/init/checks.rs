@@ -1,0 +1,104 @@
+//! Finds choices that do not fit each other, before any file is written.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, bail, ensure};
+
+use super::plan::Plan;
+use super::values::Image;
+use super::{Provisioner, warn};
+use crate::authorizer::HostName;
+use crate::util::pki;
+
+pub fn refuse_misfits(plan: &Plan) -> Result<()> {
+    check_rule(plan)?;
+    check_server_name(plan)?;
+    let cas = pki::certificates(&plan.ca_pem)?;
+    let is_ca = |der: &pki::Certificate| pki::parse(der).is_ok_and(|it| it.is_ca() || it.subject() == it.issuer());
+    ensure!(cas.iter().any(is_ca), "--ca-file: it holds a server's or a client's certificate, and no CA's");
+    let device_cas = plan.device_ca_pem.as_deref().map(pki::certificates).transpose()?.unwrap_or_default();
+    ensure!(
+        !device_cas.iter().any(|ca| cas.contains(ca)),
+        "--device-ca: it must not be the cluster's CA, or any client of the cluster could become a node"
+    );
+    ensure!(
+        plan.kubelet.kubelet_args.iter().all(|argument| argument.name != "provider-id"),
+        "--kubelet-arg: every node would get the same --provider-id"
+    );
+    Ok(())
+}
+
+/// The machines that the files launch must be ones that the rule admits.
+fn check_rule(plan: &Plan) -> Result<()> {
+    let rule = &plan.rule;
+    if plan.provisioner == Provisioner::Karpenter {
+        ensure!(
+            plan.vocabulary.family == "aws",
+            "--provisioner karpenter launches EC2 instances, so it needs --authorizer aws-sts or aws"
+        );
+        ensure!(
+            rule.first("autoScalingGroup").is_none(),
+            "--match autoScalingGroup: Karpenter's instances are in no group, so none would join"
+        );
+    }
+    ensure!(
+        !rule.first("project").is_some_and(|project| project.bytes().all(|byte| byte.is_ascii_digit())),
+        "--match project: give the project's ID, since main.tf cannot use its number"
+    );
+    ensure!(
+        rule.first("image").is_none() || plan.node_image.iter().all(|image| rule.all("image").contains(image)),
+        "--node-image is not among those of --match image, so no new node would join"
+    );
+    for (tag, _) in rule.entries("tags") {
+        ensure!(!tag.starts_with("aws:"), "--match tags.{tag}: only AWS sets such a tag; see --match autoScalingGroup");
+        ensure!(
+            tag != "karpenter.sh/nodeclaim",
+            "--match tags.{tag}: an instance gets this tag only after it has joined"
+        );
+    }
+    ensure!(
+        !rule.all("instanceProfile").iter().any(|profile| profile.contains('*')),
+        "--match instanceProfile: a rule has no wildcards; repeat the flag for each profile"
+    );
+    Ok(())
+}
+
+/// `main.tf` makes a private DNS zone for the server's name, which hides every other name under it.
+fn check_server_name(plan: &Plan) -> Result<()> {
+    let (HostName::Dns(name), true) = (&plan.server_name.0, plan.vocabulary.has_cloud) else { return Ok(()) };
+    for (whose, host) in [
+        ("the API server's", Some(plan.api_server.host())),
+        ("the registry's", plan.image.as_ref().and_then(Image::registry)),
+        ("--client-url's", plan.download.host()),
+    ] {
+        if let Some(host) = host.filter(|host| format!(".{host}").ends_with(&format!(".{name}"))) {
+            bail!(
+                "--server-name: main.tf makes a private DNS zone for {name}, which would hide {whose} name {host} from \
+                 the whole network; choose another, such as join.{name}"
+            );
+        }
+    }
+    if name.as_str().matches('.').count() < 2 {
+        warn(format_args!("main.tf makes a private DNS zone for {name}, which hides every other name under it"));
+    }
+    Ok(())
+}
+
+pub fn warn_of_doubts(plan: &Plan) {
+    let api_host = plan.api_server.host();
+    if api_host == "localhost" || api_host.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {
+        warn(format_args!("other machines cannot reach the API server at {}; give --api-server", plan.api_server));
+    }
+    if plan.uses_kubeadm() && plan.cluster.uses_kubeadm() == Some(false) {
+        warn("this cluster has no kubeadm-config, so `kubeadm join` will fail; --provisioner plain needs none");
+    }
+    if plan.uses_kubeadm() && plan.cluster.minor_version.is_some_and(|minor| minor < 31) {
+        warn("node-join writes kubeadm's v1beta4, which needs kubeadm 1.31; --provisioner plain needs none");
+    }
+    if !plan.uses_kubeadm() && plan.service_cidrs.is_empty() && plan.cluster.dns_servers.is_empty() {
+        warn("the service range is not known, so pods on new nodes will have no cluster DNS; give --service-cidr");
+    }
+    if plan.vocabulary.has_cloud && plan.cluster.failure.is_some() && plan.kubelet.cloud_provider.is_none() {
+        warn("if the cluster has a cloud controller manager, give --cloud-provider external");
+    }
+}
