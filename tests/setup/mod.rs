@@ -118,7 +118,7 @@ impl Scene {
         self.ready(guest);
         assert_eq!(self.admitted_joins(), joins);
         assert_has!(guest.run("journalctl --boot --unit node-join.service"), "already holds a certificate");
-        assert_eq!(guest.run("systemctl --failed --no-legend 'node-join*'"), "");
+        assert_eq!(guest.run("systemctl list-units --failed --no-legend 'node-join*'"), "");
         guest.run("systemctl is-active node-join-refresh.timer");
     }
 }
