@@ -22,7 +22,7 @@ pub struct Admission {
     pub ledger: Arc<Ledger>,
     pub issuer: Issuer,
     pub lifecycle: lifecycle::Settings,
-    pub in_progress: Shares,
+    pub in_progress: Arc<Shares>,
 }
 
 /// What is known of a request by the time it ends, however it ends.

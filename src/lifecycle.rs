@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::admission::Admission;
-use crate::authorizer::{Authorizers, Remembered};
-use crate::ledger::{NodeJoin, Record, StoreError, whole_second};
+use crate::authorizer::{Authorizers, Presence, Remembered};
+use crate::ledger::{NodeJoin, NodeState, Record, StoreError, whole_second};
 use crate::policy::{Ask, Grant, Policy};
 use crate::protocol::{CredentialKind, NodeName, Refusal};
 use crate::util::settings::GoDuration;
@@ -39,40 +39,69 @@ impl Admission {
 
     /// Whether the name that a newcomer wants has just turned out to be a dead machine's.
     pub(crate) async fn frees(&self, grant: &Grant) -> Result<bool, Refusal> {
-        match self.ledger.get(grant.proposed_name()?.as_str()).await? {
-            Some(record) if record.spec.has_live_owner() => self.check_presence(record).await,
-            _ => Ok(false),
+        let record = self.ledger.get(grant.proposed_name()?.as_str()).await?;
+        let Some(record) = record.filter(|record| record.spec.has_live_owner() && record.spec.has_cloud()) else {
+            return Ok(false);
+        };
+        let (record, presence) = self.check_presence(record).await?;
+        if presence != Presence::Absent || !self.has_outlasted_grace(&record.spec) {
+            return Ok(!record.spec.has_live_owner());
+        }
+        // Whether a node that still runs may be cut off depends on the rest of the fleet, which only a sweep sees.
+        match self.ledger.node_state(record.name()).await {
+            Ok(NodeState::Silent | NodeState::Deleted | NodeState::Unknown) => self.accept_absence(&record).await,
+            Ok(NodeState::ControlPlane | NodeState::Running) | Err(_) => Ok(false),
         }
     }
 
-    /// Asks the cloud about the record's owner, records any news, and returns whether it is gone.
-    pub async fn check_presence(&self, seen: Arc<NodeJoin>) -> Result<bool, Refusal> {
-        if !seen.spec.has_cloud() {
-            return Ok(false);
-        }
+    /// Asks the cloud about the record's owner, and records any news. Absence alone makes no machine count as gone.
+    pub async fn check_presence(&self, seen: Arc<NodeJoin>) -> Result<(Arc<NodeJoin>, Presence), Refusal> {
         let presence = self.authorizers.presence(&remembered(&seen.spec)).await?;
+        Ok((self.update(seen, |record, now| record.observe(presence, now)).await?, presence))
+    }
+
+    pub fn has_outlasted_grace(&self, record: &Record) -> bool {
         let grace = SignedDuration::try_from(self.lifecycle.absence_grace.0).unwrap_or(SignedDuration::MAX);
-        let now = whole_second(Timestamp::now());
-        // A join since we asked is later news than the cloud's answer.
-        let observe = |record: &mut Record| {
-            let was_gone = record.gone_at.is_some();
-            if record.machine == seen.spec.machine && record.last_join_at == seen.spec.last_join_at {
-                record.observe(presence, grace, now);
+        record.absent_since.is_some_and(|since| whole_second(Timestamp::now()).duration_since(since) > grace)
+    }
+
+    /// Takes an absent owner for gone, unless it has been seen again meanwhile. Returns whether it is gone.
+    pub async fn accept_absence(&self, seen: &Arc<NodeJoin>) -> Result<bool, Refusal> {
+        let accept = |record: &mut Record, now: Timestamp| {
+            if record.absent_since == seen.spec.absent_since {
+                record.mark_gone(now);
             }
-            (was_gone, record.gone_at.is_some())
         };
-        let mut trial = seen.spec.clone();
-        let mut outcome = observe(&mut trial);
-        if trial != seen.spec {
-            let name: NodeName = seen.name().parse().map_err(StoreError::Unavailable)?;
-            outcome = self.ledger.amend(&name, observe).await?.unwrap_or_default();
+        Ok(!self.update(Arc::clone(seen), accept).await?.spec.has_live_owner())
+    }
+
+    /// Applies what the cloud said of `seen`, and returns the record as it is then.
+    async fn update(
+        &self,
+        seen: Arc<NodeJoin>,
+        change: impl Fn(&mut Record, Timestamp),
+    ) -> Result<Arc<NodeJoin>, Refusal> {
+        let now = whole_second(Timestamp::now());
+        let apply = |record: &mut Record| {
+            let was_gone = record.gone_at.is_some();
+            // Ignore the answer if the machine has rejoined since we asked.
+            if record.machine == seen.spec.machine && record.last_join_at == seen.spec.last_join_at {
+                change(record, now);
+            }
+            (was_gone, record.clone())
+        };
+        if apply(&mut seen.spec.clone()).1 == seen.spec {
+            return Ok(seen);
         }
-        let (was_gone, is_gone) = outcome;
-        if was_gone != is_gone {
-            let action = if is_gone { "gone" } else { "back" };
+        let name: NodeName = seen.name().parse().map_err(StoreError::Unavailable)?;
+        let Some((was_gone, spec)) = self.ledger.amend(&name, apply).await? else { return Ok(seen) };
+        if was_gone != spec.gone_at.is_some() {
+            let action = if was_gone { "back" } else { "gone" };
             tracing::info!(target: "audit", node = seen.name(), machine = seen.spec.machine, action, "lifecycle");
         }
-        Ok(is_gone)
+        let mut updated = NodeJoin::clone(&seen);
+        updated.spec = spec;
+        Ok(Arc::new(updated))
     }
 }
 

@@ -14,8 +14,17 @@ tests:
   - {series: node_authorizer_reload_failed, values: 0+0x60}
   - {series: node_authorizer_restart_needed, values: 0+0x60}
   - {series: 'node_authorizer_certificate_expiry_timestamp_seconds{certificate="server"}', values: 1296000+0x60}
+  - {series: node_authorizer_machines_held, values: 0+0x60}
+  - {series: 'node_authorizer_csr_verdicts_total{outcome="allow"}', values: 0+9x60}
+  - {series: 'node_authorizer_csr_verdicts_total{outcome="deny", reason="WrongNode"}', values: 0+0x33 1+0x26}
+  - {series: node_authorizer_csr_backlog, values: 0+0x40 900+0x8 0+0x10}
+  - {series: node_authorizer_watch_broken, values: 0+0x47 1+0x2 0+0x10}
+  - {series: node_authorizer_records_unreadable, values: 0+0x60}
+  - {series: node_authorizer_webhook_calls_total, values: 0+0x60}
+  - {series: node_authorizer_settings_rejected_total, values: 3+0x60}
+  - {series: node_authorizer_log_lines_lost_total, values: 3+0x60}
   promql_expr_test:
-  - {expr: ALERTS, eval_time: 50m, exp_samples: []}
+  - {expr: 'ALERTS{alertstate="firing"}', eval_time: 50m, exp_samples: []}
 
 - name: everything wrong
   interval: 1m
@@ -29,6 +38,15 @@ tests:
   - {series: node_authorizer_reload_failed, values: 1+0x60}
   - {series: node_authorizer_restart_needed, values: 0+0x60}
   - {series: 'node_authorizer_certificate_expiry_timestamp_seconds{certificate="signer"}', values: 1296000+0x60}
+  - {series: node_authorizer_machines_held, values: 0+0x20 20+0x40}
+  - {series: 'node_authorizer_csr_verdicts_total{outcome="deny", reason="NoLongerAdmitted"}', values: 0+2x60}
+  - {series: node_authorizer_csr_backlog, values: 1+1x60}
+  - {series: node_authorizer_watch_broken, values: 1+0x60}
+  - {series: node_authorizer_records_unreadable, values: 1+0x60}
+  - {series: 'node_authorizer_webhook_calls_total{instance="a"}', values: 0+9x60}
+  - {series: 'node_authorizer_webhook_calls_total{instance="b"}', values: 0+0x60}
+  - {series: node_authorizer_settings_rejected_total, values: 0+0x20 1+0x40}
+  - {series: node_authorizer_log_lines_lost_total, values: 0+0x20 0+9x40}
   promql_expr_test:
   - {expr: 'ALERTS{alertstate="firing"}', eval_time: 3m, exp_samples: []}
   - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -42,3 +60,11 @@ tests:
     - {labels: '{alertname="NodeAuthorizerCloudThrottled"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerConfigNotLive"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerCertificateExpiring"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerMachinesHeld"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerRenewalsDenied"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerCsrsWaiting"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerWatchBroken"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerRecordUnreadable"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerWebhookNotAsked"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerSettingsRejected"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerLogLinesLost"}', value: 1}

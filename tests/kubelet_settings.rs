@@ -31,9 +31,24 @@ fn refuses_what_kubernetes_would() {
         (json!({"taints": {"key": "a", "value": "b\r\nX: y", "effect": "NoSchedule"}}), "kubelet: taints"),
         (json!({"taints": {"key": "a", "effect": "Never"}}), "NoSchedule"),
         (json!({"config": {"kind": "Other"}}), "leave out kind"),
+        (json!({"config": {"maxPods": "110"}}), "maxPods: a kubelet would not start with \"110\""),
+        (json!({"config": {"failSwapOn": "false"}}), "true or false"),
+        (json!({"config": {"syncFrequency": 60}}), "a duration"),
+        (json!({"config": {"imageMaximumGCAge": "7d"}}), "a duration"),
+        (json!({"config": {"kubeReserved": {"cpu": 1}}}), "put quotes around numbers"),
+        (json!({"config": {"featureGates": {"A": "true"}}}), "a map of true or false"),
     ] {
         assert_has!(world.start_error(json!({"kubelet": kubelet})), cause);
     }
+}
+
+#[test]
+fn one_text_becomes_a_list_and_an_unknown_field_is_a_warning() {
+    let mut world = World::standalone();
+    world.configure(json!({"kubelet": {"config": {"clusterDNS": "10.96.0.53", "maxPod": 5}}}));
+    let config = world.start().join(&named("a")).send().ok()["kubelet"]["config"].take();
+    assert_eq!(config, json!({"clusterDNS": ["10.96.0.53"], "maxPod": 5}));
+    assert_has!(world.admin("config check admin.yaml").ok(), "no field \"maxPod\"; did you mean \"maxPods\"");
 }
 
 #[test]

@@ -35,6 +35,7 @@ mod issue;
 mod kubelet;
 mod kubelet_settings;
 mod ledger_file;
+mod limits;
 mod linters;
 mod logging;
 mod metrics;

@@ -23,10 +23,6 @@ fn start(world: &World) -> Server<'_> {
     world.listening(world.spawn(&world.path("config.yaml"), ""))
 }
 
-fn wait_for(server: &Server, metric: &str) {
-    until(metric, || server.metrics().contains(&format!("node_authorizer_{metric}\n")));
-}
-
 #[test]
 fn takes_new_rules_through_a_symlink_swap_and_drops_no_request() {
     let world = World::standalone();
@@ -54,13 +50,13 @@ fn keeps_the_last_good_config_and_says_what_needs_a_restart() {
     let world = World::standalone();
     let server = start(&world);
     project(&world, &with(&world.config, json!({"rulez": []})).to_string());
-    wait_for(&server, "reload_failed 1");
+    server.shows("reload_failed 1");
     assert_has!(server.daemon.log(), "unknown field `rulez`");
     server.join(&named("a")).send().ok();
 
     project(&world, &with(&world.config, json!({"listen": "127.0.0.1:1", "cluster": {"name": "renamed"}})).to_string());
-    wait_for(&server, "reload_failed 0");
-    wait_for(&server, "restart_needed 1");
+    server.shows("reload_failed 0");
+    server.shows("restart_needed 1");
     assert!(
         server.daemon.log().lines().any(|line| line.contains("only after a restart") && line.contains("\"listen\""))
     );
@@ -81,7 +77,7 @@ fn waits_for_its_tls_files_and_keeps_the_last_good_pair_while_they_are_replaced(
     let served = || command("openssl").words(&format!("s_client -connect 127.0.0.1:{}", server.port)).run().stdout;
 
     write(world.path("tls.crt"), second.pem());
-    wait_for(&server, "reload_failed 1");
+    server.shows("reload_failed 1");
     assert_has!(served(), first.pem());
     write(world.path("tls.key"), read(&second.key));
     until("the new pair", || served().contains(&second.pem()));
@@ -111,4 +107,25 @@ fn takes_a_new_ca_and_a_new_aws_certificate() {
         server.join_with(&instance, json!({"proof": OTHER_KEY.sign(&instance.document())})).send().status == 200
     });
     server.refuses(server.join_as(&instance), "403 invalid-proof");
+}
+
+#[test]
+fn keeps_googles_last_good_keys_and_starts_no_sweep() {
+    let mut world = World::standalone();
+    let aws_rule = world.config["rules"][0].clone();
+    let google = gce::Google::serve(&mut world);
+    world.configure(json!({"rules": [aws_rule, world.config["rules"][0]]}));
+    world.start().join_as(&world.launch(|_| {})).send().ok();
+    let server = start(&world);
+    until("the first sweep", || world.ec2.state().calls.len() == 2);
+    google.create(json!({})).join(&server).send().ok();
+
+    google.state().keys = None;
+    project(&world, &with(&world.config, json!({"kubelet": {"labels": {"a": "b"}}})).to_string());
+    server.shows("reloads_total{result=\"ok\"} 1");
+    until("the new config", || google.create(json!({})).join(&server).send().ok()["kubelet"].is_object());
+    assert_eq!(world.ec2.state().calls.len(), 2);
+
+    project(&world, &with(&world.config, json!({"lifecycle": {"checkInterval": "200ms"}})).to_string());
+    until("the new interval to apply", || world.ec2.state().calls.len() > 3);
 }

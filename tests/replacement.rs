@@ -32,6 +32,17 @@ on_both_ledgers! {
         assert!(statuses.iter().all(|status| [200, 409, 503].contains(status)), "{statuses:?}");
     }
 
+    fn a_voided_secret_stays_void_when_the_name_is_vacated_too(world) {
+        let (server, instance) = (world.start(), world.launch(|_| {}));
+        server.join_as(&instance).send().ok();
+        let server = world.administer(server, &format!("release {} --cut-off --vacate", instance.dns_name));
+        until("the secret to be refused", || server.join_as(&instance).send().status == 403);
+        server.refuses(server.join_as(&instance), "403 secret-voided");
+        for _ in 0..2 {
+            server.join_with(&instance, json!({"joinSecret": OTHER_SECRET})).send().ok();
+        }
+    }
+
     fn a_rule_can_allow_a_new_secret_after_a_restart_that_the_cloud_confirms(world) {
         let instance = world.launch(|it| it.launched_at = minutes_ago(50));
         let pair = world.start().pair_for(&instance);
@@ -64,6 +75,27 @@ fn a_cloud_that_cannot_be_asked_frees_no_name() {
         server.refuses(server.join_as(&new), "503 cloud-unavailable")["cause"],
         "credentials are for the account 999999999999"
     );
+}
+
+#[test]
+fn credentials_that_change_to_another_account_make_no_machine_gone() {
+    let mut world = World::standalone();
+    let account = std::sync::Arc::new(std::sync::Mutex::new(ACCOUNT));
+    let said = account.clone();
+    let sts = double::Double::start("127.0.0.1", move |_, _| {
+        (200, sts::identity(&format!("arn:aws:sts::{}:assumed-role/masters/i-0abc", said.lock().unwrap())))
+    });
+    world.environment.push(("AWS_ENDPOINT_URL_STS", sts.url.clone()));
+    let server = world.configure(json!({"lifecycle": {"absenceGrace": "2s", "checkInterval": "200ms"}})).start();
+    let [dead, running] = [(); 2].map(|()| server.world.launch(|_| {}));
+    let pairs = [&dead, &running].map(|instance| server.pair_for(instance));
+    server.world.ec2.state().instances.retain(|it| it.id != dead.id);
+    until("the server to have asked for its account", || server.denies(&dead.dns_name, &pairs[0]));
+
+    *account.lock().unwrap() = "999999999999";
+    server.world.ec2.state().instances.clear();
+    until("many sweeps", || server.daemon.log().matches("credentials are for the account 999999999999").count() > 12);
+    assert!(!server.denies(&running.dns_name, &pairs[1]));
 }
 
 #[test]

@@ -14,6 +14,10 @@ rules:
   resources: [nodes]
   # patch is for labels, and delete for lifecycle.deleteStaleNodes.
   verbs: [get, list, watch, patch, delete]
+# To see whether the kubelet of a machine that the cloud does not list is still running.
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [get]
 - apiGroups: [nodeauthorizer.dev]
   resources: [decisionlogs]
   verbs: [get, create, patch]

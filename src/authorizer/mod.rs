@@ -20,6 +20,7 @@ use serde::Deserialize;
 pub use self::catalog::Catalog;
 pub use self::facts::{Diagnosis, Facts, HostName, Key, Presence, Proven, Remembered, Vocabulary};
 use crate::protocol::{JoinRequest, ProviderId, Reason, Refusal, Secret};
+use crate::util::kept::Kept;
 use crate::util::pki::Certificate;
 use crate::util::settings::Folder;
 
@@ -78,6 +79,7 @@ pub struct Surroundings<'a> {
     pub other_cas: &'a [Certificate],
     #[cfg_attr(not(feature = "aws"), allow(dead_code))]
     pub serves_kops: bool,
+    pub kept: &'a Kept,
 }
 
 /// Gives every value that the rules name for a `match` key.
@@ -93,7 +95,7 @@ impl Authorizers {
         for (name, built) in aws::build(settings.aws.as_ref(), settings.aws_sts.as_ref(), around)? {
             all.add(name, built)?;
         }
-        all.add("gce", settings.gce.as_ref().map(gce::build))?;
+        all.add("gce", settings.gce.as_ref().map(|settings| gce::build(settings, around)))?;
         all.add("x509", settings.x509.as_ref().map(|settings| x509::build(settings, around)))?;
         ensure!(!all.0.is_empty(), "authorizers: none is on; turn one on with, say, `alwaysallow: {{}}`");
         Ok(all)
@@ -101,7 +103,7 @@ impl Authorizers {
 
     /// For a command that asks clouds about machines, and admits none.
     pub fn for_admin(settings: &Settings, folder: &Folder) -> anyhow::Result<Self> {
-        Self::new(settings, &Surroundings { folder, other_cas: &[], serves_kops: false })
+        Self::new(settings, &Surroundings { folder, other_cas: &[], serves_kops: false, kept: &Kept::default() })
     }
 
     fn add(&mut self, name: &'static str, built: Option<Built>) -> anyhow::Result<()> {

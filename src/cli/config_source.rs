@@ -8,9 +8,8 @@ use kube::Api;
 use serde_json::json;
 
 use super::output::Cluster;
-use crate::config::Config;
 use crate::config::helm::{AWS_FORMS, CONFIG_MAP};
-use crate::util::files;
+use crate::config::{self, Config};
 use crate::util::kube::call;
 
 #[derive(clap::Args)]
@@ -43,11 +42,11 @@ impl Installation {
     pub async fn read(&self, file: Option<&Path>) -> Result<Source> {
         let (name, text) = match file {
             Some(path) if path != Path::new("-") => {
-                let text = files::read_text(path)?;
+                let text = config::read_file(path)?;
                 return Ok(Source { name: path.display().to_string(), text, path: path.to_owned() });
             }
             Some(_) => {
-                let text = std::io::read_to_string(std::io::stdin()).context("cannot read standard input")?;
+                let text = config::read(std::io::stdin()).context("cannot read standard input")?;
                 ("standard input".to_owned(), text)
             }
             None => {

@@ -2,13 +2,14 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::prelude::*;
+
+use super::log_writer::LogWriter;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,11 +46,9 @@ impl Options {
     pub fn start(self, to_stderr: bool) -> Result<()> {
         let file =
             self.log_file.map(|path| BoundedFile::open(path, u64::from(self.log_file_size) << 10)).transpose()?;
-        let writers = to_stderr
-            .then(|| BoxMakeWriter::new(io::stderr))
-            .into_iter()
-            .chain(file.map(|file| BoxMakeWriter::new(Mutex::new(file))));
-        let layer = |writer: BoxMakeWriter| {
+        let writers = to_stderr.then(|| LogWriter::start(io::stderr())).into_iter().chain(file.map(LogWriter::start));
+        let writers: Vec<Arc<LogWriter>> = writers.collect::<io::Result<_>>().context("cannot start the log")?;
+        let layer = |writer: Arc<LogWriter>| {
             let layer =
                 tracing_subscriber::fmt::layer().with_ansi(false).log_internal_errors(false).with_writer(writer);
             match self.log_format {
@@ -63,7 +62,7 @@ impl Options {
         let targets =
             Targets::new().with_target("audit", LevelFilter::INFO).with_target("node_authorizer", self.log_level);
         tracing_subscriber::registry()
-            .with(writers.map(layer).collect::<Vec<_>>())
+            .with(writers.into_iter().map(layer).collect::<Vec<_>>())
             .with(targets)
             .try_init()
             .context("cannot start the log")

@@ -8,6 +8,7 @@ mod explain;
 mod init;
 mod issue;
 mod kops;
+mod log_writer;
 mod logging;
 mod nodes;
 mod output;

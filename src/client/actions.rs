@@ -1,35 +1,15 @@
-//! `node-join sync` and `node-join check`.
+//! `node-join check`, and the restart of the kubelet.
 
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use jiff::Timestamp;
 
 use super::files::NodeFiles;
-use super::retry::{self, Deadline, Setback};
+use super::retry::Deadline;
 use super::transport::Servers;
-use super::{Failure, Options, holdings};
-use crate::protocol::KUBELET_PATH;
+use super::{Failure, Options};
 use crate::util::files::{self, PRIVATE};
 use crate::util::text::{printable, report};
-
-pub fn sync(options: &Options) -> Result<String, Failure> {
-    let (deadline, files) = (Deadline::after(options.timeout), NodeFiles::new(&options.root, options.layout));
-    let held = holdings::inspect(&files, Timestamp::now())
-        .context("sync needs the node's kubelet certificate, and there is no valid one; join first")?;
-    let _lock =
-        retry::until(&deadline, || files.try_lock()?.ok_or_else(|| Setback::retry("another node-join is running")))?;
-    let servers = Servers::new(options, files.learnt_cas(&options.discovery.digest()?))?;
-    let servers = servers.as_node(&held)?;
-    let kubelet = retry::until(&deadline, || servers.first_answer(&deadline, |server| server.get(KUBELET_PATH)))?;
-    let differs = !files.is_configured(&kubelet);
-    if differs {
-        owe_restart(options, &files)?;
-        files.configure(&kubelet)?;
-    }
-    restart(options, &files)?;
-    Ok(format!("the kubelet's settings {}", if differs { "have changed" } else { "are up to date" }))
-}
 
 /// Asks each server once, sends no proof, and writes nothing.
 pub fn check(options: &Options) -> Result<String, Failure> {

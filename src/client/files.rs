@@ -128,13 +128,18 @@ impl NodeFiles {
         files::write(&self.state.join("node.env"), &format!("NODE_NAME={name}\nPROVIDER_ID={provider_id}\n"), PUBLIC)
     }
 
+    /// The file with the settings from the server.
+    pub(super) fn drop_in(&self) -> PathBuf {
+        self.state.join(DROP_INS).join(DROP_IN)
+    }
+
     pub(super) fn is_configured(&self, kubelet: &Kubelet) -> bool {
-        fs::read_to_string(self.state.join(DROP_INS).join(DROP_IN)).is_ok_and(|text| text == kubelet.drop_in())
+        fs::read_to_string(self.drop_in()).is_ok_and(|text| text == kubelet.drop_in())
     }
 
     /// With no settings there is still a file, since a kubelet does not start if its `--config-dir` is missing.
     pub(super) fn configure(&self, kubelet: &Kubelet) -> Result<()> {
-        files::write(&self.state.join(DROP_INS).join(DROP_IN), &kubelet.drop_in(), PRIVATE)
+        files::write(&self.drop_in(), &kubelet.drop_in(), PRIVATE)
     }
 
     /// A kubelet ignores its bootstrap kubeconfig while it has a certificate that has not expired.
@@ -213,7 +218,9 @@ impl NodeFiles {
     /// What makes the credentials count as valid comes last, so a run that is cut short is simply repeated.
     pub(super) fn install(&self, reply: &Checked, flags: &KubeletFlags) -> Result<()> {
         self.introduce(&reply.node_name, &reply.provider_id)?;
-        self.configure(&reply.kubelet)?;
+        if super::sync::may_apply_untried(self, &reply.kubelet) {
+            self.configure(&reply.kubelet)?;
+        }
         files::write(&self.state.join("ca.crt"), &reply.ca_bundle, PUBLIC)?;
         match &reply.credential {
             Credential::Token(token) => {

@@ -52,7 +52,7 @@ fn read(pair: String, now: Timestamp) -> Option<Holding> {
     let (from, expires_at) = pki::validity(&leaf);
     let is_due = expires_at.duration_since(now) < expires_at.duration_since(from) / LAST_PART;
     (now < expires_at).then_some(Holding {
-        node: pki::node_of(leaf.subject())?.to_owned(),
+        node: pki::node_as_authenticated(leaf.subject())?.to_owned(),
         expires_at,
         is_due,
         pair: pair.into(),

@@ -14,6 +14,7 @@ mod options;
 mod proof;
 mod retry;
 pub mod setup;
+mod sync;
 mod transport;
 mod trust;
 
@@ -41,7 +42,7 @@ pub fn main() -> ExitCode {
     let (options, given) = Options::from_command_line();
     let outcome = match options.action {
         Action::Join => join(&options),
-        Action::Sync => actions::sync(&options),
+        Action::Sync => sync::run(&options),
         Action::Check => actions::check(&options),
         Action::Install => setup::install(&options, &given),
         Action::Uninstall => setup::uninstall(&options.root),

@@ -61,7 +61,7 @@ pub struct Options {
     #[arg(long, value_name = "DIR", default_value = "/")]
     pub root: PathBuf,
 
-    /// Join even though the credentials are valid, as to get a new CA bundle
+    /// Join even though the credentials are valid, as to get a new CA bundle; with sync, try rejected settings again
     #[arg(long, conflicts_with = "bind_secret")]
     pub force: bool,
 

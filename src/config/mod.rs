@@ -16,6 +16,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use self::helm::Deployed;
+pub use self::source::{read, read_file};
 use crate::issuer::{SignerSettings, TokenSettings};
 use crate::policy::{KubeletSettings, Policy, Reserved, RuleSettings};
 use crate::protocol::{CredentialKind, kops};
@@ -161,7 +162,7 @@ impl Origin {
     pub fn load(&self, folder: &Arc<Folder>) -> Result<Config> {
         let config = match self {
             Self::File(path) => {
-                let text = util::files::read_text(path)?;
+                let text = read_file(path)?;
                 let config = Config::parse(&text).map_err(|error| match Deployed::find_in(&text) {
                     Ok(None) => error,
                     _ => anyhow!("it holds the chart's values or manifests, and this command needs a config file"),

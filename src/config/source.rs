@@ -1,12 +1,32 @@
 //! The text of a config file: finding our document in it, and the place that a message is about.
 
-use anyhow::{Result, bail, ensure};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 use serde_path_to_error::{Segment, Track};
 
 use super::{Config, yaml_options};
 use crate::util::text::suggest;
+
+/// A ConfigMap holds 1 MiB, and the chart's manifests are under 100 KiB more.
+const LARGEST_FILE: u64 = 4 << 20;
+
+pub fn read_file(path: &Path) -> Result<String> {
+    let file = File::open(path).map_err(anyhow::Error::from);
+    file.and_then(read).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Reads no further than the limit.
+pub fn read(from: impl Read) -> Result<String> {
+    let mut bytes = Vec::new();
+    from.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= LARGEST_FILE, "a config may have 4 MiB at most");
+    Ok(io::read_to_string(bytes.as_slice())?)
+}
 
 /// Our document, after as many empty lines as come before it in the file, so that line numbers hold.
 pub fn our_document(text: &str) -> Result<String> {
@@ -17,29 +37,31 @@ pub fn our_document(text: &str) -> Result<String> {
         kind: String,
     }
 
-    let (mut documents, mut current) = (Vec::new(), String::new());
+    // Each document, with the number of lines that come before it.
+    let mut documents = Vec::new();
+    let mut current = (0, String::new());
     for (number, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
         if line.strip_prefix("---").is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', '\t'])) {
-            documents.push(std::mem::replace(&mut current, "\n".repeat(number)));
+            documents.push(std::mem::replace(&mut current, (number, String::new())));
         }
-        current.extend([line, "\n"]);
+        current.1.extend([line, "\n"]);
     }
     documents.push(current);
     let is_blank =
         |line: &str| line.starts_with('%') || matches!(line.split('#').next().map(str::trim), Some("" | "---" | "..."));
-    documents.retain(|document| !document.lines().all(is_blank));
+    documents.retain(|(_, document)| !document.lines().all(is_blank));
     if documents.len() > 1 {
         // A kubeconfig's kind is Config too. One that does not parse is kept if it could be ours, for its error.
-        documents.retain(|document| match serde_saphyr::from_str::<Head>(document) {
+        documents.retain(|(_, document)| match serde_saphyr::from_str::<Head>(document) {
             Ok(head) => head.kind == "Config" && head.api_version.starts_with("nodeauthorizer.dev/"),
             Err(_) => document.contains("nodeauthorizer.dev/"),
         });
     }
-    let Some(document) = documents.pop() else {
+    let Some((lines_before, document)) = documents.pop() else {
         bail!("it has no document of the kind Config in nodeauthorizer.dev/v1")
     };
     ensure!(documents.is_empty(), "it has more than one document of the kind Config in nodeauthorizer.dev/v1");
-    Ok(document)
+    Ok("\n".repeat(lines_before) + &document)
 }
 
 /// A parser's message, with a likely spelling added if it is about an unknown key.

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 
-use super::requests::{Request, Verdict, read_client_csr, read_csr};
+use super::requests::{Request, Verdict, is_from_other_token, read_client_csr, read_csr};
 use crate::admission::Admission;
 use crate::issuer::CLIENT_SIGNER;
 use crate::ledger::{CertificateEntry, Holder, Ledger, Record};
@@ -93,13 +93,22 @@ pub async fn record_certificate(ledger: &Ledger, request: &Request) -> Result<bo
     let chain = text.and_then(|text| pki::certificates(&text).ok()).unwrap_or_default();
     let Some(der) = chain.first() else { return Ok(true) };
     let leaf = pki::parse(der)?;
-    let Some(node) = pki::node_of(leaf.subject()).and_then(|node| node.parse::<NodeName>().ok()) else {
+    let Some(node) = pki::node_as_authenticated(leaf.subject()).and_then(|node| node.parse::<NodeName>().ok()) else {
         return Ok(true);
     };
     let (entry, key) = (CertificateEntry::of(der, "client")?, sha256_hex(leaf.public_key().raw));
+    if is_from_other_token(request) {
+        return Ok(ledger.amend(&node, |record: &mut Record| record.add_foreign(&entry)).await.map(|_| true)?);
+    }
     // An admin's certificate has a fingerprint too, but is no ancestor.
     let is_renewal =
         request.spec.username.as_deref().and_then(|user| user.strip_prefix("system:node:")) == Some(node.as_str());
-    let asked_by = is_renewal.then(|| certificate_fingerprint(request.spec.extra.as_ref()).unwrap_or_default());
+    let asked_by = certificate_fingerprint(request.spec.extra.as_ref()).filter(|_| is_renewal);
+    if is_renewal && asked_by.is_none() {
+        return Ok(ledger
+            .amend(&node, |record: &mut Record| record.add_anonymous_renewal(&entry))
+            .await
+            .map(|_| true)?);
+    }
     Ok(ledger.amend(&node, |record: &mut Record| record.add_descendant(&entry, asked_by, &key)).await?.unwrap_or(true))
 }

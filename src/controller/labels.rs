@@ -6,14 +6,13 @@ use std::time::Duration;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{PartialObjectMeta, Patch, PatchParams};
-use kube::runtime::watcher::Event;
-use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use crate::admission::Admission;
-use crate::util::kube::{call, watch_config};
-use crate::util::text::causes;
+use crate::ledger::StoreError;
+use crate::util::kube::call;
+use crate::util::watch::{self, Event};
 
 const MANAGER: &str = "node-authorizer";
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -25,12 +24,14 @@ pub async fn run(client: &Client, admission: &Admission) {
     // After any failure it starts again from a list, which is also how a Node that failed is tried again.
     loop {
         // With no label to keep, one list takes off any that an earlier config gave, and nothing is watched.
-        let goes_on = |event: &watcher::Result<Event<Meta>>| {
-            std::future::ready(admission.policy.has_labels() || !matches!(event, Ok(Event::InitDone)))
+        let goes_on = |event: &Event<Meta>| {
+            std::future::ready(admission.policy.has_labels() || !matches!(event, Event::ListFinished))
         };
-        let changes = watcher(nodes.clone(), watch_config()).take_while(goes_on).applied_objects();
-        let outcomes = changes
-            .map(async |node| label(&nodes, admission, &node.map_err(|error| anyhow::anyhow!(causes(&error)))?).await);
+        let outcomes = watch::follow(client, "nodes", None).take_while(goes_on).map(async |event| match event {
+            Event::Listed(Ok(node)) | Event::Changed(Ok(node)) => label(&nodes, admission, &node).await,
+            Event::Broken(failure) => Err(anyhow::anyhow!(failure.cause)),
+            _ => Ok(()),
+        });
         let mut failures =
             std::pin::pin!(outcomes.buffer_unordered(16).filter_map(|outcome| std::future::ready(outcome.err())));
         let Some(cause) = failures.next().await.map(|error| format!("{error:#}")) else { return };
@@ -45,7 +46,10 @@ pub async fn run(client: &Client, admission: &Admission) {
 async fn label(nodes: &Api<Meta>, admission: &Admission, node: &Meta) -> anyhow::Result<()> {
     admission.ledger.first_contact().await?;
     let name = node.name_any();
-    let record = admission.ledger.last_seen(&name).await?.filter(|record| record.spec.has_live_owner());
+    let record = match admission.ledger.last_seen(&name).await {
+        Err(StoreError::Unreadable { .. }) => None,
+        record => record?.filter(|record| record.spec.has_live_owner()),
+    };
     // A node whose rule has left the config keeps what it has, until its next join.
     let Some(kubelet) = record.and_then(|record| admission.policy.kubelet_of(&record.spec.rule)) else { return Ok(()) };
     let is_set = kubelet.labels.iter().all(|(key, value)| node.labels().get(key) == Some(value));

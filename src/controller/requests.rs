@@ -1,25 +1,23 @@
 //! Follows the cluster's CSRs, hands each to its judge, and writes the verdict.
 
-use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use jiff::{SignedDuration, Timestamp};
 pub use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Request;
-use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{kubelets, tokens};
-use crate::admission::Admission;
+use super::csr_queue::{CsrQueue, Job};
+use super::{LiveAdmission, kubelets, tokens};
 use crate::issuer::{CLIENT_SIGNER, Csr, SERVING_SIGNER, TOKEN_GROUP, decide};
 use crate::ledger::Nodes;
 use crate::protocol::NodeName;
-use crate::util::kube::watch_config;
-use crate::util::text::causes;
+use crate::util::meters::{CSR_BACKLOG, CSR_VERDICTS};
+use crate::util::watch::{self, Event};
 
 /// Enough for look-ups in the cloud to be batched.
 const IN_FLIGHT: usize = 128;
@@ -72,60 +70,52 @@ pub fn read_csr(request: &Request, usage: &str) -> Result<Csr, Verdict> {
         .map_err(|why| Verdict::deny("NotAKubeletRequest", format!("The request is refused: {why}.")))
 }
 
-pub async fn run(client: &Client, admission: &Admission) {
-    let desk = Desk {
+pub async fn run(client: &Client, live: &LiveAdmission) {
+    let approver = Approver {
+        client,
         api: Api::all(client.clone()),
         nodes: Nodes::new(client),
-        admission,
+        live,
         queue: Mutex::default(),
         news: Notify::new(),
     };
-    tokio::join!(desk.follow(CLIENT_SIGNER), desk.follow(SERVING_SIGNER), desk.work());
+    let clients = approver.follow("client-csrs", CLIENT_SIGNER);
+    tokio::join!(clients, approver.follow("serving-csrs", SERVING_SIGNER), approver.work());
 }
 
-struct Desk<'a> {
+struct Approver<'a> {
+    client: &'a Client,
     api: Api<Request>,
     nodes: Nodes,
-    admission: &'a Admission,
-    /// By name, so that a later copy of a request replaces an earlier one.
-    queue: Mutex<HashMap<String, Job>>,
+    live: &'a LiveAdmission,
+    queue: Mutex<CsrQueue>,
     news: Notify,
 }
 
-struct Job {
-    request: Request,
-    due: Instant,
-    pause: Duration,
-    tries: u32,
-}
-
-impl Desk<'_> {
-    async fn follow(&self, signer: &str) {
-        let config = watch_config().fields(&format!("spec.signerName={signer}"));
-        let mut events = std::pin::pin!(watcher::watcher(self.api.clone(), config));
+impl Approver<'_> {
+    async fn follow(&self, name: &'static str, signer: &str) {
+        let mut events = std::pin::pin!(watch::follow(self.client, name, Some(format!("spec.signerName={signer}"))));
         let mut last_failure = String::new();
         while let Some(event) = events.next().await {
             match event {
-                Ok(Event::Init | Event::InitDone) => {}
-                Ok(Event::Apply(request) | Event::InitApply(request)) if needs_us(&request) => {
-                    self.queue().insert(
-                        request.name_any(),
-                        Job { request, due: Instant::now(), pause: Duration::ZERO, tries: 0 },
-                    );
+                Event::ListStarted | Event::ListFinished | Event::Deleted(Err(_)) => {}
+                Event::Listed(Ok(request)) | Event::Changed(Ok(request)) if needs_us(&request) => {
+                    self.queue().add(request);
                     self.news.notify_one();
                 }
                 // A signed request that is deleted at once still has a certificate to record.
-                Ok(Event::Delete(request)) if needs_us(&request) && !is_pending(&request) => {}
-                Ok(Event::Apply(request) | Event::InitApply(request) | Event::Delete(request)) => {
-                    self.queue().remove(&request.name_any());
+                Event::Deleted(Ok(request)) if needs_us(&request) && !is_pending(&request) => {}
+                Event::Listed(Ok(request)) | Event::Changed(Ok(request)) | Event::Deleted(Ok(request)) => {
+                    self.queue().remove(&request);
                 }
-                Err(error) => {
-                    let cause = causes(&error);
-                    if cause != last_failure {
-                        tracing::warn!(cause, signer, "cannot watch CSRs, so none is approved");
+                Event::Listed(Err(object)) | Event::Changed(Err(object)) => {
+                    tracing::warn!(csr = object.name, cause = object.cause, "cannot read a CSR");
+                }
+                Event::Broken(failure) => {
+                    if failure.cause != last_failure {
+                        tracing::warn!(cause = failure.cause, signer, "cannot watch CSRs, so none is approved");
                     }
-                    last_failure = cause;
-                    tokio::time::sleep(2 * SHORTEST_PAUSE).await;
+                    last_failure = failure.cause;
                 }
             }
         }
@@ -134,10 +124,9 @@ impl Desk<'_> {
     async fn work(&self) {
         let mut running = FuturesUnordered::new();
         loop {
-            let now = Instant::now();
-            let room = IN_FLIGHT.saturating_sub(running.len());
-            running
-                .extend(self.queue().extract_if(|_, job| job.due <= now).take(room).map(|(_, job)| self.attempt(job)));
+            let due = self.queue().take_due(IN_FLIGHT.saturating_sub(running.len()));
+            running.extend(due.into_iter().map(|job| self.attempt(job)));
+            CSR_BACKLOG.set(i64::try_from(self.queue().len() + running.len()).unwrap_or(i64::MAX));
             tokio::select! {
                 Some(()) = running.next() => {}
                 () = self.news.notified() => {}
@@ -159,7 +148,7 @@ impl Desk<'_> {
         };
         // The cluster deletes a CSR within a day, and the watch may have said so while this ran.
         if age(&job.request) < SignedDuration::from_hours(25) {
-            self.queue().entry(name).or_insert(Job {
+            self.queue().add_again(Job {
                 due: Instant::now() + pause,
                 pause,
                 tries: job.tries.saturating_add(1),
@@ -170,13 +159,14 @@ impl Desk<'_> {
 
     /// Returns whether the request is done with.
     async fn settle(&self, request: &Request) -> anyhow::Result<bool> {
+        let admission = Arc::clone(&self.live.borrow());
         if !is_pending(request) {
-            return kubelets::record_certificate(&self.admission.ledger, request).await;
+            return kubelets::record_certificate(&admission.ledger, request).await;
         }
         let verdict = if is_from_token(request) {
-            tokens::judge(&self.admission.ledger, &self.nodes, request).await?
+            tokens::judge(&admission.ledger, &self.nodes, request).await?
         } else {
-            kubelets::judge(self.admission, request).await?
+            kubelets::judge(&admission, request).await?
         };
         let (kind, outcome, reason, detail) = match verdict {
             Verdict::NotOurs => return Ok(true),
@@ -188,6 +178,7 @@ impl Desk<'_> {
             Ok(()) => {
                 let (csr, user, signer) = (request.name_any(), &request.spec.username, &request.spec.signer_name);
                 tracing::info!(target: "audit", csr, user, signer, outcome, reason, detail, "csr");
+                CSR_VERDICTS.get_or_create(&[("outcome", outcome), ("reason", reason)]).inc();
                 Ok(true)
             }
             Err(error) if error.is_conflict() || error.is_not_found() => Ok(true),
@@ -195,7 +186,7 @@ impl Desk<'_> {
         }
     }
 
-    fn queue(&self) -> MutexGuard<'_, HashMap<String, Job>> {
+    fn queue(&self) -> MutexGuard<'_, CsrQueue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -212,7 +203,13 @@ fn is_from_token(request: &Request) -> bool {
     request.spec.groups.iter().flatten().any(|group| group == TOKEN_GROUP)
 }
 
-fn is_pending(request: &Request) -> bool {
+/// Whether it was filed with a bootstrap token that we did not issue, such as kubeadm's.
+pub fn is_from_other_token(request: &Request) -> bool {
+    request.spec.username.as_deref().is_some_and(|user| user.starts_with("system:bootstrap:"))
+        && !is_from_token(request)
+}
+
+pub fn is_pending(request: &Request) -> bool {
     let conditions = request.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
     !conditions.iter().any(|condition| matches!(condition.type_.as_str(), "Approved" | "Denied" | "Failed"))
 }

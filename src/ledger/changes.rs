@@ -40,8 +40,9 @@ impl Record {
         verify_slices_are_equal(self.secret_hash.as_bytes(), self.hash(secret).as_bytes()).is_ok()
     }
 
-    pub fn is_voided(&self, secret: &JoinSecret) -> bool {
-        self.voided_secrets.contains(&self.hash(secret))
+    /// The machine is named because a secret stays void after its machine has lost the name.
+    pub fn is_voided(&self, machine: &str, secret: &JoinSecret) -> bool {
+        self.voided_secrets.contains(&hash(machine, secret))
     }
 
     pub fn is_full(&self) -> bool {
@@ -50,6 +51,29 @@ impl Record {
 
     pub fn has_live_owner(&self) -> bool {
         !self.machine.is_empty() && self.gone_at.is_none()
+    }
+
+    /// Whether its cloud has stopped listing an owner that does not count as gone yet.
+    pub fn is_absent(&self) -> bool {
+        self.has_live_owner() && self.absent_since.is_some()
+    }
+
+    /// The owner's account and region, or its project and zone.
+    pub fn location(&self) -> &str {
+        self.machine.rsplit_once([':', '/']).map_or("", |(location, _)| location)
+    }
+
+    /// Whether two records are copies of one name's history in one cluster, from different times.
+    pub fn is_related_to(&self, other: &Self) -> bool {
+        let fingerprints = |record: &Self| -> Vec<String> {
+            let all = record.certificates.iter().chain(&record.cut_off).map(|entry| entry.sha256.clone());
+            all.filter(|sha256| !sha256.is_empty()).collect()
+        };
+        let own = fingerprints(self);
+        // With no cloud, a machine is only its name or subject, which another cluster may have too.
+        let is_same_machine =
+            self.machine == other.machine && (self.has_cloud() || self.secret_hash == other.secret_hash);
+        is_same_machine || fingerprints(other).iter().any(|sha256| own.contains(sha256))
     }
 
     /// Whether a cloud can say if the owner still exists.
@@ -132,7 +156,7 @@ impl Record {
 
     /// Gives a record that has no secret its first. Returns whether it now has this one.
     pub fn bind(&mut self, secret: &JoinSecret) -> bool {
-        if self.secret_hash.is_empty() && !self.is_voided(secret) {
+        if self.secret_hash.is_empty() && !self.is_voided(&self.machine, secret) {
             (self.secret_hash, self.may_repeat) = (self.hash(secret), false);
         }
         self.has_secret(secret)
@@ -159,21 +183,19 @@ impl Record {
     }
 
     /// Notes what the cloud says of the owner. One that was only absent, and turns up again, gets everything back.
-    pub fn observe(&mut self, presence: Presence, grace: SignedDuration, now: Timestamp) {
-        let is_gone = match presence {
-            Presence::Present => {
-                (self.absent_since, self.gone_at) = (None, None);
-                false
-            }
-            Presence::Absent => {
-                self.gone_at.is_none() && now.duration_since(*self.absent_since.get_or_insert(now)) > grace
-            }
-            Presence::Gone => true,
-        };
-        if is_gone {
-            self.gone_at.get_or_insert(now);
-            self.end_token();
+    pub fn observe(&mut self, presence: Presence, now: Timestamp) {
+        match presence {
+            Presence::Present => (self.absent_since, self.gone_at) = (None, None),
+            Presence::Absent if self.gone_at.is_none() => _ = self.absent_since.get_or_insert(now),
+            Presence::Absent => {}
+            Presence::Gone => self.mark_gone(now),
         }
+    }
+
+    /// Cuts the owner's certificates off, and frees the name.
+    pub fn mark_gone(&mut self, now: Timestamp) {
+        self.gone_at.get_or_insert(now);
+        self.end_token();
     }
 
     pub fn revoke(&mut self, change: Change) {
@@ -232,7 +254,6 @@ impl Record {
             Some(sha256) => self.holder(sha256),
             None if is_pinned(&self.cut_off) => Holder::Former,
             None if is_pinned(&self.certificates) => Holder::Owner,
-            // As when kubeadm joins a control-plane node that has a dead worker's address.
             None if !self.has_live_owner() => Holder::Other,
             // Someone else approved it, perhaps for the owner's token.
             None => {
@@ -259,6 +280,26 @@ impl Record {
                 .for_each(|last| last.expires_at = last.expires_at.max(entry.expires_at)),
         }
         true
+    }
+
+    /// Adds a certificate that another node got for the name with a token that is not ours, as when kubeadm joins a
+    /// control-plane node under the name of a worker that has just died.
+    pub fn add_foreign(&mut self, entry: &CertificateEntry) {
+        self.add_once(CertificateEntry { usage: FOREIGN.to_owned(), ..entry.clone() });
+    }
+
+    /// Adds a renewal from before Kubernetes 1.32, which does not say which certificate asked. It is taken for the
+    /// owner's, or the owner would be a stranger once the cluster is upgraded.
+    pub fn add_anonymous_renewal(&mut self, entry: &CertificateEntry) {
+        if self.has_live_owner() && self.revoked.is_none() {
+            self.add_once(entry.clone());
+        }
+    }
+
+    fn add_once(&mut self, entry: CertificateEntry) {
+        if !self.is_full() && self.certificates.iter().chain(&self.cut_off).all(|known| known.sha256 != entry.sha256) {
+            self.certificates.push(entry);
+        }
     }
 
     /// Combines this with another copy of the name's record. The one that changed later wins, but no fingerprint
@@ -324,10 +365,14 @@ impl Record {
         changes.map(|change| change.at).max().max(self.last_join_at)
     }
 
-    /// Salted, so that two machines from one image with one secret do not show it.
     fn hash(&self, secret: &JoinSecret) -> String {
-        format!("sha256:{}", sha256_hex(format!("{}\n{}", self.machine, secret.expose()).as_bytes()))
+        hash(&self.machine, secret)
     }
+}
+
+/// Salted, so that two machines from one image with one secret do not show it.
+fn hash(machine: &str, secret: &JoinSecret) -> String {
+    format!("sha256:{}", sha256_hex(format!("{machine}\n{}", secret.expose()).as_bytes()))
 }
 
 #[cfg(test)]

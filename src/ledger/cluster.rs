@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use kube::api::{DeleteParams, ObjectMeta, PostParams, Preconditions};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, ObjectMeta, PostParams, Preconditions};
 use kube::{Api, Client};
 
 use super::ATTEMPTS;
@@ -13,17 +13,21 @@ use super::index::{Index, Mirror, is_settled};
 use super::record::{NodeJoin, Record};
 use super::store::{Store, StoreError};
 use crate::util::kube::call;
+use crate::util::watch;
 
 const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct ClusterStore {
     api: Api<NodeJoin>,
+    /// For reads, which must tell a record that is not valid from a call that has failed.
+    untyped: Api<DynamicObject>,
     mirror: Mirror,
 }
 
 impl ClusterStore {
     pub fn new(client: &Client) -> Self {
-        Self { api: Api::all(client.clone()), mirror: Mirror::start(client) }
+        let untyped = Api::all_with(client.clone(), &ApiResource::erase::<NodeJoin>(&()));
+        Self { api: Api::all(client.clone()), untyped, mirror: Mirror::start(client) }
     }
 
     /// Conflicts unless the record's owner stands. Once the watch has delivered the write that named the owner, it has
@@ -83,15 +87,18 @@ impl ClusterStore {
 #[async_trait]
 impl Store for ClusterStore {
     async fn recall(&self, machine: &str, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        self.mirror
-            .read(|index| index.of_machine(machine).or_else(|| index.of_name(name)).cloned())?
-            .map(|entry| entry.record())
-            .transpose()
+        let find = |index: &Index| match index.of_machine(machine) {
+            Some(entry) => Ok(Some(Arc::clone(entry))),
+            None => index.check_readable(name, machine).map(|()| index.of_name(name).cloned()),
+        };
+        self.mirror.read(find)??.map(|entry| entry.record()).transpose()
     }
 
     async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
         for _ in 0..ATTEMPTS {
-            let Some(record) = call("get a NodeJoin", self.api.get_opt(name)).await? else { return Ok(None) };
+            let Some(object) = call("get a NodeJoin", self.untyped.get_opt(name)).await? else { return Ok(None) };
+            let json = serde_json::to_value(object).unwrap_or_default();
+            let record: NodeJoin = watch::decode(json).map_err(|object| StoreError::from(&object))?;
             match self.check(&record).await {
                 Err(StoreError::Conflict) => {}
                 checked => return checked.map(|()| Some(Arc::new(record))),
@@ -101,7 +108,8 @@ impl Store for ClusterStore {
     }
 
     async fn last_seen(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        self.mirror.read_last(|index| index.of_name(name).cloned())?.map(|entry| entry.record()).transpose()
+        let find = |index: &Index| index.check_readable(name, "").map(|()| index.of_name(name).cloned());
+        self.mirror.read_last(find)??.map(|entry| entry.record()).transpose()
     }
 
     async fn select(&self, wanted: for<'a> fn(&'a Record) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
@@ -146,6 +154,10 @@ impl Store for ClusterStore {
 
     fn contested(&self) -> Vec<String> {
         self.mirror.read(Index::contested).unwrap_or_default()
+    }
+
+    fn unreadable(&self) -> Vec<String> {
+        self.mirror.read_last(Index::unreadable_names).unwrap_or_default()
     }
 
     async fn first_contact(&self) -> Result<(), StoreError> {

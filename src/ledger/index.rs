@@ -1,26 +1,24 @@
 //! This replica's copy of the cluster's records, kept up by a watch.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::StreamExt;
-use kube::runtime::watcher::{self, Event};
-use kube::{Api, Client};
+use kube::Client;
 use tokio::sync::watch;
 
 use super::record::NodeJoin;
 use super::store::StoreError;
-use crate::util::kube::watch_config;
-use crate::util::text::causes;
-
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+use crate::util::tasks::supervised;
+use crate::util::watch::{self as resource, Event, Object, Unreadable};
 
 #[derive(Default)]
 pub struct Index {
     by_name: HashMap<Arc<str>, Arc<Entry>>,
     /// More than one only while a losing record waits to be withdrawn.
     by_machine: HashMap<Arc<str>, Vec<Arc<str>>>,
+    /// Objects that are not valid records, by name. Each blocks its own name and machine, and nothing else.
+    unreadable: BTreeMap<String, Unreadable>,
 }
 
 /// A record, kept as JSON, which is a fifth of its size once parsed.
@@ -58,6 +56,43 @@ impl Index {
 
     pub fn all(&self) -> impl Iterator<Item = &Arc<Entry>> {
         self.by_name.values()
+    }
+
+    pub fn unreadable_names(&self) -> Vec<String> {
+        self.unreadable.keys().cloned().collect()
+    }
+
+    /// Fails if the record of this name, or of this machine, cannot be read.
+    pub fn check_readable(&self, name: &str, machine: &str) -> Result<(), StoreError> {
+        let is_of_machine = |object: &&Unreadable| {
+            !machine.is_empty() && object.json.pointer("/spec/machine").is_some_and(|owner| owner == machine)
+        };
+        let found = self.unreadable.get(name).or_else(|| self.unreadable.values().find(is_of_machine));
+        found.map_or(Ok(()), |object| Err(object.into()))
+    }
+
+    fn apply(&mut self, object: Object<NodeJoin>) {
+        match object {
+            Ok(record) => {
+                self.unreadable.remove(record.name());
+                self.insert(record);
+            }
+            Err(object) => {
+                tracing::error!(
+                    node = object.name,
+                    cause = object.cause,
+                    "a record cannot be read, so its node is refused"
+                );
+                self.remove(&object.name);
+                self.unreadable.insert(object.name.clone(), object);
+            }
+        }
+    }
+
+    fn delete(&mut self, object: &Object<NodeJoin>) {
+        let name = object.as_ref().map_or_else(|object| object.name.as_str(), NodeJoin::name);
+        self.unreadable.remove(name);
+        self.remove(name);
     }
 
     /// The names of the records whose machine has another.
@@ -133,7 +168,7 @@ pub struct Mirror(watch::Receiver<State>);
 impl Mirror {
     pub fn start(client: &Client) -> Self {
         let (sender, receiver) = watch::channel(State::default());
-        tokio::spawn(follow(Api::all(client.clone()), sender));
+        tokio::spawn(supervised("follows the ledger", follow(client.clone(), sender)));
         Self(receiver)
     }
 
@@ -165,43 +200,33 @@ impl Mirror {
     }
 }
 
-/// Starts again from a list after any failure, since only the end of a list tells us that we have caught up.
-async fn follow(api: Api<NodeJoin>, state: watch::Sender<State>) {
-    while !state.is_closed() {
-        let why = match watch_until_failure(api.clone(), &state).await {
-            Some(watcher::Error::InitialListFailed(kube::Error::Api(status))) if status.code == 404 => {
-                "the NodeJoin resource is not defined; run `kubectl apply -f charts/node-authorizer/crds/`".to_owned()
-            }
-            Some(watcher::Error::InitialListFailed(kube::Error::Api(status))) => {
-                format!("cannot list NodeJoin objects: {}", status.message)
-            }
-            Some(error) => format!("cannot watch NodeJoin objects: {}", causes(&error)),
-            None => "the watch of NodeJoin objects ended".to_owned(),
-        };
-        if state.borrow().failure.as_ref() != Some(&why) {
-            tracing::warn!(cause = why, "the ledger is unavailable, so joins are told to retry");
-            state.send_modify(|state| state.failure = Some(why));
-        }
-        tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
-    }
-}
-
-async fn watch_until_failure(api: Api<NodeJoin>, state: &watch::Sender<State>) -> Option<watcher::Error> {
-    let mut events = std::pin::pin!(watcher::watcher(api, watch_config()));
+/// Only the end of a list tells us that we have caught up, so only that ends a failure.
+async fn follow(client: Client, state: watch::Sender<State>) {
+    let mut events =
+        std::pin::pin!(resource::follow::<NodeJoin>(&client, "nodejoins", None).take_until(state.closed()));
     let mut listed = Index::default();
-    loop {
-        match events.next().await? {
-            Ok(Event::Init) => listed = Index::default(),
-            Ok(Event::InitApply(record)) => listed.insert(record),
-            Ok(Event::InitDone) => {
+    while let Some(event) = events.next().await {
+        match event {
+            Event::ListStarted => listed = Index::default(),
+            Event::Listed(object) => listed.apply(object),
+            Event::ListFinished => {
                 tracing::info!(records = listed.by_name.len(), "the ledger is in step with the cluster");
                 state.send_replace(State { index: Some(std::mem::take(&mut listed)), failure: None });
             }
-            Ok(Event::Apply(record)) => state.send_modify(|state| state.index.get_or_insert_default().insert(record)),
-            Ok(Event::Delete(record)) => {
-                state.send_modify(|state| drop(state.index.get_or_insert_default().remove(record.name())))
+            Event::Changed(object) => state.send_modify(|state| state.index.get_or_insert_default().apply(object)),
+            Event::Deleted(object) => state.send_modify(|state| state.index.get_or_insert_default().delete(&object)),
+            Event::Broken(failure) => {
+                let why = if failure.is_not_found {
+                    "the NodeJoin resource is not defined; run `kubectl apply -f charts/node-authorizer/crds/`"
+                        .to_owned()
+                } else {
+                    format!("cannot list or watch NodeJoin objects: {}", failure.cause)
+                };
+                if state.borrow().failure.as_ref() != Some(&why) {
+                    tracing::warn!(cause = why, "the ledger is unavailable, so joins are told to retry");
+                    state.send_modify(|state| state.failure = Some(why));
+                }
             }
-            Err(error) => return Some(error),
         }
     }
 }

@@ -19,7 +19,7 @@ pub use self::changes::Holder;
 pub use self::claim::{Claim, Issuance};
 use self::cluster::ClusterStore;
 use self::file::FileStore;
-pub use self::nodes::{Nodes, is_control_plane};
+pub use self::nodes::{NodeState, Nodes, is_control_plane};
 pub use self::offer::Offer;
 pub use self::record::{CertificateEntry, Change, NodeJoin, Record, TokenEntry};
 use self::store::Store;
@@ -74,7 +74,19 @@ impl Ledger {
         self.store.names().await
     }
 
-    /// The same, of those that list a token.
+    /// The names whose records cannot be read, which the lists here leave out.
+    pub fn unreadable(&self) -> Vec<String> {
+        self.store.unreadable()
+    }
+
+    pub async fn node_state(&self, name: &str) -> Result<NodeState, StoreError> {
+        match &self.nodes {
+            Some(nodes) => nodes.state(name).await,
+            None => Ok(NodeState::Unknown),
+        }
+    }
+
+    /// The names of the records that list a token.
     pub fn names_with_tokens(&self) -> Vec<String> {
         self.store.names_with_tokens()
     }

@@ -1,6 +1,7 @@
 //! What a Node object can tell us. It is always read afresh: a stale "no such Node" would give a name away.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
@@ -10,6 +11,22 @@ use crate::protocol::ProviderId;
 use crate::util::kube::call;
 
 const CONTROL_PLANE_LABELS: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
+
+/// A kubelet renews its Lease every ten seconds. The rest allows for its clock.
+const LIVE_LEASE: SignedDuration = SignedDuration::from_mins(2);
+
+/// What the cluster shows of a node, whatever its cloud says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodeState {
+    ControlPlane,
+    /// Something renews its Lease.
+    Running,
+    /// It has a Node, and no kubelet.
+    Silent,
+    Deleted,
+    /// There is no cluster to ask.
+    Unknown,
+}
 
 #[derive(Clone)]
 pub struct Nodes(Api<Node>);
@@ -26,6 +43,20 @@ impl Nodes {
 
     pub async fn get(&self, name: &str) -> Result<Option<Node>, StoreError> {
         Ok(call("get a Node", self.0.get_opt(name)).await?)
+    }
+
+    pub(super) async fn state(&self, name: &str) -> Result<NodeState, StoreError> {
+        let node = self.get(name).await?;
+        if node.as_ref().is_some_and(is_control_plane) {
+            return Ok(NodeState::ControlPlane);
+        }
+        let leases: Api<Lease> = Api::namespaced(self.0.clone().into_client(), "kube-node-lease");
+        let renewed_at = call("get a Lease", leases.get_opt(name)).await?.and_then(|lease| lease.spec?.renew_time);
+        Ok(match (renewed_at, node) {
+            (Some(at), _) if Timestamp::now().duration_since(at.0) < LIVE_LEASE => NodeState::Running,
+            (_, Some(_)) => NodeState::Silent,
+            (_, None) => NodeState::Deleted,
+        })
     }
 
     /// Every Node's name. It goes by pages of metadata, so that no whole Node is held.

@@ -76,13 +76,14 @@ impl Ledger {
         let (none, now) = (Record::default(), Timestamp::now());
         let record = current.as_ref().map_or(&none, |current| &current.spec);
         record.check_not_revoked(&name)?;
+        if secret.is_some_and(|secret| record.is_voided(&grant.machine().facts().id, secret)) {
+            let detail = "The admin has voided this join secret. Make a new one: node-join does so by itself.";
+            return Err(Refusal::new(Reason::SecretVoided, detail));
+        }
         if record.machine == grant.machine().facts().id {
             let is_known =
                 secret.is_some_and(|secret| record.has_secret(secret)) || (record.may_repeat && grant.may_be_first());
-            if secret.is_some_and(|secret| record.is_voided(secret)) {
-                let detail = "The admin has voided this join secret. Make a new one: node-join does so by itself.";
-                return Err(Refusal::new(Reason::SecretVoided, detail));
-            } else if !(is_known || record.is_released(now) || has_restarted(grant, record)) {
+            if !(is_known || record.is_released(now) || has_restarted(grant, record)) {
                 return Err(Refusal::already_joined(&name));
             }
         } else if !record.is_free(now) {

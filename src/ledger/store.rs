@@ -5,6 +5,7 @@ use async_trait::async_trait;
 use super::record::{NodeJoin, Record};
 use crate::protocol::{Reason, Refusal};
 use crate::util::kube::CallError;
+use crate::util::watch::Unreadable;
 
 /// Storage with one record for each name and for each machine. It knows nothing of secrets or policy.
 #[async_trait]
@@ -45,6 +46,11 @@ pub trait Store: Send + Sync {
         Vec::new()
     }
 
+    /// The names whose records cannot be read. [`Self::names`] and [`Self::select`] leave them out.
+    fn unreadable(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     async fn readiness(&self) -> Result<(), StoreError>;
 
     /// Waits until the store is ready, or has first failed.
@@ -60,6 +66,15 @@ pub enum StoreError {
     /// A write that ends this way may still have happened.
     #[error("{0}")]
     Unavailable(String),
+    #[error("the record {name} cannot be read ({cause}); correct it with `kubectl edit nodejoin {name}`")]
+    Unreadable { name: String, cause: String, is_revoked: bool },
+}
+
+impl From<&Unreadable> for StoreError {
+    fn from(object: &Unreadable) -> Self {
+        let is_revoked = object.json.pointer("/spec/revoked").is_some_and(|change| !change.is_null());
+        Self::Unreadable { name: object.name.clone(), cause: object.cause.clone(), is_revoked }
+    }
 }
 
 impl From<CallError> for StoreError {

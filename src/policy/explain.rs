@@ -74,6 +74,7 @@ impl Policy {
                         .to_owned(),
                 );
             }
+            super::kubelet_fields::unknown(&rule.kubelet.config).for_each(&mut warn);
             let covers = |earlier: &&std::sync::Arc<Rule>| {
                 !earlier.is_shadow
                     && earlier.when.is_none()

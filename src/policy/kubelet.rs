@@ -46,6 +46,7 @@ impl KubeletSettings {
             ensure!(!self.config.contains_key(own), "config: leave out {own}, which is filled in");
         }
         merge(&mut merged.config, &self.config).context("config")?;
+        super::kubelet_fields::check(&mut merged.config).context("config")?;
         for (key, value) in &self.labels {
             check("labels", key, value)?;
             merged.labels.insert(key.clone(), value.clone());

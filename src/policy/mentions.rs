@@ -28,11 +28,8 @@ impl Mentions {
             self.parts.push((expr.clone(), is_condition));
         }
         let mut is_logical = false;
-        let children: Vec<&Expr> = match expr {
-            Expr::Select(select) => {
-                self.member(&select.operand.expr, &select.field);
-                vec![&select.operand.expr]
-            }
+        match expr {
+            Expr::Select(select) => self.member(&select.operand.expr, &select.field),
             Expr::Call(call) => {
                 match (call.func_name.as_str(), call.args.as_slice()) {
                     ("_[_]" | "_[?_]" | "_?._", [operand, key]) | ("@in", [key, operand]) => {
@@ -48,23 +45,11 @@ impl Mentions {
                 {
                     self.comparisons.push((left.expr.clone(), right.expr.clone(), name == "@in"));
                 }
-                call.target.as_deref().into_iter().chain(&call.args).map(|child| &child.expr).collect()
             }
-            Expr::Comprehension(each) => {
-                self.loops.push((each.iter_var.clone(), each.iter_range.expr.clone()));
-                [&each.iter_range, &each.loop_cond, &each.loop_step].map(|child| &child.expr).into()
-            }
-            Expr::List(list) => list.elements.iter().map(|child| &child.expr).collect(),
-            Expr::Map(map) => {
-                let entries = map
-                    .entries
-                    .iter()
-                    .filter_map(|entry| if let EntryExpr::MapEntry(entry) = &entry.expr { Some(entry) } else { None });
-                entries.flat_map(|entry| [&entry.key.expr, &entry.value.expr]).collect()
-            }
-            other => return self.words.extend(word(other).map(str::to_owned)),
-        };
-        children.into_iter().for_each(|child| self.visit(child, is_logical, depth + 1));
+            Expr::Comprehension(each) => self.loops.push((each.iter_var.clone(), each.iter_range.expr.clone())),
+            other => self.words.extend(word(other).map(str::to_owned)),
+        }
+        children(expr).into_iter().for_each(|child| self.visit(child, is_logical, depth + 1));
     }
 
     fn member(&mut self, operand: &Expr, name: &str) {
@@ -79,6 +64,25 @@ impl Mentions {
     }
 }
 
-fn word(expr: &Expr) -> Option<&str> {
+pub fn children(expr: &Expr) -> Vec<&Expr> {
+    match expr {
+        Expr::Select(select) => vec![&select.operand.expr],
+        Expr::Call(call) => call.target.as_deref().into_iter().chain(&call.args).map(|child| &child.expr).collect(),
+        Expr::Comprehension(each) => {
+            [&each.iter_range, &each.loop_cond, &each.loop_step].map(|child| &child.expr).into()
+        }
+        Expr::List(list) => list.elements.iter().map(|child| &child.expr).collect(),
+        Expr::Map(map) => {
+            let entries = map
+                .entries
+                .iter()
+                .filter_map(|entry| if let EntryExpr::MapEntry(entry) = &entry.expr { Some(entry) } else { None });
+            entries.flat_map(|entry| [&entry.key.expr, &entry.value.expr]).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+pub fn word(expr: &Expr) -> Option<&str> {
     if let Expr::Literal(LiteralValue::String(word)) = expr { Some(word.inner()) } else { None }
 }

@@ -1,8 +1,10 @@
 //! Step two: may it join, and under what name?
 
+mod cost;
 mod explain;
 mod grant;
 mod kubelet;
+mod kubelet_fields;
 mod matcher;
 mod mentions;
 mod reserved;
@@ -26,12 +28,16 @@ pub use self::rule::RuleSettings;
 use self::rule::{Rule, SourceAddress};
 use crate::authorizer::{Attested, Catalog, Facts, Machine};
 use crate::protocol::{CredentialKind, Kubelet, Reason, Refusal};
+use crate::util::text::printable;
 
 /// For this long after a start, a tag or profile that is missing may still be on its way.
 const SETTLING_TIME: Duration = Duration::from_secs(10 * 60);
 
 /// The most by which a shadow rule may delay a real decision.
 const SHADOW_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How many rules a refusal's cause lists.
+const MOST_MISMATCHES: usize = 20;
 
 /// What policy knows of a request.
 #[derive(Clone, Copy, Default)]
@@ -219,7 +225,7 @@ impl Policy {
         if may_match_later && age.is_some_and(|age| age < SETTLING_TIME) {
             let detail =
                 "No rule admits this machine yet, but the cloud may still be filling in its record. Try again.";
-            return Err(Refusal::new(Reason::MachineNotReady, detail).because(mismatches.join("; ")));
+            return Err(Refusal::new(Reason::MachineNotReady, detail).because(summary(&mismatches)));
         }
         Err(no_rule_matched(&mismatches))
     }
@@ -248,6 +254,15 @@ fn by_rule(rule: &Rule, reason: Reason, detail: String) -> Refusal {
 
 fn no_rule_matched(mismatches: &[String]) -> Refusal {
     let detail = "No rule admits this machine. The server's log compares it with each rule, under this request ID.";
-    let cause = if mismatches.is_empty() { "no rule is for this authorizer".to_owned() } else { mismatches.join("; ") };
+    let cause = if mismatches.is_empty() { "no rule is for this authorizer".to_owned() } else { summary(mismatches) };
     Refusal::new(Reason::NoRuleMatched, detail).because(cause)
+}
+
+/// Keeps an audit line short, however many rules there are. `explain` shows them all.
+fn summary(mismatches: &[String]) -> String {
+    let shown: Vec<String> = mismatches.iter().take(MOST_MISMATCHES).map(|why| printable(why)).collect();
+    match mismatches.len().saturating_sub(MOST_MISMATCHES) {
+        0 => shown.join("; "),
+        more => format!("{}; and {more} more rules", shown.join("; ")),
+    }
 }

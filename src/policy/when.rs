@@ -14,8 +14,10 @@ use super::mentions::Mentions;
 use crate::authorizer::{Facts, Vocabulary};
 use crate::util::text::{printable, suggest};
 
-/// CEL has no cost limit here.
 const LONGEST: usize = 2048;
+
+/// Three nested loops over a machine's tags stay below this.
+const MOST_PASSES: u64 = 200_000;
 
 /// Evaluation recurses, on a request's own stack.
 const DEEPEST: usize = 24;
@@ -103,6 +105,10 @@ fn parse(source: &str) -> Result<(Program, Mentions)> {
     let mut mentions = Mentions::default();
     mentions.visit(&program.expression().expr, true, 0);
     ensure!(mentions.depth <= DEEPEST, "it nests more than {DEEPEST} deep");
+    ensure!(
+        super::cost::passes(&program.expression().expr) <= MOST_PASSES,
+        "its loops could take more than {MOST_PASSES} passes; nest fewer of them"
+    );
     Ok((program, mentions))
 }
 

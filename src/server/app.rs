@@ -20,7 +20,9 @@ use crate::authorizer::{Authorizers, Surroundings};
 use crate::config::{Config, Kops, Limits};
 use crate::issuer::Issuer;
 use crate::ledger::Ledger;
+use crate::util::kept::Kept;
 use crate::util::pki;
+use crate::util::shares::Shares;
 use crate::util::url::HttpsUrl;
 
 /// What lasts for the life of the process.
@@ -31,6 +33,9 @@ pub struct Fixed {
     pub limits: Limits,
     pub kops: Option<Kops>,
     pub downloads: Downloads,
+    /// The authorizers' caches and limits.
+    pub kept: Kept,
+    pub in_progress: Arc<Shares>,
     pub metrics: Metrics,
     pub journal: Journal,
     pub strangers_lines: StrangersLines,
@@ -65,7 +70,7 @@ impl App {
         let client_cas = config.tls.client_ca_file.as_ref().map(|file| pki::read_certificates(&file.at(folder)));
         let client_cas = client_cas.transpose().context("tls.clientCaFile")?.unwrap_or_default();
         let other_cas = &[bundle.as_slice(), &client_cas].concat();
-        let around = Surroundings { folder, other_cas, serves_kops: fixed.kops.is_some() };
+        let around = Surroundings { folder, other_cas, serves_kops: fixed.kops.is_some(), kept: &fixed.kept };
         let authorizers = Authorizers::new(&config.authorizers, &around)?;
         let issuer =
             Issuer::new(config.signer.as_ref(), &config.tokens, fixed.client.as_ref(), &bundle, folder).await?;
@@ -84,7 +89,7 @@ impl App {
                 ledger: ledger()?,
                 issuer,
                 lifecycle: config.lifecycle,
-                in_progress: Default::default(),
+                in_progress: Arc::clone(&fixed.in_progress),
             }),
             cluster_name: cluster.name.clone(),
             api_server: cluster.api_server.clone(),

@@ -11,6 +11,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 use super::connections::Service;
 use super::lobby::Lobby;
+use crate::util::tasks::supervised;
 
 /// The kernel caps it at `net.core.somaxconn`.
 const BACKLOG: i32 = 8192;
@@ -69,11 +70,9 @@ impl Front {
             .min(16 * u64::from(places).max(16));
         let lobby = || Ok::<_, anyhow::Error>(Lobby::new(places.into(), usize::try_from(room)?));
         let lanes = Lanes { near: (front.clone(), lobby()?), far: (service.fixed.runtime.clone(), lobby()?) };
-        front.spawn(service.fixed.stopping.clone().run_until_cancelled_owned(accept(
-            listener,
-            Arc::new(service),
-            lanes,
-        )));
+        let accepting =
+            service.fixed.stopping.clone().run_until_cancelled_owned(accept(listener, Arc::new(service), lanes));
+        front.spawn(supervised("accepts connections", accepting));
         Ok(())
     }
 }

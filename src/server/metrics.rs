@@ -12,12 +12,17 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
 
 use super::App;
-use crate::util::meters::{CLOUD_CALLS, Labels, STEPS};
+use crate::util::meters::{
+    BROKEN_WATCHES, CLOUD_CALLS, CSR_BACKLOG, CSR_VERDICTS, HELD_MACHINES, LOST_LOG_LINES, Labels, STEPS,
+};
 
 pub struct Metrics {
     registry: Registry,
     decisions: Family<Labels<3>, Counter>,
+    pub settings_rejected: Counter,
+    pub webhook_calls: Counter,
     pub webhook_denials: Counter,
+    unreadable_records: Gauge,
     pub unrecorded_nodes: Gauge,
     reloads: Family<Labels<1>, Counter>,
     reload_failed: Gauge,
@@ -42,7 +47,15 @@ impl Metrics {
         let all = &mut registry;
         all.register("step_seconds", "The time that each step of a join took", STEPS.clone());
         all.register("cloud_calls", "Calls to the clouds, by API and result", CLOUD_CALLS.clone());
+        all.register("csr_verdicts", "CSRs that were approved or denied", CSR_VERDICTS.clone());
+        all.register("csr_backlog", "CSRs that wait for a verdict, or to be recorded", CSR_BACKLOG.clone());
+        all.register("watch_broken", "1 while a resource cannot be listed or watched", BROKEN_WATCHES.clone());
+        all.register("machines_held", "Absent machines that are held back from being cut off", HELD_MACHINES.clone());
+        all.register("log_lines_lost", "Log lines that could not be written", LOST_LOG_LINES.clone());
         let metrics = Self {
+            settings_rejected: add(all, "settings_rejected", "Reports that a kubelet died on its present settings"),
+            webhook_calls: add(all, "webhook_calls", "Reviews that an API server sent to the webhook"),
+            unreadable_records: add(all, "records_unreadable", "NodeJoin objects that cannot be read"),
             decisions: add(all, "decisions", "Join requests, by how they were answered"),
             webhook_denials: add(all, "webhook_denials", "Nodes' requests that the webhook denied"),
             unrecorded_nodes: add(all, "nodes_without_record", "Nodes that have no owner in the ledger"),
@@ -61,6 +74,8 @@ impl Metrics {
         }
         // From zero, so that an alert sees the first one as an increase.
         metrics.downloads.get_or_create(&[("result", "missing")]).inc_by(0);
+        CSR_VERDICTS.get_or_create(&[("outcome", "deny"), ("reason", "NoLongerAdmitted")]).inc_by(0);
+        BROKEN_WATCHES.get_or_create(&[("resource", "nodejoins")]).inc_by(0);
         metrics
     }
 
@@ -89,6 +104,7 @@ impl Metrics {
 pub async fn render(State(app): State<Arc<App>>) -> impl IntoResponse {
     let metrics = &app.fixed.metrics;
     metrics.ledger_ready.set(i64::from(app.admission.ledger.readiness().await.is_ok()));
+    metrics.unreadable_records.set(i64::try_from(app.admission.ledger.unreadable().len()).unwrap_or(i64::MAX));
     let signer = app.admission.issuer.authority().map(|authority| authority.expires_at());
     for (name, expiry) in [("server", app.identity.expires_at()), ("signer", signer), ("bundle", app.bundle_expires_at)]
     {

@@ -25,7 +25,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -42,7 +42,9 @@ pub use self::webhook::PROBE as WEBHOOK_PROBE;
 use crate::config::{Config, Origin};
 use crate::controller;
 use crate::ledger::Ledger;
+use crate::util::kept::Kept;
 use crate::util::kube;
+use crate::util::tasks::{self, supervised};
 
 /// Lets a join finish, and is within a pod's default grace period.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(25);
@@ -77,6 +79,8 @@ impl Server {
             limits: config.limits,
             kops: config.kops,
             downloads: Downloads::new(&config.limits),
+            kept: Kept::default(),
+            in_progress: Arc::default(),
             metrics,
             journal,
             strangers_lines: StrangersLines::new(),
@@ -115,23 +119,27 @@ impl Server {
         let api = routes::api(&live, matches!(self.origin, Origin::File(_)));
         let (last_entry, publisher) = (CancellationToken::new(), Arc::clone(&fixed));
         let end = last_entry.clone();
-        let journal = tokio::spawn(async move {
+        let journal = tokio::spawn(supervised("publishes decisions", async move {
             if let Some(client) = &publisher.client {
                 publisher.journal.publish(client, address.port(), &end).await;
             }
-        });
+        }));
         let front = Front::start()?;
         front.serve(self.listener, Service::new(&live, api, true), fixed.limits.max_connections.get())?;
         if let Some(listener) = self.metrics_listener {
             front.serve(listener, Service::new(&live, routes::metrics(&live), false), METRICS_CONNECTIONS)?;
         }
         tracing::info!(%address, %metrics, version = env!("CARGO_PKG_VERSION"), "listening");
-        tokio::select! {
-            () = reload::follow(&self.origin, &self.config, &apps) => {}
-            () = work_in_background(live.clone()) => {}
-            () = reports => {}
-            () = stop => {}
-        }
+        let background =
+            tokio::spawn(supervised("approves CSRs and checks machines", work_in_background(live.clone())));
+        let background = AbortOnDropHandle::new(background);
+        let failed_task = tokio::select! {
+            () = reload::follow(&self.origin, &self.config, &apps) => None,
+            () = reports => None,
+            () = stop => None,
+            name = tasks::failure() => Some(name),
+        };
+        drop(background);
         tracing::info!("stopping");
         fixed.stopping.cancel();
         fixed.tasks.close();
@@ -140,22 +148,27 @@ impl Server {
         }
         last_entry.cancel();
         let _ = tokio::time::timeout(Duration::from_secs(2), journal).await;
-        Ok(())
+        failed_task.map_or(Ok(()), |name| Err(anyhow!("the task that {name} has panicked")))
     }
 }
 
-/// All of this can be repeated, so it simply starts again with each new config.
+/// Runs the controllers, hands them each new config, and renews the certificate of the latest.
 async fn work_in_background(mut live: Live) {
-    loop {
-        let app = Arc::clone(&live.0.borrow_and_update());
-        let _work = AbortOnDropHandle::new(tokio::spawn(async move {
-            let (client, gauge) = (app.fixed.client.clone(), app.fixed.metrics.unrecorded_nodes.clone());
-            tokio::join!(controller::run(client, Arc::clone(&app.admission), gauge), app.identity.keep_fresh());
-        }));
-        if live.0.changed().await.is_err() {
-            return;
+    let first = Arc::clone(&live.0.borrow_and_update());
+    let (admissions, latest) = watch::channel(Arc::clone(&first.admission));
+    let controllers = controller::run(first.fixed.client.clone(), latest, first.fixed.metrics.unrecorded_nodes.clone());
+    let mut app = first;
+    let reloads = async {
+        loop {
+            tokio::select! {
+                () = app.identity.keep_fresh() => {}
+                Ok(()) = live.0.changed() => {}
+            }
+            app = Arc::clone(&live.0.borrow_and_update());
+            admissions.send_replace(Arc::clone(&app.admission));
         }
-    }
+    };
+    tokio::join!(controllers, reloads);
 }
 
 /// On a new control-plane node, another program may write them after we start.

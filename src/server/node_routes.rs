@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
+use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use jiff::Timestamp;
@@ -12,18 +13,28 @@ use super::routes::{REQUEST_ID, problem};
 use super::{App, audit, request};
 use crate::ledger::{CertificateEntry, Holder, Record};
 use crate::protocol::{Bound, NodeName, Reason, Refusal};
-use crate::util::pki;
+use crate::util::{pki, sha256_hex};
 
 /// `GET /v1/kubelet`: the settings that the node's rule gives now.
-pub async fn kubelet(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>) -> Response {
+pub async fn kubelet(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, uri: Uri) -> Response {
     let settings = async {
         let (node, entry) = identify(&app, &peer)?;
         let record = app.admission.ledger.get(node.as_str()).await?.ok_or_else(|| not_recorded(&node))?;
         check_owner(&record.spec, &node, &entry)?;
-        match app.admission.policy.kubelet_of(&record.spec.rule) {
-            Some(kubelet) => Ok(kubelet.clone()),
-            None => app.admission.review(&record.spec).await.map(|grant| grant.kubelet().clone()),
+        let kubelet = match app.admission.policy.kubelet_of(&record.spec.rule) {
+            Some(kubelet) => kubelet.clone(),
+            None => app.admission.review(&record.spec).await?.kubelet().clone(),
+        };
+        // A node names the settings that its kubelet died on. Earlier ones no longer matter.
+        if uri.query() == Some(&format!("rejected={}", sha256_hex(kubelet.drop_in().as_bytes()))) {
+            app.fixed.metrics.settings_rejected.inc();
+            tracing::error!(
+                node = node.as_str(),
+                rule = record.spec.rule,
+                "a kubelet does not run with its rule's settings"
+            );
         }
+        Ok(kubelet)
     };
     peer.activity
         .during(settings)
@@ -54,7 +65,7 @@ fn identify(app: &App, peer: &Peer) -> Result<(NodeName, CertificateEntry), Refu
         app.kubelets.verify(&peer.certificates, Timestamp::now()).ok()?;
         let leaf = peer.certificates.first()?;
         Some((
-            pki::node_of(pki::parse(leaf).ok()?.subject())?.parse().ok()?,
+            pki::node_as_authenticated(pki::parse(leaf).ok()?.subject())?.parse().ok()?,
             CertificateEntry::of(leaf, "client").ok()?,
         ))
     };

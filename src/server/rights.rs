@@ -27,6 +27,7 @@ pub fn needed(config: &Config, policy: &Policy) -> Vec<Right> {
         (true, "get list", "nodes"),
         (policy.has_labels(), "watch patch", "nodes"),
         (config.lifecycle.delete_stale_nodes, "delete", "nodes"),
+        (true, "get", "leases.coordination.k8s.io@kube-node-lease"),
         (true, "create", "events@default"),
         (true, "list watch", CSRS),
         (files_requests, "create get delete", CSRS),

@@ -12,6 +12,7 @@ use serde_json::json;
 use super::connections::Peer;
 use super::routes::problem;
 use super::{App, audit, request};
+use crate::ledger::{Holder, StoreError};
 use crate::protocol::{Reason, Refusal};
 use crate::util::kube::certificate_fingerprint;
 
@@ -36,18 +37,36 @@ async fn denial(app: &App, peer: &Peer, request: Request) -> Result<Option<&'sta
     let body = request::body(request.into_body(), app.fixed.limits.read_timeout.0).await?;
     let review: SubjectAccessReview = serde_json::from_str(&body)
         .map_err(|_| Refusal::malformed("The body is not an authorization.k8s.io/v1 SubjectAccessReview."))?;
+    app.fixed.metrics.webhook_calls.inc();
     let Some(node) = review.spec.user.as_deref().and_then(|user| user.strip_prefix("system:node:")) else {
         return Ok(None);
     };
     if node == PROBE {
         return Ok(Some("this is the probe"));
     }
-    let (record, sha256) =
-        (app.admission.ledger.last_seen(node).await?, certificate_fingerprint(review.spec.extra.as_ref()));
-    let denial = record.and_then(|record| record.spec.denial(sha256, Timestamp::now()));
+    let sha256 = certificate_fingerprint(review.spec.extra.as_ref());
+    let record = match app.admission.ledger.last_seen(node).await {
+        Err(StoreError::Unreadable { is_revoked: true, .. }) => return Ok(Some("the node is revoked")),
+        record => record?,
+    };
+    let Some(record) = record else { return Ok(None) };
+    let denial = record.spec.denial(sha256, Timestamp::now());
+    // The CSR then stays pending, and we judge it. With no fingerprint we could not, so it is left to the stock binding.
+    let is_ours = |sha256: &str| record.spec.has_live_owner() && record.spec.holder(sha256) != Holder::Other;
+    if denial.is_none() && is_about_self_renewal(&review) && sha256.is_some_and(is_ours) {
+        return Ok(Some("this server decides on the renewals of nodes that it has on record"));
+    }
     if let Some(why) = denial {
         app.fixed.metrics.webhook_denials.inc();
         tracing::debug!(node, sha256, why, "denied a node's request");
     }
     Ok(denial)
+}
+
+/// The controller manager asks this before it approves a kubelet's renewal.
+fn is_about_self_renewal(review: &SubjectAccessReview) -> bool {
+    review.spec.resource_attributes.as_ref().is_some_and(|target| {
+        target.resource.as_deref() == Some("certificatesigningrequests")
+            && target.subresource.as_deref() == Some("selfnodeclient")
+    })
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
-use kube::runtime::watcher;
 use kube::{Client, Config};
 use tokio::sync::Semaphore;
 
@@ -21,7 +20,7 @@ static CALLS_IN_FLIGHT: Semaphore = Semaphore::const_new(32);
 const TURN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
-const WATCH_SECONDS: u32 = 50;
+pub const WATCH_SECONDS: u32 = 50;
 
 /// Makes a client from a kubeconfig, or from the pod's service account. Nothing is sent yet.
 pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
@@ -65,11 +64,6 @@ pub fn client(mut config: Config) -> anyhow::Result<Client> {
     config.connect_timeout = Some(Duration::from_secs(5));
     config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 10));
     Client::try_from(config).context("cannot set up the Kubernetes client")
-}
-
-pub fn watch_config() -> watcher::Config {
-    // A page is held whole, several times over, while it is parsed.
-    watcher::Config::default().timeout(WATCH_SECONDS).page_size(100)
 }
 
 #[derive(Debug, thiserror::Error)]

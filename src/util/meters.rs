@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 
 /// Only our own words can be a label's value, so their number is bounded.
@@ -16,6 +17,12 @@ pub static STEPS: LazyLock<Family<Labels<1>, Histogram>> =
     LazyLock::new(|| Family::new_with_constructor(|| Histogram::new(SECONDS)));
 
 pub static CLOUD_CALLS: LazyLock<Family<Labels<2>, Counter>> = LazyLock::new(Family::default);
+
+pub static CSR_VERDICTS: LazyLock<Family<Labels<2>, Counter>> = LazyLock::new(Family::default);
+pub static CSR_BACKLOG: LazyLock<Gauge> = LazyLock::new(Gauge::default);
+pub static BROKEN_WATCHES: LazyLock<Family<Labels<1>, Gauge>> = LazyLock::new(Family::default);
+pub static HELD_MACHINES: LazyLock<Gauge> = LazyLock::new(Gauge::default);
+pub static LOST_LOG_LINES: LazyLock<Counter> = LazyLock::new(Counter::default);
 
 pub async fn timed<T>(step: &'static str, work: impl Future<Output = T>) -> T {
     let (start, outcome) = (Instant::now(), work.await);

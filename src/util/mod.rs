@@ -9,6 +9,8 @@ pub mod files;
 #[cfg(feature = "server")]
 pub mod http;
 #[cfg(feature = "server")]
+pub mod kept;
+#[cfg(feature = "server")]
 pub mod kube;
 #[cfg(feature = "server")]
 pub mod meters;
@@ -17,8 +19,12 @@ pub mod pki;
 pub mod settings;
 #[cfg(feature = "server")]
 pub mod shares;
+#[cfg(feature = "server")]
+pub mod tasks;
 pub mod text;
 pub mod url;
+#[cfg(feature = "server")]
+pub mod watch;
 
 use anyhow::anyhow;
 

@@ -100,6 +100,12 @@ pub fn node_of<'a>(subject: &'a X509Name<'_>) -> Option<&'a str> {
     common_name(subject)?.strip_prefix("system:node:").filter(|_| exact)
 }
 
+/// The node that the API server takes a subject for: it reads the last CN and every O, and ignores the rest.
+pub fn node_as_authenticated<'a>(subject: &'a X509Name<'_>) -> Option<&'a str> {
+    let is_node = subject.iter_organization().any(|group| group.as_str().is_ok_and(|group| group == "system:nodes"));
+    subject.iter_common_name().last()?.as_str().ok()?.strip_prefix("system:node:").filter(|_| is_node)
+}
+
 /// A node's subject, or else just a common name.
 pub fn subject_for(node: Option<&str>, otherwise: &str) -> rcgen::DistinguishedName {
     let mut subject = rcgen::DistinguishedName::new();

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::io::Read;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
@@ -17,6 +18,9 @@ use serde::de::{self, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visi
 use tempfile::TempDir;
 
 use super::{duration, files, sha256_hex};
+
+/// Past the size of any file that a config can use.
+const LARGEST_COMPARED: u64 = 5 << 20;
 
 /// A path that cannot be used without saying which folder a relative one starts at.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -83,7 +87,9 @@ impl Folder {
 /// Of a file's contents, or of the PEM files in a folder down to `depth`. A pipe can be read only once, and has none.
 fn digest(path: &Path, depth: u8) -> String {
     if path.is_file() {
-        return std::fs::read(path).map(|contents| sha256_hex(&contents)).unwrap_or_default();
+        let mut contents = Vec::new();
+        let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_COMPARED).read_to_end(&mut contents));
+        return read.map(|_| sha256_hex(&contents)).unwrap_or_default();
     }
     let entries =
         std::fs::read_dir(path).into_iter().flatten().flatten().filter(|_| depth > 0).map(|entry| entry.path());

@@ -1,6 +1,7 @@
 //! Against a real control plane.
 
 mod adoption;
+mod brake;
 mod ca_rotation;
 mod doctor;
 mod foreign_nodes;
@@ -10,9 +11,12 @@ mod kubelet_requests;
 mod kubernetes_signer;
 mod outages;
 mod records;
+mod renewals;
 mod replicas;
 mod restore;
 mod stale_nodes;
 mod token_guard;
 mod tokens;
+mod watches;
 mod why;
+mod wide_commands;

@@ -146,6 +146,10 @@ fn central_settings_reach_a_running_kubelet_and_so_do_changes() {
     };
     let live = eventually("/configz", configz).value()["kubeletconfig"].take();
     assert_eq!([&live["maxPods"], &live["clusterDNS"]], [&json!(58), &json!(["10.67.97.10"])]);
+    // Each field that a real kubelet shows is known here, with its type.
+    let every_field = with(&live, json!({"registerWithTaints": null}));
+    write(world.path("every-field.yaml"), with(&world.config, json!({"kubelet": {"config": every_field}})).to_string());
+    assert!(!world.admin("config check every-field.yaml").ok().contains("kubelet.config"));
     let node = || world.cluster().node(name).unwrap();
     assert!(node()["spec"]["taints"].as_array().unwrap().contains(&json!({"key": "new", "effect": "NoSchedule"})));
     until("the role label", || node()["metadata"]["labels"]["node-role.kubernetes.io/worker"] == "");
@@ -159,4 +163,26 @@ fn central_settings_reach_a_running_kubelet_and_so_do_changes() {
     assert_has!(scene.node_join(&server, &sync), "have changed");
     until("the new setting", || configz().is_some_and(|reply| reply.value()["kubeletconfig"]["maxPods"] == 77));
     assert_has!(scene.node_join(&server, &sync), "up to date");
+
+    // The type is right, so only the kubelet can tell that it will not start.
+    write(&path, with(&world.config, json!({"kubelet": {"config": {"maxPods": -1}}})).to_string());
+    server.shows("reloads_total{result=\"ok\"} 2");
+    write(
+        scene.node.path("restart"),
+        format!("kill $(cat {}); echo restarted", scene.node.path("kubelet-pid").display()),
+    );
+    let try_sync = || {
+        let flags = format!("{sync} --timeout 30s --server {} --ca-file /etc/node-authorizer/ca.crt", server.url);
+        scene.node.command(NODE_JOIN).words(&flags).run()
+    };
+    assert_has!(try_sync().exits(1), "keeps its last good ones");
+    until("the earlier setting", || configz().is_some_and(|reply| reply.value()["kubeletconfig"]["maxPods"] == 77));
+    server.shows("settings_rejected_total 1");
+    assert!(server.daemon.log().lines().any(|line| line.contains("does not run with") && line.contains(name)));
+
+    // Neither the timer nor a new join tries them again.
+    let again = try_sync();
+    assert_eq!((again.code, again.stdout.as_str()), (Some(1), ""));
+    scene.node_join(&server, "--force");
+    assert_has!(read(scene.node.path("/var/lib/node-authorizer/kubelet.conf.d/50-node-authorizer.conf")), "77");
 }

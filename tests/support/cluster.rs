@@ -24,6 +24,11 @@ pub struct Cluster {
     admin: Pair,
     api_server_flags: Mutex<String>,
     api_server: Mutex<Option<Daemon>>,
+    api_server_program: Mutex<PathBuf>,
+    etcd: Mutex<Daemon>,
+    /// The flags that a restore needs too.
+    etcd_member: String,
+    etcd_flags: String,
     daemons: Vec<Daemon>,
     folder: TempDir,
 }
@@ -34,9 +39,10 @@ pub static SHARED: LazyLock<Arc<Cluster>> = LazyLock::new(|| {
     // A static is never dropped, so a shell waits for this process to end and cleans up.
     let api_server = cluster.api_server.lock().unwrap().as_ref().unwrap().child.id();
     let pids: String = cluster.daemons.iter().map(|daemon| format!(" {}", daemon.child.id())).collect();
+    let etcd = cluster.etcd.lock().unwrap().child.id();
     let mut reaper = command("sh");
     reaper
-        .args(["-c", &format!("trap '' INT; read _; kill -9 {api_server}{pids}; rm -rf \"$0\"")])
+        .args(["-c", &format!("trap '' INT; read _; kill -9 {api_server} {etcd}{pids}; rm -rf \"$0\"")])
         .arg(cluster.folder.path());
     std::mem::forget(reaper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
     Arc::new(cluster)
@@ -44,6 +50,10 @@ pub static SHARED: LazyLock<Arc<Cluster>> = LazyLock::new(|| {
 
 impl Cluster {
     pub fn start(host: &str) -> Self {
+        Self::start_with(host, "kube-apiserver".into())
+    }
+
+    pub fn start_with(host: &str, api_server_program: PathBuf) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let ca = Pair::root(folder.path(), Spec { key: RSA, ..spec("/CN=kubernetes", CA) });
         let serving =
@@ -51,11 +61,12 @@ impl Cluster {
         let admin = ca.issue(spec("/O=system:masters/CN=admin", CLIENT));
         let [client, peer, port] = [(); 3].map(|()| free_port());
         let (client, peer) = (format!("http://127.0.0.1:{client}"), format!("http://127.0.0.1:{peer}"));
-        let etcd = format!(
-            "--data-dir etcd --listen-client-urls {client} --advertise-client-urls {client} --listen-peer-urls {peer}
-             --initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
+        let etcd_member =
+            format!("--data-dir etcd --initial-advertise-peer-urls {peer} --initial-cluster default={peer}");
+        let etcd_flags = format!(
+            "{etcd_member} --listen-client-urls {client} --advertise-client-urls {client} --listen-peer-urls {peer}"
         );
-        let etcd = Daemon::start(command("etcd").current_dir(&folder).words(&etcd), folder.path());
+        let etcd = Daemon::start(command("etcd").current_dir(&folder).words(&etcd_flags), folder.path());
         write(folder.path().join("client-ca.crt"), ca.pem());
         write(folder.path().join("sa.key"), openssl("genrsa 2048", ""));
         let [ca_cert, cert, key, admin_cert, admin_key] =
@@ -76,7 +87,11 @@ impl Cluster {
             admin,
             api_server_flags: api_server_flags.into(),
             api_server: Mutex::new(None),
-            daemons: vec![etcd],
+            api_server_program: Mutex::new(api_server_program),
+            etcd: Mutex::new(etcd),
+            etcd_member,
+            etcd_flags,
+            daemons: Vec::new(),
             folder,
         };
         cluster.start_api_server();
@@ -141,7 +156,7 @@ impl Cluster {
     }
 
     pub fn start_api_server(&self) {
-        let mut start = command("kube-apiserver");
+        let mut start = command(&*self.api_server_program.lock().unwrap());
         *self.api_server.lock().unwrap() = Some(Daemon::start(
             start.current_dir(&self.folder).words(&self.api_server_flags.lock().unwrap()),
             self.folder.path(),
@@ -149,9 +164,47 @@ impl Cluster {
         until("the API server", || self.call("/readyz").send().status == 200);
     }
 
-    #[allow(dead_code, reason = "for the benchmark")]
     pub fn etcd_url(&self) -> String {
         self.api_server_flags.lock().unwrap().split_whitespace().nth(1).unwrap().to_owned()
+    }
+
+    pub fn snapshot_etcd(&self) {
+        let save = format!("--endpoints {} snapshot save snapshot.db", self.etcd_url());
+        command("etcdctl").current_dir(&self.folder).words(&save).run().ok();
+    }
+
+    /// Takes etcd back to the snapshot, with no bump of its revision, and restarts the API server.
+    pub fn restore_etcd(&self) {
+        self.stop_api_server();
+        let mut etcd = self.etcd.lock().unwrap();
+        etcd.signal("KILL");
+        etcd.wait();
+        std::fs::remove_dir_all(self.folder.path().join("etcd")).unwrap();
+        command("etcdctl")
+            .current_dir(&self.folder)
+            .words("snapshot restore snapshot.db")
+            .words(&self.etcd_member)
+            .run()
+            .ok();
+        *etcd = Daemon::start(command("etcd").current_dir(&self.folder).words(&self.etcd_flags), self.folder.path());
+        self.start_api_server();
+    }
+
+    /// Restarts the API server as this program, on the same etcd.
+    pub fn change_api_server(&self, program: PathBuf) {
+        *self.api_server_program.lock().unwrap() = program;
+        self.stop_api_server();
+        self.start_api_server();
+    }
+
+    /// A Lease that was last renewed at this time.
+    pub fn renew_lease(&self, node: &str, at: super::Timestamp) {
+        let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+        self.create(leases, &json!({"metadata": {"name": node}, "spec": {"renewTime": format!("{at:.6}")}}));
+    }
+
+    pub fn label(&self, node: &str, key: &str, value: &str) {
+        self.patch(&format!("/api/v1/nodes/{node}"), &json!({"metadata": {"labels": {key: value}}}));
     }
 
     pub fn stop_api_server(&self) {
@@ -244,7 +297,7 @@ impl Cluster {
     }
 
     pub fn controller_manager(&self) -> &Daemon {
-        &self.daemons[1]
+        &self.daemons[0]
     }
 
     pub fn admin_kubeconfig(&self) -> PathBuf {

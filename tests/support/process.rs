@@ -86,6 +86,13 @@ impl Daemon {
         Self { child: child.unwrap_or_else(|error| panic!("cannot start {program}: {error}")), log }
     }
 
+    /// One that the test has started itself, and whose log is therefore empty.
+    pub fn adopt(child: Child, folder: &Path) -> Self {
+        let log = folder.join(format!("empty-{}.log", serial()));
+        File::create(&log).unwrap();
+        Self { child, log }
+    }
+
     pub fn log(&self) -> String {
         read(&self.log)
     }

@@ -42,6 +42,10 @@ impl World {
         Self::new(Some(Arc::new(Cluster::start(host))), host)
     }
 
+    pub fn in_cluster(cluster: Cluster) -> Self {
+        Self::new(Some(Arc::new(cluster)), "127.0.0.1")
+    }
+
     fn new(cluster: Option<Arc<Cluster>>, host: &str) -> Self {
         let (folder, id, ec2) = (tempfile::tempdir().unwrap(), unique("world"), Ec2::start(host));
         let ca = cluster
@@ -268,6 +272,12 @@ impl Server<'_> {
 
     pub fn metrics(&self) -> String {
         Call::get(&self.metrics_url, &self.world.ca.cert).send().body
+    }
+
+    /// Waits for a line of the metrics, given without their common prefix.
+    #[track_caller]
+    pub fn shows(&self, metric: &str) {
+        until(metric, || self.metrics().contains(&format!("node_authorizer_{metric}\n")));
     }
 
     pub fn token_for(&self, name: &str) -> String {

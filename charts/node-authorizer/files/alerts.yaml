@@ -49,3 +49,45 @@ groups:
     for: 10m
     labels: {severity: warning}
     annotations: {summary: "The {{ $labels.certificate }} certificate expires soon."}
+  - alert: NodeAuthorizerMachinesHeld
+    expr: max(node_authorizer_machines_held) > 0
+    labels: {severity: critical}
+    annotations: {summary: "The cloud does not list machines that seem to be running. `node-authorizer doctor` names them."}
+  - alert: NodeAuthorizerRenewalsDenied
+    # A kubelet asks with a tenth to three tenths of its certificate's life left.
+    expr: sum by (reason) (rate(node_authorizer_csr_verdicts_total{outcome="deny"}[15m])) > 0
+    for: 20m
+    labels: {severity: critical}
+    annotations: {summary: "Kubelets' CSRs keep being denied with {{ $labels.reason }}, so their certificates will expire."}
+  - alert: NodeAuthorizerCsrsWaiting
+    expr: min_over_time(node_authorizer_csr_backlog[10m]) > 0
+    for: 10m
+    labels: {severity: critical}
+    annotations: {summary: "CSRs are waiting for a verdict. The server's log has the cause."}
+  - alert: NodeAuthorizerWatchBroken
+    expr: node_authorizer_watch_broken > 0
+    for: 5m
+    labels: {severity: critical}
+    annotations: {summary: "A replica cannot follow {{ $labels.resource }}."}
+  - alert: NodeAuthorizerRecordUnreadable
+    expr: max(node_authorizer_records_unreadable) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations: {summary: "A NodeJoin cannot be read, so its node is refused. `node-authorizer doctor` names it."}
+  - alert: NodeAuthorizerWebhookNotAsked
+    # Silent in a cluster that has not used the webhook for a week.
+    expr: |
+      increase(node_authorizer_webhook_calls_total[15m]) == 0
+      and on() sum(max_over_time(node_authorizer_webhook_calls_total[7d])) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations: {summary: "This replica's API server does not ask the webhook, so revoked nodes get in there."}
+  - alert: NodeAuthorizerSettingsRejected
+    # A node reports again at each run of its timer, which can be 90 minutes apart.
+    expr: sum(increase(node_authorizer_settings_rejected_total[2h])) > 0
+    labels: {severity: warning}
+    annotations: {summary: "Kubelets have died on kubelet.config and gone back to earlier settings. The server's log names them."}
+  - alert: NodeAuthorizerLogLinesLost
+    expr: increase(node_authorizer_log_lines_lost_total[15m]) > 0
+    labels: {severity: warning}
+    annotations: {summary: "A replica cannot write its log, so audit lines are being lost."}

@@ -47,6 +47,9 @@ metadata:
 {{- include "node-authorizer.grant" (dict "root" . "name" "node-authorizer-events" "namespace" "default" "to" $server) }}
 - {apiGroups: [""], resources: [events], verbs: [create]}
 
+{{- include "node-authorizer.grant" (dict "root" . "name" "node-authorizer-leases" "namespace" "kube-node-lease" "to" $server) }}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
+
 {{- if $on.tokens }}
 {{- include "node-authorizer.grant" (dict "root" . "name" "node-authorizer" "namespace" "kube-system" "to" $server) }}
 - {apiGroups: [""], resources: [secrets], verbs: [create, delete]}

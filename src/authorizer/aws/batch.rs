@@ -9,6 +9,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use super::ec2::Ec2;
 use super::instance::Instance;
 use crate::protocol::{Reason, Refusal};
+use crate::util::tasks::supervised;
 
 /// The most values that an EC2 filter takes.
 const LARGEST_BATCH: usize = 200;
@@ -29,7 +30,7 @@ impl Batcher {
     pub fn start(ec2: Ec2) -> Self {
         let (sender, questions) = mpsc::channel(LONGEST_QUEUE);
         let ec2 = Arc::new(ec2);
-        tokio::spawn(dispatch(Arc::clone(&ec2), questions));
+        tokio::spawn(supervised("batches calls to EC2", dispatch(Arc::clone(&ec2), questions)));
         Self(sender, ec2)
     }
 

@@ -6,14 +6,19 @@ use std::time::Duration;
 
 use aws_config::sts::AssumeRoleProvider;
 use aws_sdk_ec2::Client;
-use aws_sdk_ec2::config::interceptors::AfterDeserializationInterceptorContextRef;
+use aws_sdk_ec2::config::interceptors::{
+    AfterDeserializationInterceptorContextRef, BeforeDeserializationInterceptorContextMut,
+};
 use aws_sdk_ec2::config::{ConfigBag, Intercept, RuntimeComponents, SharedCredentialsProvider};
 use aws_sdk_ec2::error::{BoxError, ProvideErrorMetadata, SdkError};
 use aws_sdk_ec2::operation::describe_instances::DescribeInstancesError;
 use aws_sdk_ec2::operation::describe_instances::builders::DescribeInstancesFluentBuilder as Query;
 use aws_sdk_ec2::types::{self, Filter};
+use aws_smithy_types::body::SdkBody;
+use http_body_util::Limited;
 use jiff::Timestamp;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use super::Access;
 use super::instance::Instance;
@@ -22,13 +27,23 @@ use crate::util::aws;
 /// For all pages and fall-backs of one batch.
 const BATCH_TIMEOUT: Duration = Duration::from_secs(12);
 
+/// Credentials can change to another account's while we run, so one answer from STS serves for one batch only.
+const ACCOUNT_LIFETIME: Duration = Duration::from_secs(1);
+
+/// A page of 200 instances with many interfaces and tags is under 10 MiB.
+const LARGEST_REPLY: usize = 24 << 20;
+
+/// A filtered call can return pages with nothing in them. This many more pages than instances are read.
+const SPARE_PAGES: usize = 50;
+
 type Found = HashMap<String, Instance>;
 type Error = Box<SdkError<DescribeInstancesError>>;
 
 pub struct Ec2 {
     client: Client,
     sts: aws_sdk_sts::Client,
-    account: OnceCell<String>,
+    /// The account that the credentials are for, and when STS said so.
+    account: Mutex<Option<(String, Instant)>>,
     region: String,
 }
 
@@ -50,20 +65,20 @@ impl Ec2 {
         let for_ec2 =
             aws_sdk_ec2::config::Builder::from(&for_ec2).interceptor(aws::Meter("ec2")).interceptor(WholeReply).build();
         let (client, sts) = (Client::from_conf(for_ec2), aws_sdk_sts::Client::new(&for_sts));
-        Self { client, sts, account: OnceCell::new(), region: region.to_owned() }
+        Self { client, sts, account: Mutex::default(), region: region.to_owned() }
     }
 
     /// The account whose instances this can see.
-    pub async fn account(&self) -> Result<&str, String> {
-        let ask = async || {
-            let identity = self.sts.get_caller_identity().send().await.map_err(|error| aws::explain(&error));
-            identity.and_then(|identity| identity.account.ok_or_else(|| "it gave no account".to_owned()))
-        };
-        self.account
-            .get_or_try_init(ask)
-            .await
-            .map(String::as_str)
-            .map_err(|cause| format!("sts:GetCallerIdentity: {cause}"))
+    pub async fn account(&self) -> Result<String, String> {
+        let mut known = self.account.lock().await;
+        if let Some((account, _)) = known.as_ref().filter(|(_, at)| at.elapsed() < ACCOUNT_LIFETIME) {
+            return Ok(account.clone());
+        }
+        let identity = self.sts.get_caller_identity().send().await.map_err(|error| aws::explain(&error));
+        let account = identity.and_then(|identity| identity.account.ok_or_else(|| "it gave no account".to_owned()));
+        let account = account.map_err(|cause| format!("sts:GetCallerIdentity: {cause}"))?;
+        *known = Some((account.clone(), Instant::now()));
+        Ok(account)
     }
 
     /// The instances that EC2 knows, among `ids`.
@@ -80,7 +95,7 @@ impl Ec2 {
     /// calls that name no ID can fail, and that is when nodes in the other zones most need to join.
     async fn by_filter_or_id(&self, ids: Vec<String>) -> Result<Found, Error> {
         let filter = Filter::builder().name("instance-id").set_values(Some(ids.clone())).build();
-        match pages(self.client.describe_instances().filters(filter).max_results(1000)).await {
+        match pages(self.client.describe_instances().filters(filter).max_results(1000), ids.len()).await {
             Err(error) if is_server_fault(&error) => self.by_id(ids).await,
             outcome => outcome,
         }
@@ -89,7 +104,7 @@ impl Ec2 {
     async fn by_id(&self, mut ids: Vec<String>) -> Result<Found, Error> {
         // With no ID left, the call would list the whole account.
         while !ids.is_empty() {
-            match pages(self.client.describe_instances().set_instance_ids(Some(ids.clone()))).await {
+            match pages(self.client.describe_instances().set_instance_ids(Some(ids.clone())), ids.len()).await {
                 Err(error) if error.code() == Some("InvalidInstanceID.NotFound") => {
                     let asked = ids.len();
                     ids.retain(|id| !error.message().is_some_and(|message| message.contains(id)));
@@ -104,13 +119,24 @@ impl Ec2 {
     }
 }
 
-/// The SDK takes a reply that is cut short for a whole one, with fewer instances or fewer tags.
+/// The SDK reads a reply of any size, and takes one that is cut short for a whole one, with fewer instances or tags.
 #[derive(Debug)]
 struct WholeReply;
 
 impl Intercept for WholeReply {
     fn name(&self) -> &'static str {
         "WholeReply"
+    }
+
+    fn modify_before_deserialization(
+        &self,
+        context: &mut BeforeDeserializationInterceptorContextMut<'_>,
+        _: &RuntimeComponents,
+        _: &mut ConfigBag,
+    ) -> Result<(), BoxError> {
+        let reply = context.response_mut();
+        *reply.body_mut() = SdkBody::from_body_1_x(Limited::new(reply.take_body(), LARGEST_REPLY));
+        Ok(())
     }
 
     fn read_after_deserialization(
@@ -125,7 +151,8 @@ impl Intercept for WholeReply {
         if is_whole || !reply.status().is_success() {
             Ok(())
         } else {
-            Err("the reply is not a whole DescribeInstancesResponse".into())
+            Err(format!("the reply is not a whole DescribeInstancesResponse of up to {} MiB", LARGEST_REPLY >> 20)
+                .into())
         }
     }
 }
@@ -135,17 +162,18 @@ fn is_server_fault(error: &Error) -> bool {
     is_5xx && error.code() != Some("RequestLimitExceeded")
 }
 
-async fn pages(query: Query) -> Result<Found, Error> {
+async fn pages(query: Query, instances: usize) -> Result<Found, Error> {
     let mut pages = query.into_paginator().send();
     let mut found = Found::new();
-    while let Some(page) = pages.try_next().await? {
+    for _ in 0..=instances + SPARE_PAGES {
+        let Some(page) = pages.try_next().await? else { return Ok(found) };
         for reservation in page.reservations() {
             for instance in reservation.instances() {
                 found.extend(text(instance.instance_id()).map(|id| (id, convert(reservation.owner_id(), instance))));
             }
         }
     }
-    Ok(found)
+    Err(SdkError::construction_failure("the reply's pages do not end").into())
 }
 
 fn convert(owner: Option<&str>, instance: &types::Instance) -> Instance {

@@ -92,8 +92,8 @@ pub(super) struct Access {
 
 enum Proof {
     /// The keys for rsa2048, and with the kops route those for pkcs7.
-    Document(RegionKeys, Option<RegionKeys>),
-    Sts(Sts),
+    Document(RegionKeys, Option<Box<RegionKeys>>),
+    Sts(Arc<Sts>),
 }
 
 struct Aws {
@@ -126,13 +126,14 @@ pub(super) fn build(
     sts: Option<&StsSettings>,
     around: &Surroundings<'_>,
 ) -> anyhow::Result<[(&'static str, Option<Built>); 2]> {
-    let inventory = Arc::new(Inventory::new(accounts(document, sts)?));
+    let accounts = accounts(document, sts)?;
+    let inventory = around.kept.get_or_build(&accounts, || Ok(Inventory::new(accounts.clone())))?;
     let with = |proof: anyhow::Result<Proof>| -> Built {
         Ok(Arc::new(Aws { proof: proof?, inventory: Arc::clone(&inventory) }))
     };
     Ok([
         ("aws", document.map(|settings| with(pinned_keys(settings, around)))),
-        ("aws-sts", sts.map(|_| with(Sts::from_environment().map(Proof::Sts)))),
+        ("aws-sts", sts.map(|_| with(around.kept.get_or_build(&(), Sts::from_environment).map(Proof::Sts)))),
     ])
 }
 
@@ -152,7 +153,7 @@ fn pinned_keys(settings: &Settings, around: &Surroundings<'_>) -> anyhow::Result
     if needed.is_empty() {
         tracing::warn!("there is no AWS certificate yet, so no instance can join; {}", add_one(needed.form));
     }
-    Ok(Proof::Document(rsa, dsa))
+    Ok(Proof::Document(rsa, dsa.map(Box::new)))
 }
 
 #[async_trait]
@@ -196,7 +197,7 @@ impl Authorizer for Aws {
         }
         for region in &regions {
             if let Proof::Document(rsa, dsa) = &self.proof {
-                for (keys, kind) in [(rsa, "")].into_iter().chain(dsa.iter().map(|dsa| (dsa, "DSA "))) {
+                for (keys, kind) in [(rsa, "")].into_iter().chain(dsa.as_deref().map(|dsa| (dsa, "DSA "))) {
                     let problem = keys.get(region).await.err().map(|refusal| refusal.to_string());
                     let (check, fix) =
                         (format!("the AWS {kind}certificate of {region}"), keys.form.command(region, "DIR"));

@@ -5,7 +5,6 @@ mod instance;
 mod keys;
 mod token;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -16,7 +15,7 @@ use serde::Deserialize;
 
 use self::api::Compute;
 use self::keys::Keys;
-use super::{Authorizer, Built, Diagnosis, Evidence, Facts, Key, Named, Presence, Vocabulary};
+use super::{Authorizer, Built, Diagnosis, Evidence, Facts, Key, Named, Presence, Surroundings, Vocabulary};
 use crate::protocol::{ProviderId, Refusal};
 use crate::util::http;
 use crate::util::settings::GoDuration;
@@ -61,7 +60,12 @@ struct Gce {
     compute: Compute,
 }
 
-pub(super) fn build(settings: &Settings) -> Built {
+/// A reload keeps Google's last good keys, which may be all that we have while Google cannot be reached.
+pub(super) fn build(settings: &Settings, around: &Surroundings<'_>) -> Built {
+    Ok(around.kept.get_or_build(settings, || connect(settings))?)
+}
+
+fn connect(settings: &Settings) -> anyhow::Result<Gce> {
     let url = |given: &Option<String>, default: &str| -> anyhow::Result<Url> {
         let url = given.as_deref().unwrap_or(default).parse()?;
         ensure!(http::is_trustworthy(&url), "it must be https://, or on loopback");
@@ -71,7 +75,7 @@ pub(super) fn build(settings: &Settings) -> Built {
     let endpoint = url(&settings.compute_endpoint, "https://compute.googleapis.com").context("computeEndpoint")?;
     let (client, max_age) =
         (http::client().build()?, settings.max_key_age.map_or(Duration::from_hours(24), |age| age.0));
-    Ok(Arc::new(Gce { keys: Keys::new(client.clone(), jwks, max_age), compute: Compute::new(client, &endpoint)? }))
+    Ok(Gce { keys: Keys::new(client.clone(), jwks, max_age), compute: Compute::new(client, &endpoint)? })
 }
 
 #[async_trait]

@@ -66,6 +66,7 @@ impl Checks<'_> {
             "Delete that binding, or narrow it to a group of its own.",
         );
         let renewal = self.granted(NODE, "create", &format!("{CSRS}/selfnodeclient")).await;
+        let webhook = self.webhook().await;
         let version = call("get the version", self.client.apiserver_version()).await?;
         if version.minor.trim_end_matches('+').parse().is_ok_and(|minor: u32| minor < 32) {
             let problem = renewal
@@ -77,12 +78,15 @@ impl Checks<'_> {
                 "Bind system:nodes to selfnodeclient, as docs/upgrading.md shows for leaving.",
             );
         } else {
-            let problem = renewal.map(|by| by.map(|by| format!("any node renews itself unchecked ({by})")));
+            // The webhook keeps nodes that are on record from using the stock binding.
+            let is_asked = matches!(webhook, Ok(None));
+            let problem =
+                renewal.map(|by| by.filter(|_| !is_asked).map(|by| format!("any node renews itself unchecked ({by})")));
             findings.add(
                 "no stock self-renewal",
                 "warning",
                 problem,
-                "Adopt the workers, and remove that binding as docs/lifecycle.md shows.",
+                "Set up the webhook as docs/revocation.md shows. Leave the binding in place.",
             );
         }
         if self.has_tokens {
@@ -101,10 +105,16 @@ impl Checks<'_> {
         findings.add(
             "the revocation webhook",
             "warning",
-            self.webhook().await,
+            webhook,
             "Set it up as docs/revocation.md shows, on every API server.",
         );
         Ok(provider_ids)
+    }
+
+    /// Whether a binding lets the controller manager approve this node's renewals.
+    pub async fn may_renew_itself(&self, node: &str) -> Result<bool> {
+        let who = (&*format!("system:node:{node}"), NODE.1);
+        Ok(self.granted(who, "create", &format!("{CSRS}/selfnodeclient")).await?.is_some())
     }
 
     /// By small pages, since this may run within the server's own memory limit.

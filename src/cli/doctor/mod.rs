@@ -1,6 +1,7 @@
 //! `doctor`: checks a live installation, and gives the fix for each finding.
 
 mod cluster;
+mod ledger;
 mod signer;
 
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ use crate::config::Config;
 use crate::policy::Policy;
 use crate::protocol::CredentialKind;
 use crate::server::rights;
+use crate::util::kept::Kept;
 use crate::util::kube;
 use crate::util::text::printable;
 
@@ -73,9 +75,9 @@ pub async fn run(options: Options) -> Result<()> {
         let connection = options.installation.cluster.config().await?;
         let client = kube::client(connection.clone())?;
         let (has_tokens, account) = (policy.offers(CredentialKind::Token), &options.service_account);
-        provider_ids = cluster::Checks { client, needed: rights::needed(&config, &policy), has_tokens, account }
-            .run(&mut findings)
-            .await?;
+        let checks = cluster::Checks { client, needed: rights::needed(&config, &policy), has_tokens, account };
+        provider_ids = checks.run(&mut findings).await?;
+        ledger::check(&checks, config.lifecycle, &mut findings).await;
         admin = Some(connection);
     }
     if config.folder.is_in_pod() {
@@ -101,7 +103,8 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 async fn check_clouds(config: &Config, policy: &Policy, provider_ids: &[String], findings: &mut Findings) {
-    let around = Surroundings { folder: &config.folder, other_cas: &[], serves_kops: config.kops.is_some() };
+    let kept = &Kept::default();
+    let around = Surroundings { folder: &config.folder, other_cas: &[], serves_kops: config.kops.is_some(), kept };
     match Authorizers::new(&config.authorizers, &around) {
         Ok(authorizers) => {
             for diagnosis in authorizers.diagnose(provider_ids, &|key| policy.values_of(key)).await {

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::StreamExt;
 use jiff::Timestamp;
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::Session;
@@ -29,6 +30,14 @@ pub struct Options {
     /// Vouch for the machine of one Node, whose name the cloud does not bear out
     #[arg(long, value_name = "ID", conflicts_with = "all")]
     provider_id: Option<ProviderId>,
+
+    /// Include control-plane nodes
+    #[arg(long)]
+    control_plane: bool,
+
+    /// Include nodes that have a label to which their rule would give another value
+    #[arg(long)]
+    relabel: bool,
 
     /// Say what would be adopted, and change nothing
     #[arg(long)]
@@ -79,11 +88,12 @@ impl Adopter<'_> {
     async fn adopt(&self, name: &NodeName) -> Result<(&'static str, String)> {
         let ledger = &self.session.ledger;
         let node = self.nodes.get(name.as_str()).await?.context("there is no such Node")?;
-        let claimed = node.spec.and_then(|spec| spec.provider_id).and_then(|id| id.parse().ok());
+        let claimed = node.spec.as_ref().and_then(|spec| spec.provider_id.as_ref()?.parse().ok());
         let provider_id = self.options.provider_id.clone().or(claimed);
         if let Some(record) = ledger.get(name.as_str()).await?.filter(|record| record.spec.has_live_owner()) {
             return Ok(("on record", record.spec.machine.clone()));
         }
+        super::check_not_control_plane(name, Some(&node), self.options.control_plane)?;
         let grant = self.admit(&provider_id.context("the Node has no provider ID")?).await?;
         let facts = grant.machine().facts();
         grant.check_name(name).map_err(|refusal| anyhow!("{refusal}"))?;
@@ -95,8 +105,14 @@ impl Adopter<'_> {
         if let Some(other) = ledger.name_of(&facts.id).await?.filter(|other| other != name.as_str()) {
             bail!("{} already has the name {other}", facts.id);
         }
+        let changes: Vec<String> = (grant.kubelet().labels.iter())
+            .filter_map(|(key, new)| node.labels().get(key).filter(|old| *old != new).map(|old| (key, old, new)))
+            .map(|(key, old, new)| format!("; its label {key} changes from {old:?} to {new:?}"))
+            .collect();
+        let machine = format!("{}{}", facts.id, changes.concat());
+        ensure!(changes.is_empty() || self.options.relabel, "{machine}; if you mean that, add --relabel");
         if self.options.dry_run {
-            return Ok(("would adopt", facts.id.clone()));
+            return Ok(("would adopt", machine));
         }
         let adopt = |record: &mut Record, _: bool| {
             (!record.has_live_owner()).then(|| {
@@ -107,7 +123,7 @@ impl Adopter<'_> {
         let contested = ledger.edit(name, adopt).await?.context("another machine has just joined under this name")?;
         let advice =
             "; its certificate cannot be told from an earlier owner's, so release it and run `node-join --force`";
-        Ok(("adopted", format!("{}{}", facts.id, if contested { advice } else { "" })))
+        Ok(("adopted", format!("{machine}{}", if contested { advice } else { "" })))
     }
 
     /// A provider ID need not say which account it is in, so there can be several machines to try.

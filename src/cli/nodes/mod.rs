@@ -1,6 +1,7 @@
 //! `nodes`: the admin's view of the ledger, and changes to it.
 
 mod adopt;
+mod confirm_gone;
 mod transfer;
 mod view;
 
@@ -10,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
+use k8s_openapi::api::core::v1::Node;
 use kube::api::PostParams;
 use kube::{Api, Client};
 use serde_json::{Value, json};
@@ -63,6 +65,8 @@ enum Command {
     Release(Release),
     /// Bring running nodes onto the record, verified with the cloud and keeping their names
     Adopt(adopt::Options),
+    /// Cut off machines that the cloud does not list, and that the server has held back
+    ConfirmGone(confirm_gone::Options),
     /// Print every record, as JSON for import
     Export,
     /// Merge exported records into the ledger, losing no fingerprint and no revocation
@@ -71,6 +75,9 @@ enum Command {
         /// Say what would change, and change nothing
         #[arg(long)]
         dry_run: bool,
+        /// Also merge records that have nothing in common with a name's live owner, which can cut it off
+        #[arg(long)]
+        live_owners: bool,
     },
 }
 
@@ -89,6 +96,10 @@ struct Release {
     /// Also forget the machine, so that another may take the name whatever the cloud says
     #[arg(long)]
     vacate: bool,
+
+    /// Confirm that a control-plane node is meant
+    #[arg(long)]
+    control_plane: bool,
 
     /// Why, for the record
     #[arg(long, value_name = "TEXT", default_value = "")]
@@ -119,7 +130,8 @@ pub async fn run(options: Options) -> Result<()> {
             None => adopt.run(&session, &options.installation.config(None).await?).await,
         },
         Command::Export => transfer::export(&session).await,
-        Command::Import { file, dry_run } => transfer::import(&session, &file, dry_run).await,
+        Command::Import { file, dry_run, live_owners } => transfer::import(&session, &file, dry_run, live_owners).await,
+        Command::ConfirmGone(confirm) => confirm.run(&session).await,
     }
 }
 
@@ -158,25 +170,46 @@ impl Session {
         Change { at: whole_second(Timestamp::now()), action, by: by.unwrap_or_default(), note, ..Change::default() }
     }
 
+    async fn node(&self, name: &NodeName) -> Result<Option<Node>> {
+        match self.ledger.nodes() {
+            Some(nodes) => Ok(nodes.get(name.as_str()).await?),
+            None => Ok(None),
+        }
+    }
+
+    /// A list that left a record out must not pass for a whole one.
+    fn check_all_readable(&self) -> Result<()> {
+        let names = self.ledger.unreadable();
+        ensure!(
+            names.is_empty(),
+            "these records cannot be read, and are left out: {}; `nodes show NAME` says why",
+            names.join(", ")
+        );
+        Ok(())
+    }
+
     fn print(&self, text: impl std::fmt::Display, json: &Value) {
         self.output.print(text, json);
     }
 }
 
+/// `is_meant` is the flag `--control-plane`.
+fn check_not_control_plane(name: &NodeName, node: Option<&Node>, is_meant: bool) -> Result<()> {
+    ensure!(
+        is_meant || !node.is_some_and(is_control_plane),
+        "{name} is a control-plane node; if you mean that, add --control-plane"
+    );
+    Ok(())
+}
+
 async fn revoke(session: &Session, name: &NodeName, reason: &str, control_plane: bool) -> Result<()> {
-    let node = match session.ledger.nodes() {
-        Some(nodes) => nodes.get(name.as_str()).await?,
-        None => None,
-    };
+    let node = session.node(name).await?;
     // A mistyped name must not look like success.
     ensure!(
         node.is_some() || session.ledger.get(name.as_str()).await?.is_some(),
         "there is no record and no Node named {name}"
     );
-    ensure!(
-        control_plane || !node.as_ref().is_some_and(is_control_plane),
-        "{name} is a control-plane node; if you mean that, add --control-plane"
-    );
+    check_not_control_plane(name, node.as_ref(), control_plane)?;
     let change = session.change("revoke", reason).await;
     session.ledger.edit(name, |record, _| record.revoke(change.clone())).await?;
     let text = format!(
@@ -189,6 +222,9 @@ async fn revoke(session: &Session, name: &NodeName, reason: &str, control_plane:
 impl Release {
     async fn run(&self, session: &Session) -> Result<()> {
         let (name, mut warnings) = (&self.name, Vec::new());
+        if self.cut_off || self.vacate {
+            check_not_control_plane(name, session.node(name).await?.as_ref(), self.control_plane)?;
+        }
         let heartbeat = view::heartbeat(session, name).await?;
         if let Some(at) = heartbeat.filter(|at| Timestamp::now().duration_since(*at) < LIVE_LEASE) {
             warnings.push(format!(

@@ -19,11 +19,14 @@ pub async fn export(session: &Session) -> Result<()> {
     let mut records = session.ledger.select(|_| true).await?;
     records.sort_by(|a, b| a.name().cmp(b.name()));
     say(format_args!("{:#}", json!({ "apiVersion": "v1", "kind": "List", "items": records })));
-    Ok(())
+    session.check_all_readable()
 }
 
-pub async fn import(session: &Session, path: &Path, dry_run: bool) -> Result<()> {
+pub async fn import(session: &Session, path: &Path, dry_run: bool, live_owners: bool) -> Result<()> {
     let records = read(path).with_context(|| format!("cannot import {}", path.display()))?;
+    if !live_owners {
+        check_related(session, &records).await?;
+    }
     let change = session.change("import", "").await;
     let (mut rows, mut items, mut failures) = (vec![["NAME", "RESULT"].map(str::to_owned)], Vec::new(), 0);
     for (name, record) in records {
@@ -37,6 +40,24 @@ pub async fn import(session: &Session, path: &Path, dry_run: bool) -> Result<()>
     }
     session.print(table(&rows), &items.into());
     ensure!(failures == 0, "{failures} of the records could not be imported");
+    Ok(())
+}
+
+/// Another cluster's export can share names with this one, and merging it would cut their owners off.
+async fn check_related(session: &Session, records: &[(NodeName, Record)]) -> Result<()> {
+    let mut names = Vec::new();
+    for (name, imported) in records {
+        let own = session.ledger.last_seen(name.as_str()).await.ok().flatten();
+        if own.is_some_and(|own| own.spec.has_live_owner() && !own.spec.is_related_to(imported)) {
+            names.push(name.as_str());
+        }
+    }
+    ensure!(
+        names.is_empty(),
+        "nothing was imported: the file's records of {} have nothing in common with the machines that own those names \
+         here. If the export is really this cluster's, add --live-owners",
+        names.join(", ")
+    );
     Ok(())
 }
 

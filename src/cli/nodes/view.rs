@@ -34,7 +34,7 @@ pub async fn list(session: &Session) -> Result<()> {
         items.push(describe(record, heartbeat));
     }
     session.print(table(&rows), &items.into());
-    Ok(())
+    session.check_all_readable()
 }
 
 pub async fn show(session: &Session, name: &NodeName) -> Result<()> {

@@ -1,0 +1,74 @@
+//! The checks of the records, and of the Nodes that have none.
+
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
+
+use super::Findings;
+use super::cluster::Checks;
+use crate::ledger::{Ledger, Record};
+use crate::lifecycle::Settings;
+
+/// How many names a finding shows.
+const MOST_NAMES: usize = 10;
+
+pub async fn check(checks: &Checks<'_>, lifecycle: Settings, findings: &mut Findings) {
+    let ledger = Ledger::in_cluster(&checks.client, false);
+    // The check of the resource definitions has the cause.
+    if ledger.first_contact().await.is_err() {
+        return;
+    }
+    findings.add(
+        "every record can be read",
+        "error",
+        Ok(some_of(&ledger.unreadable(), "cannot be read, so those nodes cannot join or renew")),
+        "`node-authorizer nodes show NAME` names the field. Correct it with `kubectl edit nodejoin NAME`.",
+    );
+    findings.add(
+        "the cloud lists every machine",
+        "error",
+        held(&ledger, lifecycle).await,
+        "Check the server's cloud credentials. If the machines are gone, run `node-authorizer nodes confirm-gone --all`.",
+    );
+    findings.add(
+        "every Node can renew",
+        "error",
+        unrenewed(checks, &ledger).await,
+        "Adopt them, or bind system:nodes to selfnodeclient, as docs/upgrading.md shows.",
+    );
+}
+
+/// The machines that a server would have taken for gone by now, were they not held.
+async fn held(ledger: &Ledger, lifecycle: Settings) -> Result<Option<String>> {
+    let usual = lifecycle.absence_grace.0.saturating_add(lifecycle.check_interval.0.saturating_mul(2));
+    let since = Timestamp::now().checked_sub(SignedDuration::try_from(usual)?)?;
+    let records = ledger.select(Record::is_absent).await?;
+    let overdue = records.iter().filter(|record| record.spec.absent_since.is_some_and(|at| at < since));
+    let names: Vec<String> = overdue.map(|record| record.name().to_owned()).collect();
+    Ok(some_of(&names, "are absent from the cloud, and are held back from being cut off"))
+}
+
+/// We approve the renewals of nodes on record. Any other needs a binding, for the controller manager to approve it.
+async fn unrenewed(checks: &Checks<'_>, ledger: &Ledger) -> Result<Option<String>> {
+    let mut stranded = Vec::new();
+    if let Some(nodes) = ledger.nodes()
+        && !checks.may_renew_itself("node-authorizer-doctor").await?
+    {
+        for name in nodes.names().await? {
+            let record = ledger.last_seen(&name).await;
+            let is_ours = record.is_ok_and(|record| record.is_some_and(|record| record.spec.has_live_owner()));
+            if !is_ours && !checks.may_renew_itself(&name).await? {
+                stranded.push(name);
+            }
+        }
+    }
+    Ok(some_of(&stranded, "have no record and no binding, so nothing will approve their renewals"))
+}
+
+fn some_of(names: &[String], problem: &str) -> Option<String> {
+    let mut names = names.to_vec();
+    names.sort();
+    let more = names.len().saturating_sub(MOST_NAMES);
+    names.truncate(MOST_NAMES);
+    let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
+    (!names.is_empty()).then(|| format!("{}{rest} {problem}", names.join(", ")))
+}

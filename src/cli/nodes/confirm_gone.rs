@@ -1,0 +1,68 @@
+//! `nodes confirm-gone`: the admin's word on machines whose absence the server would not believe by itself.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::Session;
+use crate::cli::output::table;
+use crate::ledger::{NodeState, Record};
+use crate::protocol::NodeName;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The nodes whose machines are gone
+    #[arg(value_name = "NAME", required_unless_present = "all", conflicts_with = "all")]
+    names: Vec<NodeName>,
+
+    /// Every node whose state is `absent`
+    #[arg(long)]
+    all: bool,
+
+    /// Include control-plane nodes
+    #[arg(long)]
+    control_plane: bool,
+
+    /// Say what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Options {
+    pub(super) async fn run(&self, session: &Session) -> Result<()> {
+        let mut names = self.names.clone();
+        if self.all {
+            let records = session.ledger.select(Record::is_absent).await?;
+            names = records.iter().filter_map(|record| record.name().parse().ok()).collect();
+            names.sort();
+        }
+        let change = session.change("confirm-gone", "").await;
+        let mut rows = vec![["NAME", "RESULT", "DETAIL"].map(str::to_owned)];
+        let mut items = Vec::new();
+        let mut skipped = 0;
+        for name in &names {
+            let confirm = |record: &mut Record| {
+                let is_absent = record.is_absent();
+                if is_absent && !self.dry_run {
+                    record.mark_gone(change.at);
+                    record.log(change.clone());
+                }
+                is_absent
+            };
+            let state = session.ledger.node_state(name.as_str()).await?;
+            let (result, detail) = if state == NodeState::ControlPlane && !self.control_plane {
+                ("skipped", "it is a control-plane node; if you mean that, add --control-plane")
+            } else if session.ledger.amend(name, confirm).await? != Some(true) {
+                ("skipped", "its state is not `absent`")
+            } else {
+                let detail = if state == NodeState::Running { "its kubelet is still running" } else { "" };
+                (if self.dry_run { "would be cut off" } else { "gone" }, detail)
+            };
+            skipped += usize::from(result == "skipped");
+            items.push(json!({ "name": name, "result": result, "detail": detail }));
+            rows.push([name.as_str(), result, detail].map(str::to_owned));
+        }
+        session.print(if names.is_empty() { "No machine is absent.".to_owned() } else { table(&rows) }, &items.into());
+        ensure!(self.all || skipped == 0, "{skipped} of the nodes were skipped");
+        Ok(())
+    }
+}

@@ -1,0 +1,148 @@
+//! `node-join sync`: fetches the kubelet's settings, and takes them back if the kubelet dies on them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use super::actions::{owe_restart, restart};
+use super::files::NodeFiles;
+use super::retry::{self, Deadline, Setback};
+use super::transport::{self, Servers};
+use super::{Failure, Options, holdings};
+use crate::protocol::{KUBELET_PATH, Kubelet};
+use crate::util::files::{self, PRIVATE};
+use crate::util::sha256_hex;
+
+/// The restart command may return before the old kubelet has stopped, so one healthy answer proves nothing.
+const STEADY: Duration = Duration::from_secs(15);
+
+/// Well within the five minutes after which a node's pods are evicted.
+const LONGEST_TRIAL: Duration = Duration::from_secs(90);
+
+const DEFAULT_HEALTH_PORT: u64 = 10248;
+
+pub fn run(options: &Options) -> Result<String, Failure> {
+    let deadline = Deadline::after(options.timeout);
+    let files = NodeFiles::new(&options.root, options.layout);
+    let held = holdings::inspect(&files, Timestamp::now())
+        .context("sync needs the node's kubelet certificate, and there is no valid one; join first")?;
+    let _lock =
+        retry::until(&deadline, || files.try_lock()?.ok_or_else(|| Setback::retry("another node-join is running")))?;
+    // A run that was cut short may have left a trial, and ending it must not depend on the server.
+    end_trial(options, &files)?;
+    if options.force {
+        files::remove(&rejected(&files))?;
+    }
+    let servers = Servers::new(options, files.learnt_cas(&options.discovery.digest()?))?;
+    let servers = servers.as_node(&held)?;
+    // The query tells the server which settings this node has rejected, so that the admin hears of it.
+    let fetch = || -> Result<Kubelet, Failure> {
+        let query = fs::read(rejected(&files)).map(|text| format!("?rejected={}", sha256_hex(&text)));
+        let path = format!("{KUBELET_PATH}{}", query.unwrap_or_default());
+        let deadline = Deadline::after(options.timeout);
+        retry::until(&deadline, || servers.first_answer(&deadline, |server| server.get(&path)))
+    };
+
+    let kubelet = fetch()?;
+    if files.is_configured(&kubelet) {
+        restart(options, &files)?;
+        return Ok("the kubelet's settings are up to date".to_owned());
+    }
+    if !is_rejected(&files, &kubelet) {
+        // A kubelet that is down already says nothing about the new settings, which may be the cure.
+        if options.restart_command.is_some() && is_healthy(&files) {
+            files::write(&last_good(&files), &fs::read(files.drop_in()).unwrap_or_default(), PRIVATE)?;
+        }
+        owe_restart(options, &files)?;
+        files.configure(&kubelet)?;
+        restart(options, &files)?;
+        end_trial(options, &files)?;
+        if files.is_configured(&kubelet) {
+            return Ok("the kubelet's settings have changed".to_owned());
+        }
+        // If the server cannot be told now, the next run tells it.
+        let _ = fetch();
+    }
+    Err(anyhow!(
+        "the kubelet did not become healthy with the server's settings, so it keeps its last good ones. Its log has the \
+         cause. Correct kubelet.config, or try the same again with `node-join sync --force`"
+    )
+    .into())
+}
+
+/// Whether a join may write these settings. Those of a working kubelet are left to `sync`, which can take them back.
+pub fn may_apply_untried(files: &NodeFiles, kubelet: &Kubelet) -> bool {
+    !files.drop_in().exists() || files.is_configured(kubelet) || !(is_rejected(files, kubelet) || is_healthy(files))
+}
+
+/// If new settings are on trial, keeps them once the kubelet is healthy, and otherwise goes back to the old.
+fn end_trial(options: &Options, files: &NodeFiles) -> Result<()> {
+    let Ok(earlier) = fs::read(last_good(files)) else { return Ok(()) };
+    restart(options, files)?;
+    if !becomes_healthy(files, options.timeout.clamp(2 * STEADY, LONGEST_TRIAL)) {
+        let tried = fs::read(files.drop_in()).unwrap_or_default();
+        // They are the same if an earlier run was cut short on its way back.
+        if tried != earlier {
+            files::write(&rejected(files), &tried, PRIVATE)?;
+        }
+        owe_restart(options, files)?;
+        if earlier.is_empty() {
+            files.configure(&Kubelet::default())
+        } else {
+            files::write(&files.drop_in(), &earlier, PRIVATE)
+        }?;
+    }
+    files::remove(&last_good(files))?;
+    restart(options, files)
+}
+
+fn becomes_healthy(files: &NodeFiles, patience: Duration) -> bool {
+    let start = Instant::now();
+    let mut last_failure = start;
+    // Settings that turn the health port off cannot be judged.
+    while health_url(files).is_some() && last_failure.elapsed() < STEADY {
+        if !is_healthy(files) {
+            last_failure = Instant::now();
+            if start.elapsed() > patience {
+                return false;
+            }
+        }
+        std::thread::sleep(Duration::from_millis(500));
+    }
+    true
+}
+
+/// Under `--root`, the kubelet that answers would not be the one that these files are for.
+fn is_healthy(files: &NodeFiles) -> bool {
+    let agent: ureq::Agent = transport::direct().timeout_global(Some(Duration::from_secs(3))).build().into();
+    files.root() == Path::new("/")
+        && health_url(files).is_some_and(|url| agent.get(url).call().is_ok_and(|reply| reply.status().is_success()))
+}
+
+fn health_url(files: &NodeFiles) -> Option<String> {
+    let settings: Value = serde_json::from_slice(&fs::read(files.drop_in()).unwrap_or_default()).unwrap_or_default();
+    let port = settings.get("healthzPort").and_then(Value::as_u64).unwrap_or(DEFAULT_HEALTH_PORT);
+    let address = settings.get("healthzBindAddress").and_then(Value::as_str).and_then(|text| text.parse().ok());
+    let address =
+        address.filter(|address: &std::net::IpAddr| !address.is_unspecified()).unwrap_or([127, 0, 0, 1].into());
+    // A port that is out of range gives a URL that fails, as the kubelet does.
+    let host = if address.is_ipv6() { format!("[{address}]") } else { address.to_string() };
+    (port != 0).then(|| format!("http://{host}:{port}/healthz"))
+}
+
+fn is_rejected(files: &NodeFiles, kubelet: &Kubelet) -> bool {
+    fs::read_to_string(rejected(files)).is_ok_and(|text| text == kubelet.drop_in())
+}
+
+/// The earlier drop-in, which is there only while a new one is on trial.
+fn last_good(files: &NodeFiles) -> PathBuf {
+    files.state().join("last-good-settings")
+}
+
+fn rejected(files: &NodeFiles) -> PathBuf {
+    files.state().join("rejected-settings")
+}
