@@ -10,6 +10,7 @@ use crate::ledger::{ATTEMPTS, Ledger, StoreError};
 use crate::lifecycle;
 use crate::policy::{Ask, Grant, Policy};
 use crate::protocol::{Reason, Refusal};
+use crate::util::clock::Clocks;
 use crate::util::meters::timed;
 use crate::util::shares::{Share, Shares};
 
@@ -23,6 +24,7 @@ pub struct Admission {
     pub issuer: Issuer,
     pub lifecycle: lifecycle::Settings,
     pub in_progress: Arc<Shares>,
+    pub clocks: Arc<Clocks>,
 }
 
 /// What is known of a request by the time it ends, however it ends.
@@ -41,6 +43,7 @@ impl Admission {
     pub async fn admit(&self, evidence: &Evidence, trail: &mut Trail) -> Result<(Credentials, Grant), Refusal> {
         let request = &evidence.request;
         let wanted = Wanted::of(request)?;
+        self.clocks.check()?;
 
         let attested = timed("proof", self.authorizers.verify(evidence)).await?;
         trail.machine = Some(attested.facts().id.clone());
@@ -92,6 +95,9 @@ impl Admission {
     pub async fn unready_part(&self) -> Option<&'static str> {
         if self.ledger.readiness().await.is_err() {
             return Some("the ledger is unavailable");
+        }
+        if self.clocks.check().is_err() {
+            return Some("the clock is wrong");
         }
         self.issuer.authority()?.unreadiness().await
     }

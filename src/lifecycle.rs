@@ -50,7 +50,7 @@ impl Admission {
         // Whether a node that still runs may be cut off depends on the rest of the fleet, which only a sweep sees.
         match self.ledger.node_state(record.name()).await {
             Ok(NodeState::Silent | NodeState::Deleted | NodeState::Unknown) => self.accept_absence(&record).await,
-            Ok(NodeState::ControlPlane | NodeState::Running) | Err(_) => Ok(false),
+            Ok(NodeState::ControlPlane | NodeState::Running | NodeState::Unreadable) | Err(_) => Ok(false),
         }
     }
 

@@ -23,6 +23,10 @@ tests:
   - {series: node_authorizer_webhook_calls_total, values: 0+0x60}
   - {series: node_authorizer_settings_rejected_total, values: 3+0x60}
   - {series: node_authorizer_log_lines_lost_total, values: 3+0x60}
+  - {series: node_authorizer_nodes_renewal_overdue, values: 0+0x40 1+0x10 0+0x8}
+  - {series: node_authorizer_nodes_without_renewal, values: 0+0x40 1+0x10 0+0x8}
+  - {series: node_authorizer_clock_skew_seconds, values: 2+0x60}
+  - {series: node_authorizer_time_seconds, values: 1+60x60}
   promql_expr_test:
   - {expr: 'ALERTS{alertstate="firing"}', eval_time: 50m, exp_samples: []}
 
@@ -47,6 +51,10 @@ tests:
   - {series: 'node_authorizer_webhook_calls_total{instance="b"}', values: 0+0x60}
   - {series: node_authorizer_settings_rejected_total, values: 0+0x20 1+0x40}
   - {series: node_authorizer_log_lines_lost_total, values: 0+0x20 0+9x40}
+  - {series: node_authorizer_nodes_renewal_overdue, values: 1+0x60}
+  - {series: node_authorizer_nodes_without_renewal, values: 1+0x60}
+  - {series: 'node_authorizer_clock_skew_seconds{instance="a"}', values: -330+0x60}
+  - {series: 'node_authorizer_time_seconds{instance="b"}', values: 330+60x60}
   promql_expr_test:
   - {expr: 'ALERTS{alertstate="firing"}', eval_time: 3m, exp_samples: []}
   - expr: count by (alertname) (ALERTS{alertstate="firing"})
@@ -68,3 +76,6 @@ tests:
     - {labels: '{alertname="NodeAuthorizerWebhookNotAsked"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerSettingsRejected"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerLogLinesLost"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerRenewalOverdue"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerNodesWithoutRenewal"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerClockSkew"}', value: 2}

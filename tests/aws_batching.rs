@@ -33,3 +33,18 @@ fn joins_go_on_while_a_zone_outage_fails_calls_that_name_no_instance() {
     world.ec2.state().zone_is_down = true;
     storm(&world);
 }
+
+#[test]
+fn an_instance_in_a_failed_zone_does_not_fail_the_rest_of_its_batch() {
+    let world = World::standalone();
+    let server = world.start();
+    let instances: Vec<_> = (0..40).map(|_| world.launch(|_| {})).collect();
+    let failed = &instances[20].id;
+    world.ec2.state().zone_is_down = true;
+    world.ec2.state().in_failed_zone = vec![failed.clone()];
+    let calls: Vec<_> = instances.iter().map(|instance| server.join_as(instance)).collect();
+    for (instance, reply) in instances.iter().zip(at_once(calls, http::Call::send)) {
+        assert_eq!(reply.status, if instance.id == *failed { 503 } else { 200 }, "{reply:?}");
+    }
+    assert!(world.ec2.state().calls.iter().any(|call| call.contains(failed) && call.len() > 1));
+}

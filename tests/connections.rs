@@ -47,7 +47,8 @@ fn refuses_headers_that_are_too_long_or_too_many() {
 
 #[test]
 fn finishes_a_join_that_has_begun_and_then_exits() {
-    let world = World::standalone();
+    let mut world = World::standalone();
+    world.configure(json!({"limits": {"readTimeout": "1s"}}));
     let (mut server, instance) = (world.start(), world.launch(|_| {}));
     world.ec2.state().is_held = true;
     let call = server.join_as(&instance);
@@ -55,6 +56,8 @@ fn finishes_a_join_that_has_begun_and_then_exits() {
     until("the join to reach EC2", || !world.ec2.state().calls.is_empty());
     server.daemon.signal("TERM");
     until("the port to close", || TcpStream::connect(("127.0.0.1", server.port)).is_err());
+    // By the SDK's second attempt, the join has outlasted the time that a client has to send its request.
+    until("the second attempt", || world.ec2.state().calls.len() > 1);
     world.ec2.state().is_held = false;
     assert_eq!(reply.join().unwrap().ok()["nodeName"], instance.dns_name);
     assert_eq!(server.daemon.wait().code(), Some(0));

@@ -153,3 +153,20 @@ fn no_failure_of_the_api_admits_or_denies() {
     vm.join(&server).send().ok();
     assert!(!server.daemon.log().contains("ya29"));
 }
+
+#[test]
+fn a_sweep_spreads_its_calls_over_the_interval() {
+    let mut world = World::standalone();
+    let google = gce::Google::serve(&mut world);
+    let server = world.start();
+    for _ in 0..11 {
+        google.create(json!({})).join(&server).send().ok();
+    }
+    drop(server);
+    google.state().calls.clear();
+    // Only a lower bound, which a slow machine cannot fail.
+    let start = std::time::Instant::now();
+    let _server = world.start();
+    until("the sweep", || google.state().calls.len() == 11);
+    assert!(start.elapsed().as_secs() >= 2);
+}

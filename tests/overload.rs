@@ -74,7 +74,7 @@ fn idle_and_slow_connections_give_way_to_a_node_and_never_touch_the_webhooks_pla
 #[test]
 fn joins_that_wait_for_the_cloud_keep_their_places_even_after_a_hang_up_and_the_webhook_has_its_own() {
     let mut world = World::standalone();
-    let server = with_places(&mut world, 2).start();
+    let server = with_places(&mut world, 2).configure(json!({"listen": "0.0.0.0:0"})).start();
     let (world, instances) = (server.world, [(); 3].map(|()| server.world.launch(|_| {})));
     world.ec2.state().is_held = true;
     let [first, _, third] = instances.each_ref().map(|instance| server.join_as(instance));
@@ -86,6 +86,10 @@ fn joins_that_wait_for_the_cloud_keep_their_places_even_after_a_hang_up_and_the_
     assert_eq!(third.args(["--max-time", "2"]).send().status, 0);
     assert!(!world.ec2.state().calls.concat().contains(&instances[2].id));
     assert!(!server.denies("any", &world.ca.pem()));
+    // The kubelet's probes come from the host's own address, which is not among the webhook's callers.
+    let probe =
+        http::Call::get(&format!("https://join.test:{}/healthz", server.port), &world.ca.cert).from("127.9.9.9");
+    assert_eq!(probe.args(["--connect-to", "::127.9.9.9", "--max-time", "4"]).send().status, 200);
     world.ec2.state().is_held = false;
     patient.join().unwrap().ok();
 }
@@ -216,7 +220,9 @@ mod cluster {
         let calls = std::mem::take(&mut *api.calls.lock().unwrap());
         calls
             .into_iter()
-            .filter(|call| !["/events", "/decisionlogs", "/selfsubject"].iter().any(|part| call.contains(part)))
+            .filter(|call| {
+                !["/events", "/decisionlogs", "/selfsubject", "-probe"].iter().any(|part| call.contains(part))
+            })
             .collect()
     }
 
@@ -258,6 +264,12 @@ mod cluster {
                 format!("POST {}", crate::support::cluster::NODE_JOINS)
             ]
         );
+
+        // In an outage, a join gives up at its first failed call.
+        let newcomer = world.launch(|_| {});
+        api.fault.send_replace(faulty_api::Fault::TooManyRequests);
+        server.join_as(&newcomer).send().problem("503 ledger-unavailable");
+        assert_eq!(calls_made(&api), [format!("GET /api/v1/nodes/{}", newcomer.dns_name)]);
     }
 
     #[test]

@@ -43,6 +43,17 @@ on_both_ledgers! {
         }
     }
 
+    fn a_replaced_root_volume_counts_as_a_restart_and_a_new_data_volume_does_not(world) {
+        let instance = world.launch(|it| it.launched_at = minutes_ago(50));
+        let server = world.rule(0, json!({"newSecretAfterRestart": true})).start();
+        server.pair_for(&instance);
+        let wiped = |secret: &str| server.join_with(&instance, json!({"joinSecret": secret}));
+        server.refuses(wiped(OTHER_SECRET), "403 already-joined");
+        server.world.ec2.set(&Instance { root_attached_at: Some(minutes_ago(1)), ..instance.clone() });
+        wiped(OTHER_SECRET).send().ok();
+        server.refuses(wiped(SECRET), "403 already-joined");
+    }
+
     fn a_rule_can_allow_a_new_secret_after_a_restart_that_the_cloud_confirms(world) {
         let instance = world.launch(|it| it.launched_at = minutes_ago(50));
         let pair = world.start().pair_for(&instance);

@@ -50,3 +50,18 @@ mod kubelet {
         );
     }
 }
+
+#[test]
+fn a_standalone_server_leaves_renewals_to_the_stock_binding() {
+    let world = World::standalone();
+    let (server, instance) = (world.start(), world.launch(|_| {}));
+    let id = format!("X509SHA256={}", pki::sha256(&server.pair_for(&instance)));
+    let spec = json!({
+        "user": format!("system:node:{}", instance.dns_name), "extra": {"authentication.kubernetes.io/credential-id": [id]},
+        "resourceAttributes": {"resource": "certificatesigningrequests", "subresource": "selfnodeclient"},
+    });
+    assert_eq!(
+        server.call("/v1/webhook/authorize").json(&json!({"spec": spec})).send().ok()["status"],
+        json!({"allowed": false})
+    );
+}

@@ -167,3 +167,31 @@ fn with_no_cloud_to_ask_the_admin_decides_who_follows() {
     assert!(server.denies("metal-1", text(&certificate)));
     server.refuses(join(&server, &old, SECRET), "409 name-in-use");
 }
+
+mod cluster {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a control plane: use tests/run"]
+    fn machines_stop_renewing_once_their_ca_leaves_the_file() {
+        let mut world = World::in_own_cluster("127.0.0.1");
+        // The second CA has the name of the first, as in a rotation.
+        let cas = ["/CN=Devices", "/CN=Devices", "/CN=Others"].map(|name| Pair::root(&world.path(""), spec(name, CA)));
+        let file = world.path("devices.crt");
+        write(&file, cas.each_ref().map(Pair::pem).concat());
+        world.only("x509", json!({"caFile": file}), json!({}));
+        let server = world.start();
+        let pairs = [0, 1, 2].map(|at| {
+            let device = cas[at].issue(spec(&format!("/CN=metal-{at}"), CLIENT));
+            text(&join(&server, &device, SECRET).send().ok()["clientCertificate"]).to_owned() + &ANY_CSR.key
+        });
+        assert_has!(world.admin("config diff admin.yaml").ok(), "All 3 nodes");
+
+        write(&file, cas[1].pem());
+        let diff = world.admin("config diff admin.yaml");
+        assert_eq!(diff.stdout.matches("no longer in authorizers.x509.caFile").count(), 2, "{diff:?}");
+        server.shows("reloads_total{result=\"ok\"} 1");
+        let verdicts = [0, 1, 2].map(|at| world.cluster().rotate(&pairs[at], &format!("metal-{at}")).err());
+        assert_eq!(verdicts, [Some("NoLongerAdmitted".into()), None, Some("NoLongerAdmitted".into())]);
+    }
+}

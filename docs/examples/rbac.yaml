@@ -20,7 +20,7 @@ rules:
   verbs: [get]
 - apiGroups: [nodeauthorizer.dev]
   resources: [decisionlogs]
-  verbs: [get, create, patch]
+  verbs: [get, list, watch, create, patch]
 - apiGroups: [""]
   resources: [events]
   verbs: [create]
@@ -35,7 +35,7 @@ rules:
   resources: [signers]
   resourceNames: [kubernetes.io/kube-apiserver-client-kubelet, kubernetes.io/kubelet-serving]
   verbs: [approve]
-# This, and all from the Role on, is for tokens only.
+# To see which bindings would approve a CSR.
 - apiGroups: [authorization.k8s.io]
   resources: [subjectaccessreviews]
   verbs: [create]
@@ -46,6 +46,7 @@ metadata: {name: node-authorizer}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-authorizer}
 subjects: [{kind: ServiceAccount, name: node-authorizer, namespace: kube-system}]
 ---
+# The rest is for tokens only.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: node-authorizer, namespace: kube-system}

@@ -31,6 +31,8 @@ pub struct Facts {
     pub lent_names: Vec<HostName>,
     /// Its latest start, where a cloud records one.
     pub started_at: Option<Timestamp>,
+    /// The hash of the CA key that vouched for it, where the admin can stop trusting that key.
+    pub trust_anchor: Option<String>,
 }
 
 impl Facts {
@@ -47,6 +49,8 @@ pub struct Proven {
     names: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     serving_names: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trust_anchor: Option<String>,
     #[serde(flatten)]
     unknown: serde_json::Map<String, serde_json::Value>,
 }
@@ -57,6 +61,7 @@ impl Proven {
             values: facts.values.iter().map(|(key, values)| ((*key).to_owned(), values.clone())).collect(),
             names: facts.names.iter().map(|(naming, name)| ((*naming).to_owned(), name.clone())).collect(),
             serving_names: facts.serving_names.iter().map(ToString::to_string).collect(),
+            trust_anchor: facts.trust_anchor.clone(),
             ..Self::default()
         }
     }
@@ -84,6 +89,7 @@ impl Remembered<'_> {
                 .filter_map(|naming| Some((*naming, self.proven.names.get(*naming)?.clone())))
                 .collect(),
             serving_names: self.proven.serving_names.iter().filter_map(|host| host.parse().ok()).collect(),
+            trust_anchor: self.proven.trust_anchor.clone(),
             ..Facts::default()
         }
     }

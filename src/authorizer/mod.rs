@@ -125,6 +125,14 @@ impl Authorizers {
         self.0.get(name).is_some_and(|authorizer| authorizer.judges_client_certificate())
     }
 
+    /// Whether this machine's cloud can be asked about many machines in one call.
+    pub fn batches_look_ups(&self, machine: &str) -> bool {
+        let family = machine.split(':').next();
+        self.0
+            .values()
+            .any(|authorizer| Some(authorizer.vocabulary().family) == family && authorizer.batches_look_ups())
+    }
+
     /// A machine that proved itself before, as it stood then.
     pub fn recall(&self, machine: &Remembered<'_>) -> Result<Attested, Refusal> {
         // Either proof of a cloud can speak for the machines of the other.
@@ -250,6 +258,10 @@ trait Authorizer: Send + Sync {
     /// The binding that a proof says it was made for. Never for a join, where that is the request's to say.
     fn binding_in(&self, _proof: &str) -> Result<String, Refusal> {
         Ok(String::new())
+    }
+
+    fn batches_look_ups(&self) -> bool {
+        false
     }
 
     fn judges_client_certificate(&self) -> bool {

@@ -56,6 +56,7 @@ struct DeviceCas {
 
 struct DeviceCa {
     name: String,
+    key_sha256: String,
     trust: ClientTrust,
     expires_at: Timestamp,
 }
@@ -82,6 +83,7 @@ pub(super) fn build(settings: &Settings, around: &Surroundings<'_>) -> Built {
         );
         cas.push(DeviceCa {
             name,
+            key_sha256: sha256_hex(ca.public_key().raw),
             trust: ClientTrust::new(std::slice::from_ref(der))?,
             expires_at: pki::validity(&ca).1,
         });
@@ -104,11 +106,14 @@ impl Authorizer for DeviceCas {
         if self.others.as_ref().is_some_and(|others| others.verify(&evidence.certificates, now).is_ok()) {
             return Err(invalid("it is from the cluster's CA or that for mutual TLS"));
         }
-        for DeviceCa { name: ca, trust, expires_at } in &self.cas {
+        for DeviceCa { name: ca, key_sha256, trust, expires_at } in &self.cas {
             match trust.verify(&evidence.certificates, now) {
                 // webpki does not look at the dates of a CA that it is given to trust.
                 Ok(()) if *expires_at < now => errors.push(format!("{ca}: the CA expired at {expires_at}")),
-                Ok(()) => return facts(ca, leaf).map_err(|error| invalid("it cannot be read").because(error)),
+                Ok(()) => {
+                    let facts = facts(ca, leaf).map_err(|error| invalid("it cannot be read").because(error))?;
+                    return Ok(Facts { trust_anchor: Some(key_sha256.clone()), ..facts });
+                }
                 Err(error) if pki::is_not_valid_yet(&error) => {
                     return Err(Refusal::clock_skew("The certificate is not valid yet", now));
                 }
@@ -117,6 +122,18 @@ impl Authorizer for DeviceCas {
         }
         Err(invalid("it has expired, is not for client authentication, or is not from the device CA")
             .because(errors.join("; ")))
+    }
+
+    /// A machine on record is admitted only while the CA that vouched for it is still in `caFile`.
+    async fn look_up(&self, proven: Facts, _: &[&str]) -> Result<Facts, Refusal> {
+        // An older record has only the CA's name, in the machine's ID.
+        let has_vouched = |ca: &DeviceCa| {
+            proven.id.starts_with(&id_prefix(&ca.name)) && proven.trust_anchor.iter().all(|key| *key == ca.key_sha256)
+        };
+        if !self.cas.iter().any(has_vouched) {
+            return Err(invalid("the CA that vouched for it is no longer in authorizers.x509.caFile"));
+        }
+        Ok(proven)
     }
 
     fn judges_client_certificate(&self) -> bool {
@@ -132,8 +149,7 @@ fn facts(ca: &str, der: &[u8]) -> anyhow::Result<Facts> {
     let sans =
         leaf.subject_alternative_name()?.map(|extension| extension.value.general_names.as_slice()).unwrap_or_default();
     let first_dns_name = sans.iter().find(|name| matches!(name, GeneralName::DNSName(_))).and_then(pki::host_of);
-    let ca = sha256_hex(ca.as_bytes());
-    let mut facts = Facts { id: format!("x509:{ca:.32}:{subject}"), ..Facts::default() };
+    let mut facts = Facts { id: id_prefix(ca) + &subject, ..Facts::default() };
     facts.names.extend(common_name.map(|name| ("commonName", name.to_owned())));
     facts.names.extend(first_dns_name.map(|name| ("dnsName", name)));
     facts.serving_names = sans.iter().filter_map(HostName::of).collect();
@@ -143,6 +159,10 @@ fn facts(ca: &str, der: &[u8]) -> anyhow::Result<Facts> {
     facts.set("organization", leaf.subject().iter_organization().filter_map(|value| value.as_str().ok()));
     facts.set("organizationalUnit", leaf.subject().iter_organizational_unit().filter_map(|value| value.as_str().ok()));
     Ok(facts)
+}
+
+fn id_prefix(ca: &str) -> String {
+    format!("x509:{:.32}:", sha256_hex(ca.as_bytes()))
 }
 
 /// As RFC 4514 writes it. x509-parser's own form does not escape, so two names could share it.

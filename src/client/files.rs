@@ -218,9 +218,7 @@ impl NodeFiles {
     /// What makes the credentials count as valid comes last, so a run that is cut short is simply repeated.
     pub(super) fn install(&self, reply: &Checked, flags: &KubeletFlags) -> Result<()> {
         self.introduce(&reply.node_name, &reply.provider_id)?;
-        if super::sync::may_apply_untried(self, &reply.kubelet) {
-            self.configure(&reply.kubelet)?;
-        }
+        super::sync::apply_on_join(self, &reply.kubelet)?;
         files::write(&self.state.join("ca.crt"), &reply.ca_bundle, PUBLIC)?;
         match &reply.credential {
             Credential::Token(token) => {

@@ -196,7 +196,7 @@ impl Run<'_> {
         let bound: Bound =
             retry::until(deadline, || servers.first_answer(deadline, |server| server.post(BIND_PATH, &request)))?;
         let kubelet = retry::until(deadline, || servers.first_answer(deadline, |server| server.get(KUBELET_PATH)))?;
-        self.files.configure(&kubelet)?;
+        sync::apply_on_join(&self.files, &kubelet)?;
         self.files.introduce(&bound.node_name, &bound.provider_id)?;
         Ok(format!("the join secret of {} is bound", bound.node_name))
     }

@@ -16,6 +16,7 @@ use super::{Failure, Options, holdings};
 use crate::protocol::{KUBELET_PATH, Kubelet};
 use crate::util::files::{self, PRIVATE};
 use crate::util::sha256_hex;
+use crate::util::text::report;
 
 /// The restart command may return before the old kubelet has stopped, so one healthy answer proves nothing.
 const STEADY: Duration = Duration::from_secs(15);
@@ -59,8 +60,8 @@ pub fn run(options: &Options) -> Result<String, Failure> {
         }
         owe_restart(options, &files)?;
         files.configure(&kubelet)?;
-        restart(options, &files)?;
         end_trial(options, &files)?;
+        restart(options, &files)?;
         if files.is_configured(&kubelet) {
             return Ok("the kubelet's settings have changed".to_owned());
         }
@@ -74,16 +75,32 @@ pub fn run(options: &Options) -> Result<String, Failure> {
     .into())
 }
 
-/// Whether a join may write these settings. Those of a working kubelet are left to `sync`, which can take them back.
-pub fn may_apply_untried(files: &NodeFiles, kubelet: &Kubelet) -> bool {
-    !files.drop_in().exists() || files.is_configured(kubelet) || !(is_rejected(files, kubelet) || is_healthy(files))
+/// Writes the settings that came with a join, in such a way that `sync` can take them back.
+pub fn apply_on_join(files: &NodeFiles, kubelet: &Kubelet) -> Result<()> {
+    if let Ok(earlier) = fs::read(files.drop_in())
+        && !files.is_configured(kubelet)
+    {
+        // A working kubelet keeps its settings until `sync` tries the new ones.
+        if is_rejected(files, kubelet) || is_healthy(files) {
+            return Ok(());
+        }
+        if files.root() == Path::new("/") && !last_good(files).exists() {
+            files::write(&last_good(files), &earlier, PRIVATE)?;
+        }
+    }
+    files.configure(kubelet)
 }
 
 /// If new settings are on trial, keeps them once the kubelet is healthy, and otherwise goes back to the old.
 fn end_trial(options: &Options, files: &NodeFiles) -> Result<()> {
     let Ok(earlier) = fs::read(last_good(files)) else { return Ok(()) };
-    restart(options, files)?;
-    if !becomes_healthy(files, options.timeout.clamp(2 * STEADY, LONGEST_TRIAL)) {
+    if options.restart_command.is_none() {
+        return Ok(());
+    }
+    // A restart command that waits for the kubelet fails if the kubelet dies.
+    let has_restarted =
+        restart(options, files).inspect_err(|error| report(format_args!("node-join: {error:#}"))).is_ok();
+    if !has_restarted || !becomes_healthy(files, options.timeout.clamp(2 * STEADY, LONGEST_TRIAL)) {
         let tried = fs::read(files.drop_in()).unwrap_or_default();
         // They are the same if an earlier run was cut short on its way back.
         if tried != earlier {

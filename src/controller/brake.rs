@@ -19,10 +19,12 @@ pub struct Absent<'a> {
 }
 
 /// For each machine, why it must not count as gone yet, if it must not. `answering` are the locations in which the
-/// cloud knew at least one machine on record.
-pub fn holds(absent: &[Absent<'_>], answering: &HashSet<String>) -> Vec<Option<&'static str>> {
-    let is_running = |machine: &&Absent<'_>| machine.node == NodeState::Running;
-    let many_are_running = absent.iter().filter(is_running).count() > FEW;
+/// cloud knew at least one machine on record. `recently_cut_off` counts the running machines that earlier sweeps let go.
+pub fn holds(absent: &[Absent<'_>], answering: &HashSet<String>, recently_cut_off: usize) -> Vec<Option<&'static str>> {
+    let is_running = |machine: &&Absent<'_>| matches!(machine.node, NodeState::Running | NodeState::Unreadable);
+    let running = absent.iter().filter(is_running).count();
+    let most_running = if answering.is_empty() { 1 } else { FEW };
+    let many_are_running = running > 0 && running + recently_cut_off > most_running;
     let is_blank = |location: &&str| {
         let there = || absent.iter().filter(|machine| machine.location == *location);
         // A pool that is scaled down to nothing has its Nodes deleted too.
@@ -33,6 +35,7 @@ pub fn holds(absent: &[Absent<'_>], answering: &HashSet<String>) -> Vec<Option<&
     let blank: HashSet<&str> = locations.into_iter().filter(is_blank).collect();
     let hold = |machine: &Absent<'_>| match machine.node {
         NodeState::ControlPlane => Some("it is a control-plane node"),
+        NodeState::Unreadable => Some("its Node or Lease cannot be read"),
         _ if blank.contains(machine.location) => Some("the cloud lists no machine of its account and location"),
         _ if many_are_running => Some("the kubelets of too many absent machines are still running"),
         _ => None,
@@ -42,7 +45,7 @@ pub fn holds(absent: &[Absent<'_>], answering: &HashSet<String>) -> Vec<Option<&
 
 #[cfg(test)]
 mod tests {
-    use NodeState::{ControlPlane, Deleted, Running, Silent, Unknown};
+    use NodeState::{ControlPlane, Deleted, Running, Silent, Unknown, Unreadable};
 
     use super::*;
 
@@ -50,7 +53,7 @@ mod tests {
     fn held(groups: &[(&str, NodeState, usize)]) -> usize {
         let each =
             groups.iter().flat_map(|&(location, node, count)| (0..count).map(move |_| Absent { location, node }));
-        holds(&each.collect::<Vec<_>>(), &["answering".to_owned()].into()).iter().flatten().count()
+        holds(&each.collect::<Vec<_>>(), &["answering".to_owned()].into(), 0).iter().flatten().count()
     }
 
     #[test]
@@ -73,7 +76,21 @@ mod tests {
     }
 
     #[test]
-    fn a_control_plane_node_is_always_held() {
+    fn a_small_fleet_across_zones_is_held_when_no_zone_answers() {
+        let absent = ["a", "b"].map(|location| Absent { location, node: Running });
+        assert_eq!(holds(&absent, &HashSet::new(), 0).iter().flatten().count(), 2);
+        assert_eq!(holds(&absent[..1], &HashSet::new(), 0), [None]);
+    }
+
+    #[test]
+    fn a_fleet_cannot_be_cut_off_a_few_at_a_time() {
+        let held = |node| holds(&[Absent { location: "a", node }], &["a".to_owned()].into(), 3)[0].is_some();
+        assert!(held(Running) && !held(Silent));
+    }
+
+    #[test]
+    fn a_node_that_is_or_may_be_the_control_planes_is_always_held() {
+        assert_eq!(held(&[("answering", Unreadable, 1), ("answering", Silent, 9)]), 1);
         assert_eq!(held(&[("answering", ControlPlane, 1), ("answering", Silent, 9)]), 1);
     }
 }

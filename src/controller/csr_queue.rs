@@ -13,6 +13,7 @@ const MOST_PENDING_FROM_ONE_USER: usize = 8;
 
 pub struct Job {
     pub request: Request,
+    pub queued_at: Instant,
     pub due: Instant,
     pub pause: Duration,
     pub tries: u32,
@@ -27,7 +28,13 @@ impl CsrQueue {
     pub fn add(&mut self, mut request: Request) {
         request.metadata.managed_fields = None;
         self.remove(&request);
-        self.add_again(Job { request, due: Instant::now(), pause: Duration::ZERO, tries: 0 });
+        self.add_again(Job {
+            request,
+            queued_at: Instant::now(),
+            due: Instant::now(),
+            pause: Duration::ZERO,
+            tries: 0,
+        });
     }
 
     /// Does nothing if a later copy has come in the meantime.

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use super::requests::{Request, Verdict, is_from_other_token, read_client_csr, read_csr};
 use crate::admission::Admission;
 use crate::issuer::CLIENT_SIGNER;
-use crate::ledger::{CertificateEntry, Holder, Ledger, Record};
+use crate::ledger::{CertificateEntry, Holder, Record};
 use crate::policy::Grant;
 use crate::protocol::{NodeName, Outcome};
 use crate::util::kube::certificate_fingerprint;
@@ -84,7 +84,8 @@ fn serving(request: &Request, node: &NodeName, grant: &Grant) -> Result<Verdict,
 
 /// Records a client certificate that the controller manager has signed, whoever approved it, so that it can be cut off.
 /// Returns false if the certificate that asked for it is not on record, which may only be a matter of order.
-pub async fn record_certificate(ledger: &Ledger, request: &Request) -> Result<bool> {
+pub async fn record_certificate(admission: &Admission, request: &Request) -> Result<bool> {
+    let ledger = &admission.ledger;
     let text = request
         .status
         .as_ref()
@@ -98,7 +99,13 @@ pub async fn record_certificate(ledger: &Ledger, request: &Request) -> Result<bo
     };
     let (entry, key) = (CertificateEntry::of(der, "client")?, sha256_hex(leaf.public_key().raw));
     if is_from_other_token(request) {
-        return Ok(ledger.amend(&node, |record: &mut Record| record.add_foreign(&entry)).await.map(|_| true)?);
+        let filed_at = request.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+        ledger.amend(&node, |record: &mut Record| record.add_foreign(&entry, filed_at)).await?;
+        // The new node may be waiting for us to notice that the name's owner has gone. If this fails, a sweep notices.
+        if let Some(record) = ledger.get(node.as_str()).await?.filter(|record| record.spec.has_cloud()) {
+            let _ = admission.check_presence(record).await;
+        }
+        return Ok(true);
     }
     // An admin's certificate has a fingerprint too, but is no ancestor.
     let is_renewal =

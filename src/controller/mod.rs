@@ -3,8 +3,10 @@
 mod brake;
 mod collector;
 mod csr_queue;
+mod health;
 mod kubelets;
 mod labels;
+pub mod renewals;
 mod requests;
 mod sweeper;
 mod tokens;
@@ -12,7 +14,6 @@ mod tokens;
 use std::sync::Arc;
 use std::time::Duration;
 
-use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::watch;
 
 use crate::admission::Admission;
@@ -22,19 +23,23 @@ use crate::protocol::CredentialKind;
 pub type LiveAdmission = watch::Receiver<Arc<Admission>>;
 
 /// Runs until it is dropped. Queues and schedules carry on through a reload.
-pub async fn run(client: Option<kube::Client>, live: LiveAdmission, unrecorded_nodes: Gauge) {
+pub async fn run(client: Option<kube::Client>, live: LiveAdmission, own_log: &str) {
+    let ledger = Arc::clone(&live.borrow().ledger);
+    let clocks = Arc::clone(&live.borrow().clocks);
+    // First, so that nothing is cleaned up by a clock that is wrong.
+    health::probe(&ledger, &clocks).await;
     let in_cluster = async {
         if let Some(client) = &client {
-            let ledger = Arc::clone(&live.borrow().ledger);
             // The sweeper runs even if no rule gives tokens, since an earlier config may have.
             tokio::join!(
                 requests::run(client, &live),
                 sweeper::run(client, &ledger),
+                health::follow_replicas(client, own_log, &clocks),
                 for_each_config(client, live.clone())
             );
         }
     };
-    tokio::join!(in_cluster, collector::run(live.clone(), &unrecorded_nodes));
+    tokio::join!(in_cluster, collector::run(client.as_ref(), live.clone()), health::keep_probing(&ledger, &clocks));
 }
 
 /// The work that follows from the rules, and so starts again when they change.

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use jiff::{SignedDuration, Timestamp};
 pub use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Request;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::Notify;
@@ -26,7 +25,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// How long a request may wait for the ledger or the cloud to catch up with it.
-const BENEFIT_OF_DOUBT: SignedDuration = SignedDuration::from_secs(15);
+const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(15);
 
 /// How often a certificate is offered to a record that lacks its parent.
 const MOST_TRIES: u32 = 60;
@@ -137,7 +136,7 @@ impl Approver<'_> {
 
     async fn attempt(&self, job: Job) {
         let name = job.request.name_any();
-        let pause = match self.settle(&job.request).await {
+        let pause = match self.settle(&job.request, job.queued_at.elapsed()).await {
             Ok(true) => return,
             Ok(false) if job.tries >= MOST_TRIES => return,
             Ok(false) => SHORTEST_PAUSE,
@@ -147,7 +146,7 @@ impl Approver<'_> {
             }
         };
         // The cluster deletes a CSR within a day, and the watch may have said so while this ran.
-        if age(&job.request) < SignedDuration::from_hours(25) {
+        if job.queued_at.elapsed() < Duration::from_hours(25) {
             self.queue().add_again(Job {
                 due: Instant::now() + pause,
                 pause,
@@ -158,11 +157,12 @@ impl Approver<'_> {
     }
 
     /// Returns whether the request is done with.
-    async fn settle(&self, request: &Request) -> anyhow::Result<bool> {
+    async fn settle(&self, request: &Request, waited: Duration) -> anyhow::Result<bool> {
         let admission = Arc::clone(&self.live.borrow());
         if !is_pending(request) {
-            return kubelets::record_certificate(&admission.ledger, request).await;
+            return kubelets::record_certificate(&admission, request).await;
         }
+        admission.clocks.check().map_err(|refusal| anyhow::anyhow!("{refusal}"))?;
         let verdict = if is_from_token(request) {
             tokens::judge(&admission.ledger, &self.nodes, request).await?
         } else {
@@ -170,7 +170,7 @@ impl Approver<'_> {
         };
         let (kind, outcome, reason, detail) = match verdict {
             Verdict::NotOurs => return Ok(true),
-            Verdict::Doubt(..) if age(request) < BENEFIT_OF_DOUBT => return Ok(false),
+            Verdict::Doubt(..) if waited < BENEFIT_OF_DOUBT => return Ok(false),
             Verdict::Approve(reason, message) => ("Approved", "allow", reason, message),
             Verdict::Deny(reason, message) | Verdict::Doubt(reason, message) => ("Denied", "deny", reason, message),
         };
@@ -212,8 +212,4 @@ pub fn is_from_other_token(request: &Request) -> bool {
 pub fn is_pending(request: &Request) -> bool {
     let conditions = request.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
     !conditions.iter().any(|condition| matches!(condition.type_.as_str(), "Approved" | "Denied" | "Failed"))
-}
-
-fn age(request: &Request) -> SignedDuration {
-    Timestamp::now().duration_since(request.creation_timestamp().map(|time| time.0).unwrap_or_default())
 }

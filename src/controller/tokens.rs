@@ -18,12 +18,21 @@ pub async fn judge(ledger: &Ledger, nodes: &Nodes, request: &Request) -> anyhow:
     let id =
         request.spec.username.as_deref().and_then(|user| user.strip_prefix("system:bootstrap:")).unwrap_or_default();
     let heartbeat = nodes.heartbeat(node.as_str()).await?;
-    let verdict = ledger.amend(&node, |record| pin(record, &node, id, &csr, heartbeat)).await?;
+    // The API server judges a token by its own clock, and so do we.
+    let filed_at = request.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+    let verdict = ledger.amend(&node, |record| pin(record, &node, id, &csr, heartbeat, filed_at)).await?;
     Ok(verdict.unwrap_or_else(|| wrong_node(&node)))
 }
 
 /// Ties the token to the request's key, unless it is tied to another. The same key may ask again.
-fn pin(record: &mut Record, node: &NodeName, id: &str, csr: &Csr, heartbeat: Option<Timestamp>) -> Verdict {
+fn pin(
+    record: &mut Record,
+    node: &NodeName,
+    id: &str,
+    csr: &Csr,
+    heartbeat: Option<Timestamp>,
+    filed_at: Timestamp,
+) -> Verdict {
     if record.replaced_tokens.iter().any(|token| token.id == id) {
         return Verdict::deny("TokenReplaced", "A later join, or a revocation, has ended this token.");
     }
@@ -36,7 +45,7 @@ fn pin(record: &mut Record, node: &NodeName, id: &str, csr: &Csr, heartbeat: Opt
         Some(_) => {
             return Verdict::deny("TokenAlreadyUsed", "This token has been used for another key. Run node-join again.");
         }
-        None if token.expires_at <= Timestamp::now() => {
+        None if token.expires_at < filed_at => {
             return Verdict::deny("TokenExpired", "This token has expired. Run node-join again.");
         }
         None => {

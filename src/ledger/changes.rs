@@ -76,6 +76,12 @@ impl Record {
         is_same_machine || fingerprints(other).iter().any(|sha256| own.contains(sha256))
     }
 
+    /// The owner's client certificate that lasts longest.
+    pub fn latest_certificate(&self) -> Option<&CertificateEntry> {
+        let signed = self.certificates.iter().filter(|entry| entry.is_client() && !entry.sha256.is_empty());
+        signed.max_by_key(|entry| entry.expires_at).filter(|_| self.has_live_owner() && self.revoked.is_none())
+    }
+
     /// Whether a cloud can say if the owner still exists.
     pub fn has_cloud(&self) -> bool {
         !self.machine.is_empty() && !self.provider_id.is_empty()
@@ -118,7 +124,9 @@ impl Record {
     /// `sha256` is the certificate's fingerprint.
     pub fn holder(&self, sha256: &str) -> Holder {
         let is_it = |entry: &&CertificateEntry| !sha256.is_empty() && entry.sha256 == sha256;
-        match self.certificates.iter().find(is_it) {
+        // Another node's certificate counts only once there is reason to think that our owner has gone.
+        let counts = |entry: &&CertificateEntry| entry.usage != FOREIGN || !self.has_live_owner() || self.is_absent();
+        match self.certificates.iter().find(is_it).filter(counts) {
             _ if self.cut_off.iter().any(|entry| is_it(&entry)) => Holder::Former,
             Some(entry) if entry.usage == FOREIGN => Holder::Other,
             Some(_) if self.has_live_owner() => Holder::Owner,
@@ -146,6 +154,7 @@ impl Record {
 
     /// Gives the name to a machine and its secret. Whatever was issued under another of either is cut off.
     pub(super) fn hand_to(&mut self, machine: &str, secret: Option<&JoinSecret>, now: Timestamp) {
+        self.claim_foreign();
         self.cut_off_certificates(now);
         if self.machine != machine {
             (self.machine, self.joined_at) = (machine.to_owned(), Some(now));
@@ -165,6 +174,7 @@ impl Record {
     /// Takes a running node's machine as the owner, with no secret, and with certificates that we have never seen.
     pub fn adopt(&mut self, grant: &Grant, change: Change) {
         self.vacate(change.at);
+        self.claim_foreign();
         self.machine = grant.machine().facts().id.clone();
         (self.joined_at, self.adopted_at) = (Some(change.at), Some(change.at));
         self.describe(grant);
@@ -225,6 +235,7 @@ impl Record {
         if self.machine.is_empty() {
             self.unknown_cut_off_until = now.checked_add(LONGEST_UNKNOWN).ok();
         }
+        self.claim_foreign();
         self.cut_off_certificates(now);
         let hash = std::mem::take(&mut self.secret_hash);
         if !hash.is_empty() && !self.voided_secrets.contains(&hash) {
@@ -233,10 +244,19 @@ impl Record {
         self.voided_secrets.drain(..self.voided_secrets.len().saturating_sub(LONGEST_HISTORY));
     }
 
+    /// Counts other nodes' certificates as the owner's from now on.
+    fn claim_foreign(&mut self) {
+        for entry in self.certificates.iter_mut().filter(|entry| entry.usage == FOREIGN) {
+            entry.usage = "client".to_owned();
+        }
+    }
+
     fn cut_off_certificates(&mut self, now: Timestamp) {
         self.may_repeat = false;
         self.end_token();
-        self.cut_off.extend(self.certificates.drain(..).filter(CertificateEntry::is_client));
+        self.cut_off.extend(
+            self.certificates.extract_if(.., |entry| entry.usage != FOREIGN).filter(CertificateEntry::is_client),
+        );
         if self.adopted_at.take().is_some() {
             self.unknown_cut_off_until = now.checked_add(LONGEST_UNKNOWN).ok();
         }
@@ -284,15 +304,24 @@ impl Record {
 
     /// Adds a certificate that another node got for the name with a token that is not ours, as when kubeadm joins a
     /// control-plane node under the name of a worker that has just died.
-    pub fn add_foreign(&mut self, entry: &CertificateEntry) {
-        self.add_once(CertificateEntry { usage: FOREIGN.to_owned(), ..entry.clone() });
+    pub fn add_foreign(&mut self, entry: &CertificateEntry, filed_at: Timestamp) {
+        self.may_repeat = false;
+        // An earlier one is how a node that was then adopted had joined.
+        if self.joined_at <= Some(filed_at) {
+            self.add_once(CertificateEntry { usage: FOREIGN.to_owned(), ..entry.clone() });
+        }
     }
 
     /// Adds a renewal from before Kubernetes 1.32, which does not say which certificate asked. It is taken for the
     /// owner's, or the owner would be a stranger once the cluster is upgraded.
     pub fn add_anonymous_renewal(&mut self, entry: &CertificateEntry) {
-        if self.has_live_owner() && self.revoked.is_none() {
+        if self.revoked.is_some() {
+            return;
+        }
+        if self.has_live_owner() {
             self.add_once(entry.clone());
+        } else if self.certificates.iter().any(|known| known.usage == FOREIGN) {
+            self.add_once(CertificateEntry { usage: FOREIGN.to_owned(), ..entry.clone() });
         }
     }
 

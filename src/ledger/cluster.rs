@@ -1,6 +1,7 @@
 //! The ledger as NodeJoin objects. etcd makes names unique; the order of the watch makes machines unique.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -12,22 +13,27 @@ use super::ATTEMPTS;
 use super::index::{Index, Mirror, is_settled};
 use super::record::{NodeJoin, Record};
 use super::store::{Store, StoreError};
-use crate::util::kube::call;
+use crate::util::kube::{self as api, call};
 use crate::util::watch;
 
 const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// One slow answer must not take every replica out of its balancer.
+const MOST_FAILED_PROBES: u32 = 2;
 
 pub struct ClusterStore {
     api: Api<NodeJoin>,
     /// For reads, which must tell a record that is not valid from a call that has failed.
     untyped: Api<DynamicObject>,
     mirror: Mirror,
+    /// How many probes in a row have failed.
+    failed_probes: AtomicU32,
 }
 
 impl ClusterStore {
     pub fn new(client: &Client) -> Self {
         let untyped = Api::all_with(client.clone(), &ApiResource::erase::<NodeJoin>(&()));
-        Self { api: Api::all(client.clone()), untyped, mirror: Mirror::start(client) }
+        Self { api: Api::all(client.clone()), untyped, mirror: Mirror::start(client), failed_probes: AtomicU32::new(0) }
     }
 
     /// Conflicts unless the record's owner stands. Once the watch has delivered the write that named the owner, it has
@@ -164,7 +170,26 @@ impl Store for ClusterStore {
         self.mirror.first_contact().await
     }
 
+    fn revoked_as(&self, alias: &str) -> Vec<String> {
+        self.mirror.read(|index| index.revoked_as(alias)).unwrap_or_default()
+    }
+
+    /// Reads a record that does not exist. A watch stays open and silent while etcd is frozen, but a read hangs.
+    async fn probe(&self) -> Option<Timestamp> {
+        let path = format!("{}/node-authorizer-probe", self.api.resource_url());
+        let answer = api::probe(&self.api.clone().into_client(), &path).await;
+        if answer.works {
+            self.failed_probes.store(0, Ordering::Relaxed);
+        } else if self.failed_probes.fetch_add(1, Ordering::Relaxed) == MOST_FAILED_PROBES {
+            tracing::error!("the API server does not answer reads, so this replica is not ready; check etcd");
+        }
+        answer.time
+    }
+
     async fn readiness(&self) -> Result<(), StoreError> {
+        if self.failed_probes.load(Ordering::Relaxed) > MOST_FAILED_PROBES {
+            return Err(StoreError::Unavailable("the API server does not answer reads".to_owned()));
+        }
         self.mirror.read(|_| ())
     }
 }

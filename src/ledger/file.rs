@@ -1,11 +1,13 @@
 //! The ledger as an embedded redb file, for one standalone server.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use jiff::Timestamp;
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
 use super::record::{NodeJoin, Record};
 use super::store::{Store, StoreError};
@@ -16,6 +18,8 @@ const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
 /// Machine ID to node name.
 const MACHINES: TableDefinition<&str, &str> = TableDefinition::new("machines");
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
+/// Exists only while a probe tries out the disk.
+const TRIAL: TableDefinition<(), &[u8]> = TableDefinition::new("trial");
 
 const FORMAT: u64 = 1;
 const CACHE_BYTES: usize = 8 << 20;
@@ -26,6 +30,8 @@ struct Handle {
     path: PathBuf,
     /// Closed after a failure, since redb refuses all further work until it is opened again.
     database: RwLock<Option<Database>>,
+    /// Set from a failed write until one works. A full disk still serves reads.
+    has_failed: AtomicBool,
 }
 
 impl Handle {
@@ -47,7 +53,11 @@ impl FileStore {
     pub fn open(path: &Path) -> Result<Self> {
         let database = if path.exists() { open(path) } else { initialise(path).and_then(|()| open(path)) };
         let database = database.with_context(|| format!("cannot open the ledger {}", path.display()))?;
-        Ok(Self(Arc::new(Handle { path: path.to_owned(), database: RwLock::new(Some(database)) })))
+        Ok(Self(Arc::new(Handle {
+            path: path.to_owned(),
+            database: RwLock::new(Some(database)),
+            has_failed: AtomicBool::new(false),
+        })))
     }
 
     async fn run<T: Send + 'static>(
@@ -63,7 +73,7 @@ impl FileStore {
     /// Stores or removes the record, if the name's version is still the record's own and its machine has no other name.
     async fn write(&self, mut record: NodeJoin, remove: bool) -> Result<NodeJoin, StoreError> {
         let written = self.run(move |database| {
-            let transaction = database.begin_write()?;
+            let transaction = begin_write(database)?;
             {
                 let (mut records, mut machines) = (transaction.open_table(RECORDS)?, transaction.open_table(MACHINES)?);
                 let current = read(&records, record.name())?;
@@ -89,7 +99,11 @@ impl FileStore {
             transaction.commit()?;
             Ok(Some(record))
         });
-        written.await?.ok_or(StoreError::Conflict)
+        let written = written.await;
+        if !matches!(written, Ok(None)) {
+            self.0.has_failed.store(written.is_err(), Ordering::Relaxed);
+        }
+        written?.ok_or(StoreError::Conflict)
     }
 }
 
@@ -133,7 +147,26 @@ impl Store for FileStore {
         self.write(record.clone(), true).await.map(drop)
     }
 
+    /// A server that is not ready gets no joins, so it must find out for itself that the disk works again.
+    async fn probe(&self) -> Option<Timestamp> {
+        let trial = |database: &Database| {
+            let transaction = begin_write(database)?;
+            transaction.open_table(TRIAL)?.insert((), vec![0; 1 << 20].as_slice())?;
+            transaction.commit()?;
+            let transaction = begin_write(database)?;
+            transaction.delete_table(TRIAL)?;
+            Ok(transaction.commit()?)
+        };
+        if self.0.has_failed.load(Ordering::Relaxed) && self.run(trial).await.is_ok() {
+            self.0.has_failed.store(false, Ordering::Relaxed);
+        }
+        None
+    }
+
     async fn readiness(&self) -> Result<(), StoreError> {
+        if self.0.has_failed.load(Ordering::Relaxed) {
+            return Err(StoreError::Unavailable("the ledger file cannot be written".to_owned()));
+        }
         self.run(|_| Ok(())).await
     }
 
@@ -144,6 +177,13 @@ impl Store for FileStore {
     async fn replace(&self, record: NodeJoin) -> Result<NodeJoin, StoreError> {
         self.write(record, false).await
     }
+}
+
+/// Without two phases, redb takes a damaged last commit for an unfinished one, and silently goes back to the one before.
+fn begin_write(database: &Database) -> Result<WriteTransaction> {
+    let mut transaction = database.begin_write()?;
+    transaction.set_two_phase_commit(true);
+    Ok(transaction)
 }
 
 fn open(path: &Path) -> Result<Database> {

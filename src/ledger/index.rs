@@ -19,6 +19,8 @@ pub struct Index {
     by_machine: HashMap<Arc<str>, Vec<Arc<str>>>,
     /// Objects that are not valid records, by name. Each blocks its own name and machine, and nothing else.
     unreadable: BTreeMap<String, Unreadable>,
+    /// For each revoked name with no owner, how its machine can be recognised under another name.
+    revoked_aliases: HashMap<Arc<str>, String>,
 }
 
 /// A record, kept as JSON, which is a fifth of its size once parsed.
@@ -58,6 +60,10 @@ impl Index {
         self.by_name.values()
     }
 
+    pub fn revoked_as(&self, alias: &str) -> Vec<String> {
+        self.revoked_aliases.iter().filter(|(_, own)| *own == alias).map(|(name, _)| name.to_string()).collect()
+    }
+
     pub fn unreadable_names(&self) -> Vec<String> {
         self.unreadable.keys().cloned().collect()
     }
@@ -81,7 +87,7 @@ impl Index {
                 tracing::error!(
                     node = object.name,
                     cause = object.cause,
-                    "a record cannot be read, so its node is refused"
+                    "a record cannot be read, so its node cannot join"
                 );
                 self.remove(&object.name);
                 self.unreadable.insert(object.name.clone(), object);
@@ -110,6 +116,11 @@ impl Index {
                 .or_insert_with(|| Vec::with_capacity(1))
                 .push(Arc::clone(&name));
         }
+        if let Some(revoked) = record.spec.revoked.as_ref().filter(|_| !record.spec.has_live_owner()) {
+            let short_name = || name.split('.').next().filter(|_| machine.is_empty()).map(str::to_owned);
+            self.revoked_aliases
+                .extend(revoked.provider_id.clone().or_else(short_name).map(|alias| (Arc::clone(&name), alias)));
+        }
         let entry = Entry {
             // What was just read as JSON can be written as JSON.
             json: serde_json::to_vec(&record).unwrap_or_default().as_slice().into(),
@@ -128,6 +139,7 @@ impl Index {
     }
 
     fn remove(&mut self, name: &str) -> Option<Arc<Entry>> {
+        self.revoked_aliases.remove(name);
         let entry = self.by_name.remove(name)?;
         if let Some(names) = self.by_machine.get_mut(&entry.machine) {
             names.retain(|other| **other != *name);

@@ -54,6 +54,11 @@ impl Ledger {
         self.store.readiness().await
     }
 
+    /// Checks that the storage works, for [`Self::readiness`]. Returns the API server's time, if one answered.
+    pub async fn probe(&self) -> Option<Timestamp> {
+        self.store.probe().await
+    }
+
     /// Waits until the ledger is ready, or has first failed.
     pub async fn first_contact(&self) -> Result<(), StoreError> {
         self.store.first_contact().await

@@ -24,6 +24,8 @@ pub enum NodeState {
     /// It has a Node, and no kubelet.
     Silent,
     Deleted,
+    /// Its Node or Lease could not be read, so it may be any of those.
+    Unreadable,
     /// There is no cluster to ask.
     Unknown,
 }

@@ -95,9 +95,27 @@ impl Ledger {
             );
             return Err(Refusal::new(Reason::JoinWindowClosed, detail));
         } else {
+            self.check_not_revoked_elsewhere(grant).await?;
             self.clear_the_way(grant, &name, current.as_deref()).await?;
         }
         Ok(Offer { grant, name, secret, current })
+    }
+
+    /// Refuses a machine whose Node was revoked under another name, with no owner on record.
+    async fn check_not_revoked_elsewhere(&self, grant: &Grant) -> Result<(), Refusal> {
+        let facts = grant.machine().facts();
+        if facts.provider_id.as_str().is_empty() {
+            return Ok(());
+        }
+        let short_names = facts.names.values().filter_map(|name| name.split('.').next());
+        let names: Vec<String> =
+            short_names.chain([facts.provider_id.as_str()]).flat_map(|alias| self.store.revoked_as(alias)).collect();
+        for name in names {
+            if let Some(record) = self.store.get(&name).await? {
+                record.spec.check_not_revoked(&name.parse().map_err(StoreError::Unavailable)?)?;
+            }
+        }
+        Ok(())
     }
 
     /// Refuses a name whose Node is someone else's, and deletes one that the earlier owner left.

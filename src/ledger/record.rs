@@ -133,6 +133,9 @@ pub struct Change {
     pub action: String,
     pub by: String,
     pub note: String,
+    /// In the revocation of a name with no owner: its Node's provider ID.
+    #[serde(rename = "providerId", skip_serializing_if = "Option::is_none")]
+    pub provider_id: Option<String>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -148,6 +151,8 @@ pub struct CertificateEntry {
     /// Instead of those two: the key of a certificate that has been approved, and may not be signed yet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key_sha256: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub valid_from: Option<Timestamp>,
     pub expires_at: Timestamp,
     #[serde(flatten)]
     pub unknown: Unknown,
@@ -160,8 +165,16 @@ impl CertificateEntry {
 
     pub fn of(der: &[u8], usage: &str) -> anyhow::Result<Self> {
         let certificate = pki::parse(der)?;
-        let (serial, (_, expires_at)) = (hex::encode(certificate.serial.to_bytes_be()), pki::validity(&certificate));
-        Ok(Self { usage: usage.to_owned(), sha256: sha256_hex(der), serial, expires_at, ..Self::default() })
+        let (serial, (valid_from, expires_at)) =
+            (hex::encode(certificate.serial.to_bytes_be()), pki::validity(&certificate));
+        Ok(Self {
+            usage: usage.to_owned(),
+            sha256: sha256_hex(der),
+            serial,
+            valid_from: Some(valid_from),
+            expires_at,
+            ..Self::default()
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use jiff::Timestamp;
 
 use super::record::{NodeJoin, Record};
 use crate::protocol::{Reason, Refusal};
@@ -51,6 +52,14 @@ pub trait Store: Send + Sync {
         Vec::new()
     }
 
+    /// Checks that the storage works, for [`Self::readiness`]. Returns the API server's time, if one answered.
+    async fn probe(&self) -> Option<Timestamp>;
+
+    /// The names that were revoked with no owner on record, and whose Node had this provider ID or short name.
+    fn revoked_as(&self, _alias: &str) -> Vec<String> {
+        Vec::new()
+    }
+
     async fn readiness(&self) -> Result<(), StoreError>;
 
     /// Waits until the store is ready, or has first failed.
@@ -67,13 +76,21 @@ pub enum StoreError {
     #[error("{0}")]
     Unavailable(String),
     #[error("the record {name} cannot be read ({cause}); correct it with `kubectl edit nodejoin {name}`")]
-    Unreadable { name: String, cause: String, is_revoked: bool },
+    Unreadable {
+        name: String,
+        cause: String,
+        is_revoked: bool,
+        /// The fingerprints of earlier owners, as far as they can be made out.
+        cut_off: Vec<String>,
+    },
 }
 
 impl From<&Unreadable> for StoreError {
     fn from(object: &Unreadable) -> Self {
         let is_revoked = object.json.pointer("/spec/revoked").is_some_and(|change| !change.is_null());
-        Self::Unreadable { name: object.name.clone(), cause: object.cause.clone(), is_revoked }
+        let entries = object.json.pointer("/spec/cutOff").and_then(serde_json::Value::as_array).into_iter().flatten();
+        let cut_off = entries.filter_map(|entry| Some(entry.get("sha256")?.as_str()?.to_owned())).collect();
+        Self::Unreadable { name: object.name.clone(), cause: object.cause.clone(), is_revoked, cut_off }
     }
 }
 

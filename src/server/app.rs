@@ -20,6 +20,7 @@ use crate::authorizer::{Authorizers, Surroundings};
 use crate::config::{Config, Kops, Limits};
 use crate::issuer::Issuer;
 use crate::ledger::Ledger;
+use crate::util::clock::Clocks;
 use crate::util::kept::Kept;
 use crate::util::pki;
 use crate::util::shares::Shares;
@@ -36,6 +37,7 @@ pub struct Fixed {
     /// The authorizers' caches and limits.
     pub kept: Kept,
     pub in_progress: Arc<Shares>,
+    pub clocks: Arc<Clocks>,
     pub metrics: Metrics,
     pub journal: Journal,
     pub strangers_lines: StrangersLines,
@@ -90,6 +92,7 @@ impl App {
                 issuer,
                 lifecycle: config.lifecycle,
                 in_progress: Arc::clone(&fixed.in_progress),
+                clocks: Arc::clone(&fixed.clocks),
             }),
             cluster_name: cluster.name.clone(),
             api_server: cluster.api_server.clone(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
@@ -16,6 +16,9 @@ use crate::util::pki;
 use crate::util::settings::Folder;
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
+
+/// After a larger step back in the clock, the certificate may not be valid yet.
+const LARGEST_STEP_BACK: SignedDuration = SignedDuration::from_mins(1);
 
 pub struct Identity {
     /// With its expiry. Absent only while a signer that is down has never issued one.
@@ -60,9 +63,15 @@ impl Identity {
     pub async fn keep_fresh(&self) {
         let Some(renewal) = &self.renewal else { return std::future::pending().await };
         loop {
-            let expiry = self.expires_at().unwrap_or_default();
-            let left = Duration::try_from(expiry.duration_since(Timestamp::now())).unwrap_or_default();
-            tokio::time::sleep((left / 2).max(Duration::from_secs(1))).await;
+            let since = Timestamp::now();
+            let half = self.expires_at().unwrap_or_default().duration_since(since) / 2;
+            // By the wall clock, so that a certificate is also replaced when that is stepped, in either direction.
+            loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                if !(-LARGEST_STEP_BACK..half).contains(&Timestamp::now().duration_since(since)) {
+                    break;
+                }
+            }
             loop {
                 if let Some(fresh) = renewal.issue().await {
                     self.current.send_replace(Some(fresh));

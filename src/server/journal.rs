@@ -23,6 +23,9 @@ const KEPT_REQUEST_IDS: usize = 8;
 /// A log is written at least this often, which shows that its replica is running.
 const HEARTBEAT: Duration = Duration::from_secs(60);
 
+/// Repeats `spec.updatedAt`, so that other replicas can read this one's clock from the metadata alone.
+const WRITTEN_AT: &str = "nodeauthorizer.dev/written-at";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Decision {
@@ -49,6 +52,8 @@ pub struct Log {
     pub complete_since: Timestamp,
     pub updated_at: Timestamp,
     pub has_stopped: bool,
+    /// The most by which the replica's clock was ahead of another.
+    pub clock_skew_seconds: i64,
     pub decisions: VecDeque<Decision>,
 }
 
@@ -106,24 +111,31 @@ impl Journal {
     }
 
     /// Until `end`, and then once more.
-    pub(super) async fn publish(&self, client: &Client, port: u16, end: &CancellationToken) {
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_ascii_lowercase();
-        let name = format!(
-            "{}-{port}",
-            host.parse::<crate::protocol::NodeName>().map_or_else(|_| "server".to_owned(), |host| host.to_string())
-        );
+    pub(super) async fn publish(
+        &self,
+        client: &Client,
+        name: &str,
+        clocks: &crate::util::clock::Clocks,
+        end: &CancellationToken,
+    ) {
         let (logs, params, mut has_resumed, mut is_failing) =
             (api(client), PatchParams::apply("node-authorizer").force(), false, false);
         loop {
             let has_stopped = end.is_cancelled();
             let mut write = async || {
                 if !has_resumed {
-                    self.resume(call("get a DecisionLog", logs.get_opt(&name)).await?.as_ref().map(read));
+                    self.resume(call("get a DecisionLog", logs.get_opt(name)).await?.as_ref().map(read));
                     has_resumed = true;
                 }
-                let log = Log { updated_at: Timestamp::now(), has_stopped, ..self.log().clone() };
-                let object = json!({ "apiVersion": "nodeauthorizer.dev/v1", "kind": "DecisionLog", "metadata": { "name": name }, "spec": log });
-                call("write a DecisionLog", logs.patch(&name, &params, &Patch::Apply(object))).await
+                let log = Log {
+                    updated_at: Timestamp::now(),
+                    has_stopped,
+                    clock_skew_seconds: clocks.skews(Timestamp::now()).largest().as_secs(),
+                    ..self.log().clone()
+                };
+                let metadata = json!({ "name": name, "annotations": { WRITTEN_AT: log.updated_at } });
+                let object = json!({ "apiVersion": "nodeauthorizer.dev/v1", "kind": "DecisionLog", "metadata": metadata, "spec": log });
+                call("write a DecisionLog", logs.patch(name, &params, &Patch::Apply(object))).await
             };
             let failure = write().await.err();
             if let Some(error) = failure.as_ref().filter(|_| !is_failing) {
@@ -153,6 +165,44 @@ impl Journal {
 
     fn log(&self) -> MutexGuard<'_, Log> {
         self.log.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The name of this replica's log.
+pub fn name(port: u16) -> String {
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_ascii_lowercase();
+    let host = host.parse::<crate::protocol::NodeName>().map_or_else(|_| "server".to_owned(), |host| host.to_string());
+    format!("{host}-{port}")
+}
+
+/// When a log was written, by its replica's clock.
+pub fn written_at(metadata: &kube::api::ObjectMeta) -> Option<Timestamp> {
+    metadata.annotations.as_ref()?.get(WRITTEN_AT)?.parse().ok()
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct DecisionLog {
+    metadata: kube::api::ObjectMeta,
+}
+
+impl k8s_openapi::Resource for DecisionLog {
+    const API_VERSION: &'static str = "nodeauthorizer.dev/v1";
+    const GROUP: &'static str = "nodeauthorizer.dev";
+    const KIND: &'static str = "DecisionLog";
+    const VERSION: &'static str = "v1";
+    const URL_PATH_SEGMENT: &'static str = "decisionlogs";
+    type Scope = k8s_openapi::ClusterResourceScope;
+}
+
+impl k8s_openapi::Metadata for DecisionLog {
+    type Ty = kube::api::ObjectMeta;
+
+    fn metadata(&self) -> &Self::Ty {
+        &self.metadata
+    }
+
+    fn metadata_mut(&mut self) -> &mut Self::Ty {
+        &mut self.metadata
     }
 }
 

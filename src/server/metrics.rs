@@ -13,7 +13,8 @@ use prometheus_client::registry::{Metric, Registry};
 
 use super::App;
 use crate::util::meters::{
-    BROKEN_WATCHES, CLOUD_CALLS, CSR_BACKLOG, CSR_VERDICTS, HELD_MACHINES, LOST_LOG_LINES, Labels, STEPS,
+    BROKEN_WATCHES, CLOUD_CALLS, CSR_BACKLOG, CSR_VERDICTS, EARLIEST_NODE_EXPIRY, HELD_MACHINES, LOST_LOG_LINES,
+    Labels, OVERDUE_NODES, STEPS, UNRECORDED_NODES, UNRENEWED_NODES,
 };
 
 pub struct Metrics {
@@ -23,7 +24,8 @@ pub struct Metrics {
     pub webhook_calls: Counter,
     pub webhook_denials: Counter,
     unreadable_records: Gauge,
-    pub unrecorded_nodes: Gauge,
+    time: Gauge,
+    clock_skew: Gauge,
     reloads: Family<Labels<1>, Counter>,
     reload_failed: Gauge,
     pub restart_needed: Gauge,
@@ -52,13 +54,22 @@ impl Metrics {
         all.register("watch_broken", "1 while a resource cannot be listed or watched", BROKEN_WATCHES.clone());
         all.register("machines_held", "Absent machines that are held back from being cut off", HELD_MACHINES.clone());
         all.register("log_lines_lost", "Log lines that could not be written", LOST_LOG_LINES.clone());
+        all.register("nodes_without_record", "Nodes that have no owner in the ledger", UNRECORDED_NODES.clone());
+        all.register("nodes_without_renewal", "Nodes whose renewals nothing will approve", UNRENEWED_NODES.clone());
+        all.register("nodes_renewal_overdue", "Running nodes that should have renewed by now", OVERDUE_NODES.clone());
+        all.register(
+            "node_expiry_timestamp_seconds",
+            "When the first node's certificate expires",
+            EARLIEST_NODE_EXPIRY.clone(),
+        );
         let metrics = Self {
             settings_rejected: add(all, "settings_rejected", "Reports that a kubelet died on its present settings"),
             webhook_calls: add(all, "webhook_calls", "Reviews that an API server sent to the webhook"),
             unreadable_records: add(all, "records_unreadable", "NodeJoin objects that cannot be read"),
             decisions: add(all, "decisions", "Join requests, by how they were answered"),
             webhook_denials: add(all, "webhook_denials", "Nodes' requests that the webhook denied"),
-            unrecorded_nodes: add(all, "nodes_without_record", "Nodes that have no owner in the ledger"),
+            time: add(all, "time_seconds", "This replica's clock"),
+            clock_skew: add(all, "clock_skew_seconds", "The most by which this replica's clock is ahead of another"),
             reloads: add(all, "reloads", "Reloads of the config and its files, by result"),
             reload_failed: add(all, "reload_failed", "1 while the files are bad, and the last good config is in use"),
             restart_needed: add(all, "restart_needed", "1 while a changed setting waits for a restart"),
@@ -105,6 +116,9 @@ pub async fn render(State(app): State<Arc<App>>) -> impl IntoResponse {
     let metrics = &app.fixed.metrics;
     metrics.ledger_ready.set(i64::from(app.admission.ledger.readiness().await.is_ok()));
     metrics.unreadable_records.set(i64::try_from(app.admission.ledger.unreadable().len()).unwrap_or(i64::MAX));
+    let now = jiff::Timestamp::now();
+    metrics.time.set(now.as_second());
+    metrics.clock_skew.set(app.admission.clocks.skews(now).largest().as_secs());
     let signer = app.admission.issuer.authority().map(|authority| authority.expires_at());
     for (name, expiry) in [("server", app.identity.expires_at()), ("signer", signer), ("bundle", app.bundle_expires_at)]
     {

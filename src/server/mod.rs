@@ -81,6 +81,7 @@ impl Server {
             downloads: Downloads::new(&config.limits),
             kept: Kept::default(),
             in_progress: Arc::default(),
+            clocks: Arc::default(),
             metrics,
             journal,
             strangers_lines: StrangersLines::new(),
@@ -121,7 +122,7 @@ impl Server {
         let end = last_entry.clone();
         let journal = tokio::spawn(supervised("publishes decisions", async move {
             if let Some(client) = &publisher.client {
-                publisher.journal.publish(client, address.port(), &end).await;
+                publisher.journal.publish(client, &journal::name(address.port()), &publisher.clocks, &end).await;
             }
         }));
         let front = Front::start()?;
@@ -130,8 +131,10 @@ impl Server {
             front.serve(listener, Service::new(&live, routes::metrics(&live), false), METRICS_CONNECTIONS)?;
         }
         tracing::info!(%address, %metrics, version = env!("CARGO_PKG_VERSION"), "listening");
-        let background =
-            tokio::spawn(supervised("approves CSRs and checks machines", work_in_background(live.clone())));
+        let background = tokio::spawn(supervised(
+            "approves CSRs and checks machines",
+            work_in_background(live.clone(), journal::name(address.port())),
+        ));
         let background = AbortOnDropHandle::new(background);
         let failed_task = tokio::select! {
             () = reload::follow(&self.origin, &self.config, &apps) => None,
@@ -153,10 +156,10 @@ impl Server {
 }
 
 /// Runs the controllers, hands them each new config, and renews the certificate of the latest.
-async fn work_in_background(mut live: Live) {
+async fn work_in_background(mut live: Live, own_log: String) {
     let first = Arc::clone(&live.0.borrow_and_update());
     let (admissions, latest) = watch::channel(Arc::clone(&first.admission));
-    let controllers = controller::run(first.fixed.client.clone(), latest, first.fixed.metrics.unrecorded_nodes.clone());
+    let controllers = controller::run(first.fixed.client.clone(), latest, &own_log);
     let mut app = first;
     let reloads = async {
         loop {

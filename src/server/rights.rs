@@ -23,7 +23,7 @@ pub fn needed(config: &Config, policy: &Policy) -> Vec<Right> {
     let files_requests = config.signer.as_ref().is_some_and(|signer| signer.is_the_clusters());
     let all = [
         (true, "get list watch create update delete", "nodejoins.nodeauthorizer.dev"),
-        (true, "get create patch", "decisionlogs.nodeauthorizer.dev"),
+        (true, "get list watch create patch", "decisionlogs.nodeauthorizer.dev"),
         (true, "get list", "nodes"),
         (policy.has_labels(), "watch patch", "nodes"),
         (config.lifecycle.delete_stale_nodes, "delete", "nodes"),
@@ -35,7 +35,7 @@ pub fn needed(config: &Config, policy: &Policy) -> Vec<Right> {
         (true, "approve", &format!("signers.certificates.k8s.io {CLIENT_SIGNER}")),
         (true, "approve", &format!("signers.certificates.k8s.io {SERVING_SIGNER}")),
         (has_tokens, "create delete", "secrets@kube-system"),
-        (has_tokens, "create", "subjectaccessreviews.authorization.k8s.io"),
+        (true, "create", "subjectaccessreviews.authorization.k8s.io"),
     ];
     let rights = all.into_iter().filter(|(is_needed, ..)| *is_needed);
     rights.flat_map(|(_, verbs, target)| verbs.split(' ').map(move |verb| (verb, target.to_owned()))).collect()

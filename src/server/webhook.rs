@@ -47,13 +47,17 @@ async fn denial(app: &App, peer: &Peer, request: Request) -> Result<Option<&'sta
     let sha256 = certificate_fingerprint(review.spec.extra.as_ref());
     let record = match app.admission.ledger.last_seen(node).await {
         Err(StoreError::Unreadable { is_revoked: true, .. }) => return Ok(Some("the node is revoked")),
+        Err(StoreError::Unreadable { cut_off, .. }) if cut_off.iter().any(|old| Some(old.as_str()) == sha256) => {
+            return Ok(Some("this certificate has been cut off"));
+        }
         record => record?,
     };
     let Some(record) = record else { return Ok(None) };
     let denial = record.spec.denial(sha256, Timestamp::now());
     // The CSR then stays pending, and we judge it. With no fingerprint we could not, so it is left to the stock binding.
     let is_ours = |sha256: &str| record.spec.has_live_owner() && record.spec.holder(sha256) != Holder::Other;
-    if denial.is_none() && is_about_self_renewal(&review) && sha256.is_some_and(is_ours) {
+    // A standalone server sees no CSRs.
+    if app.fixed.client.is_some() && denial.is_none() && is_about_self_renewal(&review) && sha256.is_some_and(is_ours) {
         return Ok(Some("this server decides on the renewals of nodes that it has on record"));
     }
     if let Some(why) = denial {

@@ -5,6 +5,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use jiff::Timestamp;
+use jiff::fmt::rfc2822::DateTimeParser;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use tokio::sync::Semaphore;
@@ -82,6 +84,27 @@ impl CallError {
     pub fn is_conflict(&self) -> bool {
         self.status == Some(409)
     }
+}
+
+#[derive(Default)]
+pub struct ProbeAnswer {
+    /// Whether there was an answer in time, other than a server error.
+    pub works: bool,
+    /// The API server's clock.
+    pub time: Option<Timestamp>,
+}
+
+/// Makes a GET that does not queue behind other calls, so that our own load cannot fail it.
+pub async fn probe(client: &Client, path: &str) -> ProbeAnswer {
+    let Ok(request) = hyper::Request::get(path).body(kube::client::Body::empty()) else {
+        return ProbeAnswer::default();
+    };
+    let Ok(Ok(reply)) = tokio::time::timeout(CALL_TIMEOUT, client.send(request)).await else {
+        return ProbeAnswer::default();
+    };
+    let date = reply.headers().get(hyper::header::DATE);
+    let time = date.and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok());
+    ProbeAnswer { works: !reply.status().is_server_error(), time }
 }
 
 /// Runs one API call under a deadline. `action` completes "cannot …".

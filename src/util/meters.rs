@@ -22,6 +22,10 @@ pub static CSR_VERDICTS: LazyLock<Family<Labels<2>, Counter>> = LazyLock::new(Fa
 pub static CSR_BACKLOG: LazyLock<Gauge> = LazyLock::new(Gauge::default);
 pub static BROKEN_WATCHES: LazyLock<Family<Labels<1>, Gauge>> = LazyLock::new(Family::default);
 pub static HELD_MACHINES: LazyLock<Gauge> = LazyLock::new(Gauge::default);
+pub static UNRECORDED_NODES: LazyLock<Gauge> = LazyLock::new(Gauge::default);
+pub static UNRENEWED_NODES: LazyLock<Gauge> = LazyLock::new(Gauge::default);
+pub static OVERDUE_NODES: LazyLock<Gauge> = LazyLock::new(Gauge::default);
+pub static EARLIEST_NODE_EXPIRY: LazyLock<Gauge> = LazyLock::new(Gauge::default);
 pub static LOST_LOG_LINES: LazyLock<Counter> = LazyLock::new(Counter::default);
 
 pub async fn timed<T>(step: &'static str, work: impl Future<Output = T>) -> T {

@@ -4,6 +4,8 @@
 pub mod aws;
 #[cfg(feature = "server")]
 pub mod bucket;
+#[cfg(feature = "server")]
+pub mod clock;
 pub mod duration;
 pub mod files;
 #[cfg(feature = "server")]

@@ -3,6 +3,7 @@
 mod adoption;
 mod brake;
 mod ca_rotation;
+mod clocks;
 mod doctor;
 mod foreign_nodes;
 mod identities;

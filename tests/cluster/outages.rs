@@ -32,3 +32,17 @@ fn waits_for_the_api_server_and_for_the_resource_definition() {
     until("the log to name the fix", || running.daemon.log().contains("kubectl apply -f charts/node-authorizer/crds/"));
     running.join(&named("c")).send().problem("503 ledger-unavailable");
 }
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn is_not_ready_while_etcd_is_frozen() {
+    let world = World::in_own_cluster("127.0.0.1");
+    let server = world.start();
+    world.cluster().signal_etcd("STOP");
+    until("the log to name etcd", || server.daemon.log().contains("check etcd"));
+    assert!(!server.is_ready());
+    server.shows("ledger_ready 0");
+    world.cluster().signal_etcd("CONT");
+    until("the server to be ready", || server.is_ready());
+    server.join(&named("a")).send().ok();
+}

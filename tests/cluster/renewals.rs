@@ -22,6 +22,7 @@ fn is_recorded(cluster: &Cluster, node: &str, pair: &str) -> bool {
 fn the_webhook_leaves_nodes_on_record_to_us_and_all_others_to_the_stock_binding() {
     let mut world = World::in_own_cluster("127.0.0.1");
     world.rule(0, json!({"match": {"tags": {"KubernetesCluster": "prod"}}}));
+    world.configure(json!({"lifecycle": {"checkInterval": "1s"}}));
     let (server, cluster) = (world.start(), world.cluster());
     cluster.use_webhook(&server.url);
     until("the server to be ready", || server.is_ready());
@@ -32,8 +33,10 @@ fn the_webhook_leaves_nodes_on_record_to_us_and_all_others_to_the_stock_binding(
     cluster.register(&worker.dns_name, "");
     let doctor = || world.admin("doctor --config admin.yaml").stdout;
     assert_has!(doctor(), "every Node can renew: cp have no record");
+    server.shows("nodes_without_renewal 1");
 
     cluster.allow_self_renewal("--group system:nodes");
+    server.shows("nodes_without_renewal 0");
     assert_eq!(approver(cluster, &(control_plane.pem() + &read(&control_plane.key)), "cp").unwrap(), "AutoApproved");
     assert_has!(doctor(), "ok       every Node can renew");
     assert_has!(doctor(), "ok       no stock self-renewal");
@@ -82,6 +85,44 @@ fn certificates_that_others_approve_are_recorded_as_the_api_server_reads_them() 
     world.ec2.set(&instance.terminated());
     until("the worker to be cut off", || server.denies(name, &rotated));
     assert!(!server.denies(name, &control_planes));
+
+    // After a theft it is cut off too, and stays so when another replica lists its CSR again.
+    world.nodes(&format!("release {name} --cut-off")).ok();
+    let another = world.start();
+    another.token_for("later");
+    another.shows("csr_backlog 0");
+    assert!(another.denies(name, &control_planes));
+
+    // A worker that kubeadm joined, and that is adopted while its CSR still exists, is the owner of that certificate.
+    let worker = world.launch(|_| {});
+    let workers = cluster.use_token("abcdef.0123456789abcdef", &node_csr(&worker.dns_name).pem).unwrap();
+    cluster.register(&worker.dns_name, &worker.provider_id());
+    let filed = Timestamp::now().as_second();
+    until("the next second", || Timestamp::now().as_second() > filed);
+    world.nodes(&format!("adopt {}", worker.dns_name)).ok();
+    let restarted = world.start();
+    cluster.use_token(&restarted.token_for("later"), &node_csr("later").pem).unwrap();
+    world.ec2.set(&worker.terminated());
+    until("the adopted worker to be cut off", || restarted.denies(&worker.dns_name, &workers));
+}
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn a_running_node_that_has_not_renewed_in_time_is_counted_and_named() {
+    let mut world = World::in_own_cluster("127.0.0.1");
+    world.configure(json!({"lifecycle": {"checkInterval": "200ms"}}));
+    let (server, cluster) = (world.start(), world.cluster());
+    let expiry = minutes_ago(-60);
+    for (name, lease_age, minutes_of_life) in [("late", -60, 1300), ("stopped", 10, 1300), ("short-lived", -60, 1100)] {
+        server.join(&world::named(name)).send().ok();
+        cluster.register(name, "");
+        cluster.renew_lease(name, minutes_ago(lease_age));
+        let entry = json!({"usage": "client", "sha256": name, "validFrom": minutes_ago(minutes_of_life - 60), "expiresAt": expiry});
+        cluster.patch(&format!("{}/{name}", cluster::NODE_JOINS), &json!({"spec": {"certificates": [entry]}}));
+    }
+    server.shows("nodes_renewal_overdue 1");
+    server.shows(&format!("node_expiry_timestamp_seconds {}", expiry.as_second()));
+    assert_has!(world.admin("doctor --config admin.yaml").stdout, "no renewal is overdue: late are running");
 }
 
 mod upgrade {

@@ -1,7 +1,6 @@
-//! The runbook in `docs/restore.md`. Putting the objects of an earlier time back stands in for restoring etcd.
+//! The runbook in `docs/restore.md`.
 
 use crate::support::aws::{Imds, Instance};
-use crate::support::cluster::NODE_JOINS;
 use crate::support::*;
 
 #[test]
@@ -12,7 +11,7 @@ fn the_runbook_recovers_late_joiners_successors_and_revocations() {
     let (server, cluster) = (world.start(), world.cluster());
     let [revoked, replaced, late] = [(); 3].map(|()| world.launch(|_| {}));
     let (revoked_pair, replaced_pair) = (server.pair_for(&revoked), server.pair_for(&replaced));
-    let snapshot = world.records();
+    cluster.snapshot_etcd();
 
     world.nodes(&format!("revoke {}", revoked.dns_name)).ok();
     world.ec2.set(&replaced.terminated());
@@ -30,10 +29,10 @@ fn the_runbook_recovers_late_joiners_successors_and_revocations() {
     };
     node_join("").exits(0);
 
-    cluster.delete(NODE_JOINS);
-    for record in snapshot {
-        cluster.create(NODE_JOINS, &with(&record, json!({"metadata": {"resourceVersion": null}})));
-    }
+    cluster.restore_etcd();
+    cluster.controller_manager().signal("KILL");
+    let _manager = cluster.start_controller_manager("");
+    until("the server to be ready", || server.is_ready());
     for instance in [&late, &latest] {
         cluster.register(&instance.dns_name, &instance.provider_id());
         world.ec2.set(&Instance { launched_at: minutes_ago(600), ..instance.clone() });

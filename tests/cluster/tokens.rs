@@ -171,7 +171,7 @@ fn a_rule_or_a_missing_signer_limits_the_kind_of_credential() {
 
 #[test]
 #[ignore = "needs a control plane: use tests/run"]
-fn denies_a_request_that_waited_past_its_tokens_expiry() {
+fn denies_a_request_that_was_filed_after_its_tokens_expiry() {
     let (world, name) = (World::in_own_cluster("127.0.0.1"), "a");
     let (cluster, token) = (world.cluster(), world.start().token_for(name));
     let filed = cluster.file_csr(&token, &node_csr(name).pem, json!({}));

@@ -61,24 +61,22 @@ fn join_by_kubeadm(worker: &Worker, world: &World, notes: &str) {
     assert_eq!(state(), before);
 }
 
-#[test]
-#[ignore = "needs root, a kubelet, containerd, buildah and Helm: use tests/run"]
-fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
-    let control_plane = Node::boot();
-    let mut world = World::in_own_cluster(&control_plane.gateway);
-    let _sts = world.identify_as(ACCOUNT);
-    let (cluster, values_file) = (world.cluster(), world.path("values.json"));
-    let _controllers = cluster.run_pods();
+fn rule(name: &str, vpc: &str, ttl: &str) -> Value {
+    json!({"name": name, "authorizer": "aws", "match": {"account": ACCOUNT, "vpc": vpc}, "certificateTtl": ttl})
+}
+
+/// Starts the control-plane node, and returns the chart's values for it.
+fn prepare(world: &World, control_plane: &Node) -> Value {
+    let cluster = world.cluster();
     cluster.remove_manual_rbac();
     cluster.shell("kubectl delete -f charts/node-authorizer/crds").ok();
     control_plane.route();
-    start_control_plane(&control_plane, &world, &control_plane.address);
-    publish_kubeadms_config(&world);
+    start_control_plane(control_plane, world, &control_plane.address);
+    publish_kubeadms_config(world);
 
-    let rule = |name: &str, vpc: &str, ttl: &str| json!({"name": name, "authorizer": "aws", "match": {"account": ACCOUNT, "vpc": vpc}, "certificateTtl": ttl});
     let nowhere = [("AWS_EC2_METADATA_SERVICE_ENDPOINT", process::NOWHERE.to_owned())];
     let environment = world.environment.iter().chain(&nowhere);
-    let values = json!({
+    json!({
         "image": {"repository": IMAGE}, "apiServer": {"url": cluster.url}, "kubeadm": {"enabled": true},
         "log": {"hostPath": "/var/log/node-authorizer"},
         "awsCertificates": {"rsa2048": {"eu-west-1": REGION_KEY.certificate}},
@@ -88,19 +86,36 @@ fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
             "webhook": {"allowFrom": format!("{}/32", control_plane.gateway)},
             "authorizers": {"aws": {}}, "rules": [rule("first", "vpc-0abc", "720h")],
         },
-    });
-    let install = |values: &Value| {
-        write(&values_file, values.to_string());
-        let helm = "helm upgrade --install node-authorizer charts/node-authorizer --namespace kube-system --values";
-        let notes = cluster.shell(&format!("{helm} {}", values_file.display())).ok();
-        let rolled_out = cluster.shell("kubectl -n kube-system rollout status daemonset/node-authorizer --timeout 2m");
-        let why = || {
-            cluster.shell("kubectl -n kube-system describe pods | tail -30; kubectl -n kube-system logs daemonset/node-authorizer")
-        };
-        assert_eq!(rolled_out.code, Some(0), "{:?}", why());
-        until("a pod", || cluster.shell("kubectl -n kube-system get pods").ok().contains("1/1"));
-        notes
+    })
+}
+
+/// Installs or upgrades the chart, waits for its pod, and returns its notes.
+fn install(world: &World, values: &Value) -> String {
+    let cluster = world.cluster();
+    write(world.path("values.json"), values.to_string());
+    let helm = "helm upgrade --install node-authorizer charts/node-authorizer --namespace kube-system --values";
+    let notes = cluster.shell(&format!("{helm} {}", world.path("values.json").display())).ok();
+    let rolled_out = cluster.shell("kubectl -n kube-system rollout status daemonset/node-authorizer --timeout 2m");
+    let why = || {
+        cluster.shell(
+            "kubectl -n kube-system describe pods | tail -30; kubectl -n kube-system logs daemonset/node-authorizer",
+        )
     };
+    assert_eq!(rolled_out.code, Some(0), "{:?}", why());
+    until("a pod", || cluster.shell("kubectl -n kube-system get pods").ok().contains("1/1"));
+    notes
+}
+
+#[test]
+#[ignore = "needs root, a kubelet, containerd, buildah and Helm: use tests/run"]
+fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
+    let control_plane = Node::boot();
+    let mut world = World::in_own_cluster(&control_plane.gateway);
+    let _sts = world.identify_as(ACCOUNT);
+    let cluster = world.cluster();
+    let _controllers = cluster.run_pods();
+    let values = prepare(&world, &control_plane);
+    let install = |values: &Value| install(&world, values);
     let notes = install(&values);
     assert_has!(cluster.shell("kubectl get node cp").ok(), "NotReady");
 
@@ -152,4 +167,50 @@ fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
     );
     assert_has!(worker.run(&format!("{join} --root /var/lib/copy")).exits(3), "already-joined");
     worker.run(&format!("{join} --force")).exits(0);
+}
+
+#[test]
+#[ignore = "needs root, a kubelet, containerd, buildah and Helm: use tests/run"]
+fn the_runbook_brings_back_a_cluster_whose_certificates_have_all_expired() {
+    let control_plane = Node::boot();
+    let mut world = World::in_own_cluster(&control_plane.gateway);
+    let _sts = world.identify_as(ACCOUNT);
+    let cluster = world.cluster();
+    let _controllers = cluster.run_pods();
+    let notes = install(&world, &prepare(&world, &control_plane));
+    let join = noted(&notes, "node-join").replace("--layout kubeadm-join", "");
+    let [joined, unrecorded] = [(); 2].map(|()| Worker::boot(&world, "vpc-0abc"));
+    joined.run(&join).exits(0);
+    for worker in [&joined, &unrecorded] {
+        cluster.register(&worker.instance.dns_name, &worker.instance.provider_id());
+        world.ec2.set(&Instance { launched_at: minutes_ago(600), ..worker.instance.clone() });
+    }
+
+    // Everything is off for longer than the kubelets' certificates last.
+    control_plane.stop_kubelet();
+    control_plane.command("sh").args(["-c", "kill -9 $(pidof node-authorizer)"]).run().ok();
+    expire_certificate(&world, &control_plane, "cp");
+    expire_certificate(&world, &joined.node, &joined.instance.dns_name);
+    joined.run(&format!("{join} --timeout 2s")).exits(4);
+
+    let page = include_str!("../../docs/cold-start.md");
+    let issue = block(page, "node-authorizer issue")
+        .replace("cp-1", "cp")
+        .replace("https://10.0.0.11:6443", &cluster.url)
+        .replace("10.0.0.11", &control_plane.address)
+        .replace("--layout kubeadm", "")
+        .replace("systemctl restart kubelet", "");
+    control_plane.command("sh").args(["-ec", &issue.replace("node-authorizer", process::NODE_AUTHORIZER)]).run().ok();
+    control_plane.start_kubelet("--kubeconfig /var/lib/kubelet/kubeconfig");
+    assert_has!(joined.run(&format!("{join} --timeout 2m")).exits(0), "joined as");
+
+    unrecorded.run(&join).exits(3);
+    let mut admin = cluster.shell_in(&world.path(""), block(page, "nodes adopt"));
+    assert_has!(admin.envs(world.environment.clone()).run().ok(), &unrecorded.instance.dns_name);
+    cluster.shell(&block(page, "nodes release").replace("NAME", &unrecorded.instance.dns_name)).ok();
+    unrecorded.run(&join).exits(0);
+    for worker in [&joined, &unrecorded] {
+        worker.node.start_kubelet("--kubeconfig /var/lib/kubelet/kubeconfig");
+        worker.node.beats(&world, &worker.instance.dns_name);
+    }
 }

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::support::pki::{CLIENT, Spec, spec};
 
 const KUBECONFIG: &str = "--kubeconfig /var/lib/kubelet/kubeconfig";
 
@@ -34,11 +33,7 @@ fn outlast_the_certificate(scene: &Scene, flags: &str) {
     node.start_kubelet(flags);
     scene.assert_ready();
     node.stop_kubelet();
-    let expired = scene
-        .world
-        .ca
-        .issue(Spec { valid: (-9 * DAY, -DAY), ..spec(&format!("/O=system:nodes/CN=system:node:{name}"), CLIENT) });
-    node.command("tee").arg(CURRENT).feed(expired.pem() + &read(&expired.key)).ok();
+    expire_certificate(&scene.world, node, name);
     scene.world.ec2.set(&Instance { launched_at: minutes_ago(100_000), ..scene.instance.clone() });
     node.start_kubelet(flags);
     node.beats(&scene.world, name);

@@ -6,6 +6,7 @@ mod life;
 
 use crate::support::aws::{Imds, Instance};
 use crate::support::node::Node;
+use crate::support::pki::{CLIENT, Spec, spec};
 use crate::support::process::NODE_JOIN;
 use crate::support::*;
 
@@ -49,6 +50,13 @@ impl Scene {
         let (token, cluster) = (text(&kubeconfig["users"][0]["user"]["token"]), self.world.cluster());
         until("the Secret to go", || cluster.token_secret(token).is_none());
     }
+}
+
+/// Replaces the kubelet's certificate with one that expired yesterday.
+fn expire_certificate(world: &World, node: &Node, name: &str) {
+    let subject = format!("/O=system:nodes/CN=system:node:{name}");
+    let expired = world.ca.issue(Spec { valid: (-9 * DAY, -DAY), ..spec(&subject, CLIENT) });
+    node.command("tee").arg(CURRENT).feed(expired.pem() + &read(&expired.key)).ok();
 }
 
 fn recipe(server: &Server, metadata_url: &str) -> String {

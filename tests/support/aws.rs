@@ -22,6 +22,8 @@ pub struct Instance {
     pub region: String,
     pub state: String,
     pub launched_at: Timestamp,
+    /// Set once its root volume has been replaced.
+    pub root_attached_at: Option<Timestamp>,
     pub dns_name: String,
     pub address: String,
     pub public_address: String,
@@ -45,6 +47,7 @@ impl Instance {
             region: REGION.into(),
             state: "running".into(),
             launched_at: minutes_ago(1),
+            root_attached_at: None,
             dns_name: format!("ip-127-{block}-{high}-{low}.{REGION}.compute.internal"),
             address: format!("127.{block}.{high}.{low}"),
             public_address: String::new(),

@@ -168,6 +168,10 @@ impl Cluster {
         self.api_server_flags.lock().unwrap().split_whitespace().nth(1).unwrap().to_owned()
     }
 
+    pub fn signal_etcd(&self, signal: &str) {
+        self.etcd.lock().unwrap().signal(signal);
+    }
+
     pub fn snapshot_etcd(&self) {
         let save = format!("--endpoints {} snapshot save snapshot.db", self.etcd_url());
         command("etcdctl").current_dir(&self.folder).words(&save).run().ok();

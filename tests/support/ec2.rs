@@ -15,6 +15,8 @@ pub struct State {
     pub failure: Option<(u16, String)>,
     /// Fails the calls that name no instance.
     pub zone_is_down: bool,
+    /// Fails the calls that name one of these.
+    pub in_failed_zone: Vec<String>,
     /// Keeps calls waiting.
     pub is_held: bool,
     /// The IDs of each call, not counting later pages.
@@ -81,7 +83,7 @@ fn describe(state: &State, filtered: &[String], named: &[String], skip: usize) -
         named.iter().filter(|id| state.instances.iter().all(|known| known.id != **id)).cloned().collect();
     if let Some(failure) = &state.failure {
         return failure.clone();
-    } else if state.zone_is_down && named.is_empty() {
+    } else if (state.zone_is_down && named.is_empty()) || named.iter().any(|id| state.in_failed_zone.contains(id)) {
         return error(503, "Unavailable", "The service is unavailable");
     } else if !unknown.is_empty() {
         return error(
@@ -114,6 +116,7 @@ pub fn reservation(instance: &Instance) -> String {
         region,
         state,
         launched_at,
+        root_attached_at,
         dns_name,
         address,
         public_address,
@@ -131,12 +134,18 @@ pub fn reservation(instance: &Instance) -> String {
         .iter()
         .map(|(key, value)| format!("<item><key>{key}</key><value>{value}</value></item>"))
         .collect();
+    let attached_at = root_attached_at.unwrap_or(*launched_at);
+    let data_attached_at = super::minutes_ago(0);
     let (secondary, ipv6) =
         (items("privateIpAddress", &instance.secondary_addresses), items("ipv6Address", &instance.ipv6_addresses));
     format!(
         "<item><ownerId>{account}</ownerId><instancesSet><item>
            <instanceId>{id}</instanceId><instanceType>m7g.large</instanceType><imageId>{image}</imageId><instanceState><name>{state}</name></instanceState>
            <privateDnsName>{dns_name}</privateDnsName><launchTime>{launched_at}</launchTime>
+           <rootDeviceName>/dev/xvda</rootDeviceName><blockDeviceMapping>
+             <item><deviceName>/dev/xvdb</deviceName><ebs><attachTime>{data_attached_at}</attachTime></ebs></item>
+             <item><deviceName>/dev/xvda</deviceName><ebs><attachTime>{attached_at}</attachTime></ebs></item>
+           </blockDeviceMapping>
            <placement><availabilityZone>{region}a</availabilityZone></placement>
            <subnetId>{subnet}</subnetId><vpcId>{vpc}</vpcId>
            <privateIpAddress>{address}</privateIpAddress><ipAddress>{public_address}</ipAddress>

@@ -1,5 +1,6 @@
 pub mod aws;
 pub mod busy_ec2;
+pub mod clock;
 pub mod cluster;
 pub mod control_plane;
 pub mod double;

@@ -118,13 +118,17 @@ impl World {
 
     /// A server on this config file, which may not be listening yet.
     pub fn spawn(&self, config: &Path, flags: &str) -> Daemon {
+        Daemon::start(self.server_command(config).words(flags), self.folder.path())
+    }
+
+    pub fn server_command(&self, config: &Path) -> Command {
         let mut server = command(NODE_AUTHORIZER);
         server
             .current_dir(&self.folder)
             .envs(self.environment.clone())
             .words("server --log-level debug --config")
             .arg(config);
-        Daemon::start(server.words(flags), self.folder.path())
+        server
     }
 
     pub fn config_file(&self, config: &str) -> PathBuf {
@@ -278,6 +282,12 @@ impl Server<'_> {
     #[track_caller]
     pub fn shows(&self, metric: &str) {
         until(metric, || self.metrics().contains(&format!("node_authorizer_{metric}\n")));
+    }
+
+    /// The value of a metric that has no labels.
+    pub fn gauge(&self, name: &str) -> i64 {
+        let prefix = format!("node_authorizer_{name} ");
+        self.metrics().lines().find_map(|line| line.strip_prefix(&prefix)?.parse().ok()).unwrap()
     }
 
     pub fn token_for(&self, name: &str) -> String {

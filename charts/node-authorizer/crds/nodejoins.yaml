@@ -59,6 +59,7 @@ spec:
                   values: {type: object, additionalProperties: {type: array, items: {type: string}}}
                   names: {type: object, additionalProperties: {type: string}}
                   servingNames: {type: array, items: {type: string}}
+                  trustAnchor: {type: string}
               revoked: &change
                 description: A change that the admin made. The one under `revoked` is a revocation that is in force.
                 type: object
@@ -68,6 +69,7 @@ spec:
                   action: {type: string}
                   by: {type: string}
                   note: {type: string}
+                  providerId: {type: string, description: The machine of a revoked Node that has no owner on record.}
               history: {description: The admin's latest changes., type: array, items: *change}
               certificates:
                 description: Every certificate of the owner's that had not expired by the latest join.
@@ -80,6 +82,7 @@ spec:
                     sha256: {type: string, description: The fingerprint of the DER.}
                     serial: {type: string}
                     keySha256: {type: string, description: The key of a certificate that may not be signed yet.}
+                    validFrom: {type: string, format: date-time}
                     expiresAt: {type: string, format: date-time}
               cutOff: {description: The client certificates of earlier owners and secrets., type: array, items: *certificate}
               token: &token

@@ -73,7 +73,7 @@ groups:
     expr: max(node_authorizer_records_unreadable) > 0
     for: 5m
     labels: {severity: warning}
-    annotations: {summary: "A NodeJoin cannot be read, so its node is refused. `node-authorizer doctor` names it."}
+    annotations: {summary: "A NodeJoin cannot be read, so its node cannot join, and may not be cut off. `node-authorizer doctor` names it."}
   - alert: NodeAuthorizerWebhookNotAsked
     # Silent in a cluster that has not used the webhook for a week.
     expr: |
@@ -81,7 +81,7 @@ groups:
       and on() sum(max_over_time(node_authorizer_webhook_calls_total[7d])) > 0
     for: 10m
     labels: {severity: warning}
-    annotations: {summary: "This replica's API server does not ask the webhook, so revoked nodes get in there."}
+    annotations: {summary: "This replica gets no webhook calls. Unless no kubelet uses its API server, revoked nodes get in there."}
   - alert: NodeAuthorizerSettingsRejected
     # A node reports again at each run of its timer, which can be 90 minutes apart.
     expr: sum(increase(node_authorizer_settings_rejected_total[2h])) > 0
@@ -91,3 +91,21 @@ groups:
     expr: increase(node_authorizer_log_lines_lost_total[15m]) > 0
     labels: {severity: warning}
     annotations: {summary: "A replica cannot write its log, so audit lines are being lost."}
+  - alert: NodeAuthorizerRenewalOverdue
+    expr: max(node_authorizer_nodes_renewal_overdue) > 0
+    for: 15m
+    labels: {severity: critical}
+    annotations: {summary: "Running nodes have not renewed certificates that expire soon. `node-authorizer doctor` names them."}
+  - alert: NodeAuthorizerNodesWithoutRenewal
+    expr: max(node_authorizer_nodes_without_renewal) > 0
+    for: 25m
+    labels: {severity: warning}
+    annotations: {summary: "Nothing will approve some Nodes' renewals. `node-authorizer doctor` names them."}
+  - alert: NodeAuthorizerClockSkew
+    # The second half compares with Prometheus's own clock, so it also covers a lone or standalone server.
+    expr: |
+      abs(node_authorizer_clock_skew_seconds) > 30
+      or abs(node_authorizer_time_seconds - timestamp(node_authorizer_time_seconds)) > 30
+    for: 5m
+    labels: {severity: warning}
+    annotations: {summary: "A replica's clock differs from the others. At three minutes, it may stop serving joins."}

@@ -28,7 +28,7 @@ metadata:
 
 {{- include "node-authorizer.grant" (dict "root" . "name" "node-authorizer" "to" $server) }}
 - {apiGroups: [nodeauthorizer.dev], resources: [nodejoins], verbs: [get, list, watch, create, update, delete]}
-- {apiGroups: [nodeauthorizer.dev], resources: [decisionlogs], verbs: [get, create, patch]}
+- {apiGroups: [nodeauthorizer.dev], resources: [decisionlogs], verbs: [get, list, watch, create, patch]}
 - apiGroups: [""]
   resources: [nodes]
   verbs: [get, list{{ if $on.labels }}, watch, patch{{ end }}{{ if $on.deletesNodes }}, delete{{ end }}]
@@ -40,9 +40,7 @@ metadata:
   resources: [signers]
   resourceNames: [kubernetes.io/kube-apiserver-client-kubelet, kubernetes.io/kubelet-serving]
   verbs: [approve]
-{{- if $on.tokens }}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
-{{- end }}
 
 {{- include "node-authorizer.grant" (dict "root" . "name" "node-authorizer-events" "namespace" "default" "to" $server) }}
 - {apiGroups: [""], resources: [events], verbs: [create]}

@@ -64,12 +64,12 @@ async fn dispatch(ec2: Arc<Ec2>, mut questions: mpsc::Receiver<Question>) {
 
         let ec2 = Arc::clone(&ec2);
         tokio::spawn(async move {
-            let found = ec2.describe(batch.keys().cloned().collect()).await;
+            let answers = ec2.describe(batch.keys().cloned().collect()).await;
             drop(slot);
-            for (id, senders) in batch {
-                for sender in senders {
-                    let answer = found.as_ref().map(|found| found.get(&id).cloned());
-                    let _ = sender.send(answer.map_err(|cause| Refusal::outage(Reason::CloudUnavailable, cause)));
+            for (id, answer) in answers {
+                let answer = answer.map_err(|cause| Refusal::outage(Reason::CloudUnavailable, cause));
+                for sender in batch.remove(&id).into_iter().flatten() {
+                    let _ = sender.send(answer.clone());
                 }
             }
         });

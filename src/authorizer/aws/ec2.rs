@@ -23,6 +23,7 @@ use tokio::time::Instant;
 use super::Access;
 use super::instance::Instance;
 use crate::util::aws;
+use crate::util::bucket::Bucket;
 
 /// For all pages and fall-backs of one batch.
 const BATCH_TIMEOUT: Duration = Duration::from_secs(12);
@@ -37,13 +38,19 @@ const LARGEST_REPLY: usize = 24 << 20;
 const SPARE_PAGES: usize = 50;
 
 type Found = HashMap<String, Instance>;
+
+/// For each ID: the instance, `None` if EC2 does not know it, or why EC2 could not be asked.
+pub type Answers = HashMap<String, Result<Option<Instance>, String>>;
+
 type Error = Box<SdkError<DescribeInstancesError>>;
 
 pub struct Ec2 {
     client: Client,
     sts: aws_sdk_sts::Client,
     /// The account that the credentials are for, and when STS said so.
-    account: Mutex<Option<(String, Instant)>>,
+    account: Mutex<Option<(Result<String, String>, Instant)>>,
+    /// Bounds the calls that splitting failed batches costs.
+    splits: Bucket,
     region: String,
 }
 
@@ -65,40 +72,59 @@ impl Ec2 {
         let for_ec2 =
             aws_sdk_ec2::config::Builder::from(&for_ec2).interceptor(aws::Meter("ec2")).interceptor(WholeReply).build();
         let (client, sts) = (Client::from_conf(for_ec2), aws_sdk_sts::Client::new(&for_sts));
-        Self { client, sts, account: Mutex::default(), region: region.to_owned() }
+        Self { client, sts, account: Mutex::default(), splits: Bucket::new(1, 20), region: region.to_owned() }
     }
 
     /// The account whose instances this can see.
     pub async fn account(&self) -> Result<String, String> {
         let mut known = self.account.lock().await;
         if let Some((account, _)) = known.as_ref().filter(|(_, at)| at.elapsed() < ACCOUNT_LIFETIME) {
-            return Ok(account.clone());
+            return account.clone();
         }
         let identity = self.sts.get_caller_identity().send().await.map_err(|error| aws::explain(&error));
         let account = identity.and_then(|identity| identity.account.ok_or_else(|| "it gave no account".to_owned()));
-        let account = account.map_err(|cause| format!("sts:GetCallerIdentity: {cause}"))?;
+        let account = account.map_err(|cause| format!("sts:GetCallerIdentity: {cause}"));
         *known = Some((account.clone(), Instant::now()));
-        Ok(account)
+        account
     }
 
-    /// The instances that EC2 knows, among `ids`.
-    pub async fn describe(&self, ids: Vec<String>) -> Result<Found, String> {
-        let cause = match tokio::time::timeout(BATCH_TIMEOUT, self.by_filter_or_id(ids)).await {
-            Ok(Ok(found)) => return Ok(found),
-            Ok(Err(error)) => aws::explain(&*error),
-            Err(_) => format!("no answer in {BATCH_TIMEOUT:?}"),
-        };
-        Err(format!("ec2:DescribeInstances in {}: {cause}", self.region))
-    }
-
-    /// A filter leaves unknown IDs out, where `InstanceIds` fails the whole call. But while a zone is down,
-    /// calls that name no ID can fail, and that is when nodes in the other zones most need to join.
-    async fn by_filter_or_id(&self, ids: Vec<String>) -> Result<Found, Error> {
-        let filter = Filter::builder().name("instance-id").set_values(Some(ids.clone())).build();
-        match pages(self.client.describe_instances().filters(filter).max_results(1000), ids.len()).await {
-            Err(error) if is_server_fault(&error) => self.by_id(ids).await,
-            outcome => outcome,
+    /// Asks about all of `ids`, and has an answer for each.
+    ///
+    /// A filter leaves unknown IDs out, where `InstanceIds` fails the whole call. But while a zone is down, calls can
+    /// fail if they name no ID, or an instance in that zone. That is when nodes in the other zones most need to join,
+    /// so a batch that fails is asked again by ID, and then in halves.
+    pub async fn describe(&self, ids: Vec<String>) -> Answers {
+        let deadline = Instant::now() + BATCH_TIMEOUT;
+        let mut answers = Answers::new();
+        let mut batches = vec![ids];
+        let mut is_first = true;
+        while let Some(mut ids) = batches.pop() {
+            let call =
+                async { if is_first { self.by_filter(ids.clone()).await } else { self.by_id(ids.clone()).await } };
+            let outcome = tokio::time::timeout_at(deadline, call).await;
+            let may_be_a_zone = matches!(&outcome, Ok(Err(error)) if is_server_fault(error));
+            if std::mem::take(&mut is_first) && may_be_a_zone {
+                batches.push(ids);
+            } else if may_be_a_zone && ids.len() > 1 && self.splits.take(std::time::Instant::now()) {
+                batches.extend([ids.split_off(ids.len() / 2), ids]);
+            } else {
+                let mut found = outcome
+                    .map_err(|_| format!("no answer in {BATCH_TIMEOUT:?}"))
+                    .and_then(|reply| reply.map_err(|error| aws::explain(&*error)))
+                    .map_err(|cause| format!("ec2:DescribeInstances in {}: {cause}", self.region));
+                for id in ids {
+                    let answer = found.as_mut().map(|found| found.remove(&id)).map_err(|cause| cause.clone());
+                    answers.insert(id, answer);
+                }
+            }
         }
+        answers
+    }
+
+    async fn by_filter(&self, ids: Vec<String>) -> Result<Found, Error> {
+        let count = ids.len();
+        let filter = Filter::builder().name("instance-id").set_values(Some(ids)).build();
+        pages(self.client.describe_instances().filters(filter).max_results(1000), count).await
     }
 
     async fn by_id(&self, mut ids: Vec<String>) -> Result<Found, Error> {
@@ -187,7 +213,9 @@ fn convert(owner: Option<&str>, instance: &types::Instance) -> Instance {
         }
     }
     let tags = instance.tags().iter().filter_map(|tag| Some((text(tag.key())?, text(tag.value()).unwrap_or_default())));
+    let root = instance.block_device_mappings().iter().find(|disk| disk.device_name() == instance.root_device_name());
     Instance {
+        root_attached_at: root.and_then(|disk| Timestamp::from_second(disk.ebs()?.attach_time()?.secs()).ok()),
         owner: text(owner),
         state: text(instance.state().and_then(|state| state.name()).map(|name| name.as_str())),
         launched_at: instance.launch_time().and_then(|time| Timestamp::from_second(time.secs()).ok()),

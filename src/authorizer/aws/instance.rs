@@ -57,6 +57,8 @@ pub struct Instance {
     pub owner: Option<String>,
     pub state: Option<String>,
     pub launched_at: Option<Timestamp>,
+    /// When its root volume was attached, which is later than its launch if that was replaced.
+    pub root_attached_at: Option<Timestamp>,
     pub zone: Option<String>,
     pub instance_type: Option<String>,
     pub vpc: Option<String>,
@@ -145,6 +147,8 @@ fn judge(id: &InstanceId, instance: Instance, mut facts: Facts) -> Result<Facts,
 
     // For the same reason, the proof's start time counts if it is the later one.
     facts.started_at = facts.started_at.max(Some(present(instance.launched_at, "launch time")?));
+    // A replaced root volume boots a fresh system, and changes neither of those times.
+    facts.started_at = facts.started_at.max(instance.root_attached_at);
     let zone = present(instance.zone, "zone")?;
     let provider_id = format!("aws:///{zone}/{}", id.instance);
     facts.set("zone", [zone]);

@@ -218,6 +218,10 @@ impl Authorizer for Aws {
         found
     }
 
+    fn batches_look_ups(&self) -> bool {
+        true
+    }
+
     fn binding_in(&self, _: &str) -> Result<String, Refusal> {
         match self.proof {
             Proof::Document(..) => Ok(String::new()),

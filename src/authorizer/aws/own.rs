@@ -23,8 +23,9 @@ impl OwnInstance {
         let text = text.context("cannot ask the metadata service")?;
         let own = serde_json::from_str(text.as_ref()).ok().filter(|own: &Self| is_region(&own.region));
         let own = own.context("the metadata service gave no identity document")?;
-        let found = Ec2::new(&own.region, None).await.describe(vec![own.instance_id.clone()]).await;
-        let vpc = found.map_err(anyhow::Error::msg)?.remove(&own.instance_id).and_then(|instance| instance.vpc);
+        let mut answers = Ec2::new(&own.region, None).await.describe(vec![own.instance_id.clone()]).await;
+        let found = answers.remove(&own.instance_id).transpose().map_err(anyhow::Error::msg)?;
+        let vpc = found.flatten().and_then(|instance| instance.vpc);
         Ok(Self { vpc: vpc.with_context(|| format!("EC2 gives no VPC for {}", own.instance_id))?, ..own })
     }
 }

@@ -12,10 +12,12 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::Findings;
+use crate::controller::renewals;
 use crate::issuer::TOKEN_GROUP;
 use crate::ledger::NodeJoin;
 use crate::server::rights::{self, CSRS, Right};
 use crate::server::{WEBHOOK_PROBE, journal};
+use crate::util::clock::NOTICEABLE;
 use crate::util::kube::call;
 use crate::util::random;
 
@@ -42,6 +44,14 @@ impl Checks<'_> {
             "kubectl apply -f charts/node-authorizer/crds/",
         );
         findings.add("a running server", "error", self.replicas().await, "Start it, or read its log.");
+        if let Ok(problem) = self.clocks().await {
+            findings.add(
+                "the replicas' clocks",
+                "error",
+                Ok(problem),
+                "Set the time right on that host, and keep NTP running.",
+            );
+        }
         findings.add("the server's RBAC", "error", self.rights().await, rights::FIX);
         findings.add(
             "Node authorization",
@@ -67,8 +77,7 @@ impl Checks<'_> {
         );
         let renewal = self.granted(NODE, "create", &format!("{CSRS}/selfnodeclient")).await;
         let webhook = self.webhook().await;
-        let version = call("get the version", self.client.apiserver_version()).await?;
-        if version.minor.trim_end_matches('+').parse().is_ok_and(|minor: u32| minor < 32) {
+        if !renewals::has_fingerprints(&self.client).await? {
             let problem = renewal
                 .map(|by| by.is_none().then(|| "before Kubernetes 1.32, the server approves no renewal".to_owned()));
             findings.add(
@@ -111,12 +120,6 @@ impl Checks<'_> {
         Ok(provider_ids)
     }
 
-    /// Whether a binding lets the controller manager approve this node's renewals.
-    pub async fn may_renew_itself(&self, node: &str) -> Result<bool> {
-        let who = (&*format!("system:node:{node}"), NODE.1);
-        Ok(self.granted(who, "create", &format!("{CSRS}/selfnodeclient")).await?.is_some())
-    }
-
     /// By small pages, since this may run within the server's own memory limit.
     async fn provider_ids(&self) -> Result<Vec<String>> {
         let (nodes, mut params, mut ids) =
@@ -144,6 +147,28 @@ impl Checks<'_> {
         let logs = call("list DecisionLogs", journal::api(&self.client).list(&ListParams::default())).await?;
         let is_running = logs.iter().any(|log| journal::read(log).is_of_a_running_replica());
         Ok((!is_running).then(|| "no replica has reported in the last three minutes".to_owned()))
+    }
+
+    async fn clocks(&self) -> Problem {
+        let logs = call("list DecisionLogs", journal::api(&self.client).list(&ListParams::default())).await?;
+        let describe = |object: &kube::api::DynamicObject| {
+            let log = journal::read(object);
+            let seconds = log.clock_skew_seconds;
+            // A wrong clock makes a running replica's log look old, or from the future.
+            let written_at = log.updated_at.checked_sub(jiff::SignedDuration::from_secs(seconds)).ok()?;
+            let is_running = log.is_of_a_running_replica()
+                || journal::Log { updated_at: written_at, ..log }.is_of_a_running_replica();
+            let side = if seconds > 0 { "ahead of" } else { "behind" };
+            (is_running && seconds.unsigned_abs() > NOTICEABLE.as_secs().unsigned_abs()).then(|| {
+                format!(
+                    "{} is {} seconds {side} another clock",
+                    kube::ResourceExt::name_any(object),
+                    seconds.unsigned_abs()
+                )
+            })
+        };
+        let skewed: Vec<String> = logs.iter().filter_map(describe).collect();
+        Ok((!skewed.is_empty()).then(|| skewed.join("; ")))
     }
 
     async fn rights(&self) -> Problem {

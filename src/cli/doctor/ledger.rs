@@ -5,6 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::Findings;
 use super::cluster::Checks;
+use crate::controller::renewals;
 use crate::ledger::{Ledger, Record};
 use crate::lifecycle::Settings;
 
@@ -29,39 +30,32 @@ pub async fn check(checks: &Checks<'_>, lifecycle: Settings, findings: &mut Find
         held(&ledger, lifecycle).await,
         "Check the server's cloud credentials. If the machines are gone, run `node-authorizer nodes confirm-gone --all`.",
     );
+    let survey = match renewals::survey(&checks.client, &ledger).await {
+        Ok(survey) => survey,
+        Err(error) => return findings.add("every Node can renew", "error", Err(error), ""),
+    };
     findings.add(
         "every Node can renew",
         "error",
-        unrenewed(checks, &ledger).await,
+        Ok(some_of(&survey.unrenewed, "have no record and no binding, so nothing will approve their renewals")),
         "Adopt them, or bind system:nodes to selfnodeclient, as docs/upgrading.md shows.",
+    );
+    findings.add(
+        "no renewal is overdue",
+        "error",
+        Ok(some_of(&survey.overdue, "are running on certificates that they should have renewed by now")),
+        "`kubectl describe csr` shows why their requests are not approved. `node-join --force` on a node renews it.",
     );
 }
 
 /// The machines that a server would have taken for gone by now, were they not held.
 async fn held(ledger: &Ledger, lifecycle: Settings) -> Result<Option<String>> {
-    let usual = lifecycle.absence_grace.0.saturating_add(lifecycle.check_interval.0.saturating_mul(2));
+    let usual = lifecycle.absence_grace.0.saturating_add(lifecycle.check_interval.0.saturating_mul(3));
     let since = Timestamp::now().checked_sub(SignedDuration::try_from(usual)?)?;
     let records = ledger.select(Record::is_absent).await?;
     let overdue = records.iter().filter(|record| record.spec.absent_since.is_some_and(|at| at < since));
     let names: Vec<String> = overdue.map(|record| record.name().to_owned()).collect();
     Ok(some_of(&names, "are absent from the cloud, and are held back from being cut off"))
-}
-
-/// We approve the renewals of nodes on record. Any other needs a binding, for the controller manager to approve it.
-async fn unrenewed(checks: &Checks<'_>, ledger: &Ledger) -> Result<Option<String>> {
-    let mut stranded = Vec::new();
-    if let Some(nodes) = ledger.nodes()
-        && !checks.may_renew_itself("node-authorizer-doctor").await?
-    {
-        for name in nodes.names().await? {
-            let record = ledger.last_seen(&name).await;
-            let is_ours = record.is_ok_and(|record| record.is_some_and(|record| record.spec.has_live_owner()));
-            if !is_ours && !checks.may_renew_itself(&name).await? {
-                stranded.push(name);
-            }
-        }
-    }
-    Ok(some_of(&stranded, "have no record and no binding, so nothing will approve their renewals"))
 }
 
 fn some_of(names: &[String], problem: &str) -> Option<String> {

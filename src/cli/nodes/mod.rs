@@ -211,7 +211,12 @@ async fn revoke(session: &Session, name: &NodeName, reason: &str, control_plane:
     );
     check_not_control_plane(name, node.as_ref(), control_plane)?;
     let change = session.change("revoke", reason).await;
-    session.ledger.edit(name, |record, _| record.revoke(change.clone())).await?;
+    let provider_id = node.and_then(|node| node.spec?.provider_id).filter(|id| !id.is_empty());
+    let revoke = |record: &mut Record, _: bool| {
+        let provider_id = provider_id.clone().filter(|_| !record.has_live_owner());
+        record.revoke(Change { provider_id, ..change.clone() });
+    };
+    session.ledger.edit(name, revoke).await?;
     let text = format!(
         "Revoked {name}. It cannot join or renew, and where the API server has the webhook, its requests are denied."
     );

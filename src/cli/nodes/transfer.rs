@@ -4,13 +4,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::Session;
 use crate::cli::output::table;
 use crate::cli::say;
-use crate::ledger::{Change, NodeJoin, Record};
+use crate::ledger::{Change, NodeJoin, Record, is_control_plane};
 use crate::protocol::NodeName;
 use crate::util::files;
 
@@ -47,8 +48,20 @@ pub async fn import(session: &Session, path: &Path, dry_run: bool, live_owners: 
 async fn check_related(session: &Session, records: &[(NodeName, Record)]) -> Result<()> {
     let mut names = Vec::new();
     for (name, imported) in records {
-        let own = session.ledger.last_seen(name.as_str()).await.ok().flatten();
-        if own.is_some_and(|own| own.spec.has_live_owner() && !own.spec.is_related_to(imported)) {
+        let own = session.ledger.last_seen(name.as_str()).await?;
+        let own = own.as_ref().map(|own| &own.spec);
+        if own.is_some_and(|own| own.is_related_to(imported)) {
+            continue;
+        }
+        let is_anothers = |node: &Node| {
+            let provider_id = node.spec.as_ref().and_then(|spec| spec.provider_id.as_deref()).unwrap_or_default();
+            let revoked_id = imported.revoked.as_ref().and_then(|change| change.provider_id.as_deref());
+            is_control_plane(node) || provider_id != revoked_id.unwrap_or(&imported.provider_id)
+        };
+        let denies_strangers = imported.denial(Some(""), Timestamp::now()).is_some();
+        if own.is_some_and(Record::has_live_owner)
+            || (denies_strangers && session.node(name).await?.as_ref().is_some_and(is_anothers))
+        {
             names.push(name.as_str());
         }
     }

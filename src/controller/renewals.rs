@@ -1,0 +1,99 @@
+//! Finds the nodes whose certificates will expire, for the metrics and for `doctor`.
+
+use anyhow::Result;
+use jiff::Timestamp;
+use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessReviewSpec};
+use kube::api::PostParams;
+use kube::{Api, Client};
+
+use crate::ledger::{CertificateEntry, Ledger, NodeState};
+use crate::server::rights::{self, CSRS};
+use crate::util::kube::call;
+use crate::util::meters::{EARLIEST_NODE_EXPIRY, OVERDUE_NODES, UNRECORDED_NODES, UNRENEWED_NODES};
+
+/// The first minor version of Kubernetes that says which certificate asks for a renewal.
+const FIRST_MINOR_WITH_FINGERPRINTS: u32 = 32;
+
+#[derive(Default)]
+pub struct Survey {
+    /// How many Nodes have no owner on record.
+    unrecorded: usize,
+    /// The Nodes whose renewals neither we nor the controller manager will approve.
+    pub unrenewed: Vec<String>,
+    /// The running nodes that should have renewed by now.
+    pub overdue: Vec<String>,
+    /// When the first of the nodes' certificates expires.
+    earliest_expiry: Option<Timestamp>,
+}
+
+pub async fn measure(client: &Client, ledger: &Ledger) -> Result<()> {
+    let survey = survey(client, ledger).await?;
+    let gauge = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
+    UNRECORDED_NODES.set(gauge(survey.unrecorded));
+    UNRENEWED_NODES.set(gauge(survey.unrenewed.len()));
+    OVERDUE_NODES.set(gauge(survey.overdue.len()));
+    EARLIEST_NODE_EXPIRY.set(survey.earliest_expiry.unwrap_or_default().as_second());
+    Ok(())
+}
+
+pub async fn survey(client: &Client, ledger: &Ledger) -> Result<Survey> {
+    let mut survey = Survey::default();
+    let Some(nodes) = ledger.nodes() else { return Ok(survey) };
+    let names = nodes.names().await?;
+    if names.is_empty() {
+        return Ok(survey);
+    }
+    let we_judge = has_fingerprints(client).await?;
+    let all_may_renew = may_renew_itself(client, "node-authorizer-doctor").await?;
+    let now = Timestamp::now();
+    for name in names {
+        // A record that cannot be read has an alert of its own.
+        let Ok(record) = ledger.last_seen(&name).await else { continue };
+        let record = record.as_ref().map(|record| &record.spec);
+        survey.unrecorded += usize::from(record.is_none_or(|record| record.machine.is_empty()));
+        let is_ours = we_judge && record.is_some_and(|record| record.has_live_owner());
+        let is_cut_off =
+            record.is_some_and(|record| record.denial(Some(""), now).is_some() && !record.has_live_owner());
+        if !(is_ours || is_cut_off || all_may_renew || may_renew_itself(client, &name).await?) {
+            survey.unrenewed.push(name.clone());
+        }
+        let Some(certificate) = record.and_then(|record| record.latest_certificate()) else { continue };
+        if certificate.expires_at > now && survey.earliest_expiry.is_none_or(|first| certificate.expires_at < first) {
+            survey.earliest_expiry = Some(certificate.expires_at);
+        }
+        let valid_from = certificate.valid_from.or(record.and_then(|record| record.last_join_at));
+        if is_overdue(certificate, valid_from, now)
+            && matches!(ledger.node_state(&name).await?, NodeState::Running | NodeState::ControlPlane)
+        {
+            survey.overdue.push(name);
+        }
+    }
+    Ok(survey)
+}
+
+/// A kubelet renews with at least a tenth of the lifetime left, so a twentieth means that renewal has failed.
+fn is_overdue(certificate: &CertificateEntry, valid_from: Option<Timestamp>, now: Timestamp) -> bool {
+    valid_from.is_some_and(|from| {
+        certificate.expires_at.duration_since(now) < certificate.expires_at.duration_since(from) / 20
+    })
+}
+
+/// Whether the API server tells us which certificate a request was made with.
+pub async fn has_fingerprints(client: &Client) -> Result<bool> {
+    let version = call("get the version", client.apiserver_version()).await?;
+    Ok(version.minor.trim_end_matches('+').parse().ok().is_none_or(|minor: u32| minor >= FIRST_MINOR_WITH_FINGERPRINTS))
+}
+
+/// Whether a binding lets the controller manager approve this node's renewals.
+async fn may_renew_itself(client: &Client, node: &str) -> Result<bool> {
+    let spec = SubjectAccessReviewSpec {
+        user: Some(format!("system:node:{node}")),
+        groups: Some(vec!["system:nodes".to_owned(), "system:authenticated".to_owned()]),
+        resource_attributes: Some(rights::attributes("create", &format!("{CSRS}/selfnodeclient"))),
+        ..SubjectAccessReviewSpec::default()
+    };
+    let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
+    let review =
+        call("review a node's access", Api::all(client.clone()).create(&PostParams::default(), &review)).await?;
+    Ok(review.status.is_some_and(|status| status.allowed))
+}
