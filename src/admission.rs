@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use crate::authorizer::{Authorizers, Evidence};
+use crate::authorizers::{Authorizers, Evidence};
+use crate::clock::Clocks;
 use crate::issuer::{Credentials, Issuer, Wanted};
 use crate::ledger::{ATTEMPTS, Ledger, StoreError};
 use crate::lifecycle;
+use crate::limits::{ConcurrencyLimiter, Permit};
 use crate::policy::{Ask, Grant, Policy};
-use crate::protocol::{Reason, Refusal};
-use crate::util::clock::Clocks;
-use crate::util::meters::timed;
-use crate::util::shares::{Share, Shares};
+use crate::telemetry::metrics::timed;
+use crate::wire::{Reason, Refusal};
 
 /// How many requests one machine may have in progress from one address.
 const PER_MACHINE: usize = 12;
@@ -23,13 +23,13 @@ pub struct Admission {
     pub ledger: Arc<Ledger>,
     pub issuer: Issuer,
     pub lifecycle: lifecycle::Settings,
-    pub in_progress: Arc<Shares>,
+    pub in_progress: Arc<ConcurrencyLimiter>,
     pub clocks: Arc<Clocks>,
 }
 
 /// What is known of a request by the time it ends, however it ends.
 #[derive(Default)]
-pub struct Trail {
+pub struct AuditFields {
     pub machine: Option<String>,
     /// The proof holds, and does not by itself fail every rule.
     pub may_be_ours: bool,
@@ -40,25 +40,25 @@ pub struct Trail {
 }
 
 impl Admission {
-    pub async fn admit(&self, evidence: &Evidence, trail: &mut Trail) -> Result<(Credentials, Grant), Refusal> {
+    pub async fn admit(&self, evidence: &Evidence, fields: &mut AuditFields) -> Result<(Credentials, Grant), Refusal> {
         let request = &evidence.request;
         let wanted = Wanted::of(request)?;
         self.clocks.check()?;
 
         let attested = timed("proof", self.authorizers.verify(evidence)).await?;
-        trail.machine = Some(attested.facts().id.clone());
-        trail.may_be_ours = self.policy.screen(&attested).is_ok();
-        if !trail.may_be_ours {
-            attested.blame(evidence.caller);
+        fields.machine = Some(attested.facts().id.clone());
+        fields.may_be_ours = self.policy.screen(&attested).is_ok();
+        if !fields.may_be_ours {
+            attested.penalize_source(evidence.caller);
         }
         let _share = self.share_of(&attested.facts().id, evidence).await?;
         let machine = timed("cloud", self.policy.look_up(attested.clone())).await;
 
         let ask = Ask { source: Some(evidence.caller), credential: request.credential };
-        trail.shadow = self.policy.shadow_verdict(attested, machine.as_ref().ok(), &ask).await;
+        fields.shadow = self.policy.shadow_verdict(attested, machine.as_ref().ok(), &ask).await;
         let grant = self.policy.decide(machine?, &ask, Timestamp::now())?;
-        trail.rule = Some(grant.rule().to_owned());
-        trail.node = grant.proposed_name().ok().map(ToString::to_string);
+        fields.rule = Some(grant.rule().to_owned());
+        fields.node = grant.proposed_name().ok().map(ToString::to_string);
 
         for attempt in 0..ATTEMPTS {
             let offer = match timed("name", self.ledger.offer(&grant, request.join_secret.as_ref(), attempt == 0)).await
@@ -66,7 +66,7 @@ impl Admission {
                 Err(refusal) if refusal.reason == Reason::NameInUse && self.frees(&grant).await? => continue,
                 offer => offer?,
             };
-            trail.node = Some(offer.name().to_string());
+            fields.node = Some(offer.name().to_string());
             let sealed = timed("sign", self.issuer.seal(&offer, &wanted)).await?;
             if let Some(claim) = timed("claim", self.ledger.claim(offer, &sealed.issuance())).await? {
                 let credentials = timed("release", self.issuer.release(sealed, claim, &self.ledger)).await?;
@@ -78,7 +78,7 @@ impl Admission {
 
     /// A copy of the proof at another address has a share of its own. At the same address, as behind a balancer, it
     /// cannot use up the few more that the holder of the join secret has.
-    async fn share_of(&self, machine: &str, evidence: &Evidence) -> Result<Share<'_>, Refusal> {
+    async fn share_of(&self, machine: &str, evidence: &Evidence) -> Result<Permit<'_>, Refusal> {
         let party = format!("{} {machine}", evidence.caller);
         let share = match (self.in_progress.take(&party, PER_MACHINE), &evidence.request.join_secret) {
             (None, Some(secret)) if self.ledger.has_secret(machine, secret).await? => {

@@ -4,15 +4,22 @@
 //! `docs/architecture.md` is the map.
 
 mod client;
-mod protocol;
-mod util;
+mod duration;
+mod files;
+mod pki;
+mod text;
+mod wire;
 
 #[cfg(feature = "server")]
 mod admission;
 #[cfg(feature = "server")]
-mod authorizer;
+mod authorizers;
 #[cfg(feature = "server")]
 mod cli;
+#[cfg(feature = "server")]
+mod clock;
+#[cfg(feature = "server")]
+mod cloud;
 #[cfg(feature = "server")]
 mod config;
 #[cfg(feature = "server")]
@@ -20,18 +27,28 @@ mod controller;
 #[cfg(feature = "server")]
 mod issuer;
 #[cfg(feature = "server")]
+mod kube;
+#[cfg(feature = "server")]
 mod ledger;
 #[cfg(feature = "server")]
 mod lifecycle;
 #[cfg(feature = "server")]
+mod limits;
+#[cfg(feature = "server")]
 mod policy;
 #[cfg(feature = "server")]
 mod server;
+#[cfg(feature = "server")]
+mod settings;
+#[cfg(feature = "server")]
+mod tasks;
+#[cfg(feature = "server")]
+mod telemetry;
 
 /// For `fuzz/`, and in no other build.
 #[cfg(fuzzing)]
 pub mod fuzzing {
-    pub use crate::authorizer::aws::fuzzing::{cms, sts};
+    pub use crate::authorizers::aws::fuzzing::{cms, sts};
     pub use crate::server::fuzzing::{config, csr, request};
 }
 

@@ -8,11 +8,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::admission::Admission;
-use crate::authorizer::{Authorizers, Presence, Remembered};
+use crate::authorizers::{Authorizers, Presence, Remembered};
 use crate::ledger::{NodeJoin, NodeState, Record, StoreError, whole_second};
 use crate::policy::{Ask, Grant, Policy};
-use crate::protocol::{CredentialKind, NodeName, Refusal};
-use crate::util::settings::GoDuration;
+use crate::settings::GoDuration;
+use crate::wire::{CredentialKind, NodeName, Refusal};
 
 /// The `lifecycle` block of the config file.
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]

@@ -11,14 +11,15 @@ use serde_json::{Map, Value, json};
 use super::config_source::{self, Installation};
 use super::explain;
 use super::output::{Cluster, Output, say, table};
-use crate::authorizer::Authorizers;
+use crate::authorizers::Authorizers;
 use crate::config::{self, Config};
+use crate::duration;
+use crate::files;
 use crate::ledger::{NodeJoin, Record};
 use crate::lifecycle;
-use crate::protocol::{Outcome, Refusal};
-use crate::util::settings::List;
-use crate::util::text::suggest;
-use crate::util::{duration, files};
+use crate::settings::List;
+use crate::text::suggest;
+use crate::wire::{Outcome, Refusal};
 
 const FIELDS: [&str; 8] =
     ["outcome", "reason", "rule", "nodeName", "credential", "lifetime", "servingNames", "kubelet"];

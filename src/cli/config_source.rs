@@ -10,7 +10,7 @@ use serde_json::json;
 use super::output::Cluster;
 use crate::config::helm::{AWS_FORMS, CONFIG_MAP};
 use crate::config::{self, Config};
-use crate::util::kube::call;
+use crate::kube::call;
 
 #[derive(clap::Args)]
 pub struct Installation {

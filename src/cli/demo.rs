@@ -12,9 +12,10 @@ use super::{logging, say, stop_signal};
 use crate::client::files::NodeFiles;
 use crate::client::{self, Failure, keys};
 use crate::config::Origin;
+use crate::files::{self, PRIVATE, PUBLIC};
+use crate::pki;
+use crate::pki::random;
 use crate::server::Server;
-use crate::util::files::{self, PRIVATE, PUBLIC};
-use crate::util::{pki, random};
 
 /// Marks a folder as ours to overwrite, and is locked while a demo runs in it.
 const MARKER: &str = ".demo";

@@ -10,11 +10,12 @@ use serde_json::{Map, Value, json};
 
 use super::config_source::Installation;
 use super::output::{Output, table};
-use crate::authorizer::{Attested, Authorizers, Machine};
+use crate::authorizers::{Attested, Authorizers, Machine};
 use crate::config::{self, Config};
+use crate::duration;
+use crate::files;
 use crate::policy::{Ask, Policy};
-use crate::protocol::{CredentialKind, ProviderId, Reason, Refusal};
-use crate::util::{duration, files};
+use crate::wire::{CredentialKind, ProviderId, Reason, Refusal};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("subject").required(true).args(["machine", "proof", "facts"]))]
@@ -110,7 +111,7 @@ pub async fn run(options: Options) -> Result<()> {
     }
     lines.push(format!("\nA first join would give:\n{}", serde_saphyr::to_string(&result)?.trim_end()));
     let request = json!({ "sourceAddress": ask.source, "credential": ask.credential });
-    let facts = json!({ "authorizer": machine.authorizer(), "machine": machine.vocabulary().view(machine.facts(), now), "request": request });
+    let facts = json!({ "authorizer": machine.authorizer(), "machine": machine.schema().view(machine.facts(), now), "request": request });
     options.output.print(lines.join("\n"), &json!({ "facts": facts, "rules": rules, "result": result }));
     Ok(())
 }

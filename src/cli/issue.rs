@@ -8,17 +8,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::say;
-use crate::authorizer::HostName;
+use crate::authorizers::HostName;
 use crate::client::files::{Layout, NodeFiles};
 use crate::client::{self, keys::Keys};
 use crate::config::Config;
+use crate::duration;
 use crate::issuer::{Authority, Profile, Signer};
+use crate::pki::{self, Certificate};
 use crate::policy::Reserved;
-use crate::protocol::{JoinReply, NodeName, ProviderId};
-use crate::util::duration;
-use crate::util::pki::{self, Certificate};
-use crate::util::text::report;
-use crate::util::url::HttpsUrl;
+use crate::text::report;
+use crate::wire::HttpsUrl;
+use crate::wire::{JoinReply, NodeName, ProviderId};
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::config::{Listen, Origin};
-use crate::protocol::kops::Authorizer;
-use crate::util::duration;
-use crate::util::text::quoted;
+use crate::duration;
+use crate::text::quoted;
+use crate::wire::kops::Authorizer;
 
 const FEATURES: [&str; 4] = ["verify-registration", "verify-ip", "verify-signature", "verify-iam-profile"];
 
@@ -156,7 +156,7 @@ impl Flags {
     #[cfg(feature = "aws")]
     async fn aws_conditions(&self, cluster: &str, checks_profile: bool) -> Result<Value> {
         let own = loop {
-            match crate::authorizer::aws::own::OwnInstance::find().await {
+            match crate::authorizers::aws::own::OwnInstance::find().await {
                 Ok(own) => break own,
                 Err(error) => {
                     tracing::warn!(cause = format!("{error:#}"), "waiting to learn this server's own instance")

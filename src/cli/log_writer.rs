@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
-use crate::util::meters::LOST_LOG_LINES;
+use crate::telemetry::metrics::LOST_LOG_LINES;
 
 /// While the log works, a line is written before its request is answered. This is how long that may take.
 const PATIENCE: Duration = Duration::from_millis(500);

@@ -29,7 +29,7 @@ use self::output::{Format, say};
 use crate::client;
 use crate::config::Origin;
 use crate::server::Server;
-use crate::util::text::report;
+use crate::text::report;
 
 /// Lets a freshly booted machine join a Kubernetes cluster with no shared secret
 #[derive(Parser)]

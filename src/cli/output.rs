@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use ::kube::config::Kubeconfig;
 use serde_json::Value;
 
-use crate::util::kube;
-use crate::util::text::printable;
+use crate::text::printable;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -52,11 +51,11 @@ impl Cluster {
     }
 
     pub async fn config(&self) -> anyhow::Result<::kube::Config> {
-        kube::user_config(self.kubeconfig.as_deref(), self.context.clone()).await
+        crate::kube::user_config(self.kubeconfig.as_deref(), self.context.clone()).await
     }
 
     pub async fn connect(&self) -> anyhow::Result<::kube::Client> {
-        kube::client(self.config().await?)
+        crate::kube::client(self.config().await?)
     }
 }
 

@@ -8,10 +8,12 @@ use reqwest::Url;
 use reqwest::redirect::Policy;
 
 use super::say;
-use crate::authorizer::aws::certificates::Form;
-use crate::authorizer::aws::is_region;
-use crate::util::pki::{self, Certificate};
-use crate::util::{files, http, sha256};
+use crate::authorizers::aws::certificates::Form;
+use crate::authorizers::aws::is_region;
+use crate::cloud::http;
+use crate::files;
+use crate::pki::sha256;
+use crate::pki::{self, Certificate};
 
 const PAGE: &str = "https://docs.aws.amazon.com/AWSEC2/latest/UserGuide/regions-certs.md";
 const LARGEST_PAGE: usize = 8 << 20;

@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 use super::nodes::{open_ledger, state};
 use super::output::{Cluster, Output, table};
 use crate::issuer::Csr;
+use crate::kube::call;
 use crate::ledger::NodeJoin;
 use crate::server::journal::{self, Decision, Log};
-use crate::util::kube::call;
-use crate::util::text::printable;
+use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Options {

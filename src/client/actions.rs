@@ -8,8 +8,8 @@ use super::files::NodeFiles;
 use super::retry::Deadline;
 use super::transport::Servers;
 use super::{Failure, Options};
-use crate::util::files::{self, PRIVATE};
-use crate::util::text::{printable, report};
+use crate::files::{self, PRIVATE};
+use crate::text::{printable, report};
 
 /// Asks each server once, sends no proof, and writes nothing.
 pub fn check(options: &Options) -> Result<String, Failure> {
@@ -24,11 +24,11 @@ pub fn check(options: &Options) -> Result<String, Failure> {
                 info.authorizers.join(", "),
                 info.source_address
             ))),
-            Err(setback) => {
+            Err(error) => {
                 failed += 1;
                 report(format_args!(
                     "node-join: {}",
-                    setback.into_retry().map_or_else(|end| end.to_string(), |(why, _)| why)
+                    error.into_retry().map_or_else(|end| end.to_string(), |(why, _)| why)
                 ));
             }
         }

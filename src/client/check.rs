@@ -5,10 +5,10 @@ use jiff::Timestamp;
 use rcgen::{KeyPair, PublicKeyData};
 
 use super::keys::Keys;
-use super::retry::Setback;
-use crate::protocol::{JoinReply, Kubelet, NodeName, ProviderId, Secret};
-use crate::util::pki::{self, Certificate};
-use crate::util::url::HttpsUrl;
+use super::retry::AttemptError;
+use crate::pki::{self, Certificate};
+use crate::wire::HttpsUrl;
+use crate::wire::{JoinReply, Kubelet, NodeName, ProviderId, Secret};
 
 /// A reply that a kubelet can use.
 pub struct Checked {
@@ -31,7 +31,7 @@ pub enum Credential {
 }
 
 /// `keys` are those whose CSRs were sent, or none for a token.
-pub fn reply(reply: &JoinReply, keys: Option<&Keys>, now: Timestamp) -> Result<Checked, Setback> {
+pub fn reply(reply: &JoinReply, keys: Option<&Keys>, now: Timestamp) -> Result<Checked, AttemptError> {
     let refused = "the server's reply was not installed";
     let bundle = pki::certificates(&reply.ca_bundle).context("caBundle").context(refused)?;
     let credential = match keys {
@@ -41,7 +41,7 @@ pub fn reply(reply: &JoinReply, keys: Option<&Keys>, now: Timestamp) -> Result<C
             let chain = pki::certificates(text).context("clientCertificate").context(refused)?;
             let (from, until) = node_certificate(&chain, &keys.client, &reply.node_name).context(refused)?;
             if now < from || until < now {
-                return Err(Setback::retry(format!(
+                return Err(AttemptError::retry(format!(
                     "the certificate is valid from {from} to {until}, but this machine's clock says {now:.0}"
                 )));
             }

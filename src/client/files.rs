@@ -11,9 +11,10 @@ use jiff::{SignedDuration, Timestamp};
 use super::check::{Checked, Credential};
 use super::kubeadm;
 use super::kubelet_flags::KubeletFlags;
-use crate::protocol::{JoinSecret, Kubelet, NodeName, ProviderId, Secret, kubeconfig};
-use crate::util::files::{self, PRIVATE, PUBLIC};
-use crate::util::{pki, random};
+use crate::files::{self, PRIVATE, PUBLIC};
+use crate::pki;
+use crate::pki::random;
+use crate::wire::{JoinSecret, Kubelet, NodeName, ProviderId, Secret, kubeconfig};
 
 pub const DROP_INS: &str = "kubelet.conf.d";
 pub const STATE: &str = "var/lib/node-authorizer";

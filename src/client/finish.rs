@@ -10,8 +10,8 @@ use anyhow::{Context, anyhow};
 use jiff::Timestamp;
 
 use super::files::NodeFiles;
-use super::{Failure, Options, holdings, kubeadm};
-use crate::util::text::report;
+use super::{Failure, Options, installed_credentials, kubeadm};
+use crate::text::report;
 
 const PAUSE: Duration = Duration::from_secs(1);
 
@@ -36,7 +36,7 @@ pub fn run(options: &Options) -> Result<String, Failure> {
             kubeadm = Kubeadm::Done;
         }
         let now = Timestamp::now();
-        match (holdings::inspect(&files, now), files.is_token_due(now), &kubeadm) {
+        match (installed_credentials::inspect(&files, now), files.is_token_due(now), &kubeadm) {
             // kubeadm has a few more steps once the kubelet has its certificate.
             (Some(_), _, Kubeadm::Running(_)) => {}
             (Some(held), ..) => {

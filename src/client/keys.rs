@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use rcgen::{CertificateParams, KeyPair};
 
-use crate::protocol::{ExpectedCsr, JoinRequest};
-use crate::util::pki;
+use crate::pki;
+use crate::wire::{ExpectedCsr, JoinRequest};
 
 pub struct Keys {
     pub client: KeyPair,

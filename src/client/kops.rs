@@ -8,13 +8,15 @@ use anyhow::{Context, Result, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::proof::{Imds, host_name};
-use super::retry::{Deadline, Setback};
+use super::retry::{AttemptError, Deadline};
 use super::transport::Servers;
-use crate::protocol::kops::{self, Authorizer, Registration};
-use crate::protocol::{Secret, kubeconfig};
-use crate::util::text::{printable, report};
-use crate::util::url::HttpsUrl;
-use crate::util::{duration, files, pki};
+use crate::duration;
+use crate::files;
+use crate::pki;
+use crate::text::{printable, report};
+use crate::wire::HttpsUrl;
+use crate::wire::kops::{self, Authorizer, Registration};
+use crate::wire::{Secret, kubeconfig};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -82,7 +84,7 @@ pub fn run(options: &Options) -> Result<()> {
         Authorizer::Aws => host_name().map_or_else(|_| "unknown".to_owned(), |name| name.to_string()),
         Authorizer::Alwaysallow => host_name().map_err(|why| anyhow!("the host name will not do: {why}"))?.to_string(),
     };
-    let attempt = || -> Result<(String, Secret), Setback> {
+    let attempt = || -> Result<(String, Secret), AttemptError> {
         let mut body = String::new();
         if options.authorizer == Authorizer::Aws {
             let document =
@@ -92,7 +94,7 @@ pub fn run(options: &Options) -> Result<()> {
         let server = servers.verified(&options.node_url, &deadline)?;
         let Registration { spec, status } = server.post_text(&format!("{}/{host}", kops::PATH), body)?;
         if !status.allowed || status.token.expose().is_empty() {
-            return Err(Setback::retry(format!("denied: {}", printable(&status.reason))));
+            return Err(AttemptError::retry(format!("denied: {}", printable(&status.reason))));
         }
         Ok((spec.node_name, status.token))
     };
@@ -103,7 +105,7 @@ pub fn run(options: &Options) -> Result<()> {
                 report(format_args!("node-authorizer: wrote {} for the node {}", path.display(), printable(&name)));
                 return Ok(());
             }
-            Err(setback) => setback.into_retry().map_or_else(|end| end.to_string(), |(why, _)| why),
+            Err(error) => error.into_retry().map_or_else(|end| end.to_string(), |(why, _)| why),
         };
         if deadline.left() <= options.interval {
             return Err(anyhow!("gave up: {why}"));

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::check::Checked;
 use super::files::{DROP_INS, NodeFiles, STATE};
 use super::kubelet_flags::{KubeletArg, KubeletFlags};
-use crate::util::files::{self, PRIVATE};
+use crate::files::{self, PRIVATE};
 
 /// A kubeconfig with the token. With it, kubeadm needs no bootstrap signer, and uses it for the kubelet's CSR too.
 pub const DISCOVERY: &str = "kubeadm-discovery.conf";

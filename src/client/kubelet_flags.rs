@@ -8,9 +8,9 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::files::{DROP_INS, NodeFiles};
-use crate::protocol::Kubelet;
-use crate::util::files::{self, PUBLIC};
-use crate::util::text::quoted;
+use crate::files::{self, PUBLIC};
+use crate::text::quoted;
+use crate::wire::Kubelet;
 
 /// The flags that point the kubelet at what `node-join` wrote.
 const RESERVED: [&str; 4] = ["bootstrap-kubeconfig", "config-dir", "hostname-override", "kubeconfig"];

@@ -4,7 +4,7 @@ mod actions;
 mod check;
 pub mod files;
 mod finish;
-mod holdings;
+mod installed_credentials;
 pub mod keys;
 #[cfg(feature = "server")]
 pub mod kops;
@@ -29,10 +29,10 @@ use self::keys::Keys;
 use self::options::Action;
 pub use self::options::Options;
 use self::proof::Provers;
-use self::retry::{Deadline, Setback};
+use self::retry::{AttemptError, Deadline};
 use self::transport::{Server, Servers};
-use crate::protocol::{BIND_PATH, Bound, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH};
-use crate::util::text::report;
+use crate::text::report;
+use crate::wire::{BIND_PATH, Bound, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH};
 
 /// The longest that a node which could already start its kubelet is kept waiting.
 const OPTIONAL_CALL: Duration = Duration::from_secs(20);
@@ -92,10 +92,11 @@ pub fn join(options: &Options) -> Result<String, Failure> {
     let provers = Provers::new(options)?;
     let files = NodeFiles::new(&options.root, options.layout);
     let servers = Servers::new(options, files.learnt_cas(&options.discovery.digest()?))?;
-    let _lock =
-        retry::until(&deadline, || files.try_lock()?.ok_or_else(|| Setback::retry("another node-join is running")))?;
+    let _lock = retry::until(&deadline, || {
+        files.try_lock()?.ok_or_else(|| AttemptError::retry("another node-join is running"))
+    })?;
     let run = Run { options, provers, files, servers };
-    let held = holdings::inspect(&run.files, Timestamp::now());
+    let held = installed_credentials::inspect(&run.files, Timestamp::now());
     if options.bind_secret {
         let held =
             held.context("--bind-secret needs the node's current kubelet certificate, and there is no valid one")?;
@@ -160,7 +161,7 @@ impl Run<'_> {
             // On disk before it is sent: were the reply lost, nothing else would get this machine back in.
             join_secret: Some(files.join_secret()?),
         };
-        let mut ask = |server: &Server<'_>, expected: Option<&ExpectedCsr>| -> Result<(JoinReply, _), Setback> {
+        let mut ask = |server: &Server<'_>, expected: Option<&ExpectedCsr>| -> Result<(JoinReply, _), AttemptError> {
             let (authorizer, prover) = self.provers.offered_by(server)?;
             request.authorizer = authorizer.to_owned();
             request.node_name = prover.node_name();
@@ -171,7 +172,7 @@ impl Run<'_> {
         };
         let (reply, roots) = retry::until(deadline, || {
             self.servers.first_answer(deadline, |server| match ask(server, None) {
-                Err(Setback::Mismatch(expected)) => ask(server, Some(&expected)),
+                Err(AttemptError::Mismatch(expected)) => ask(server, Some(&expected)),
                 answer => answer,
             })
         })?;
@@ -190,7 +191,7 @@ impl Run<'_> {
     }
 
     /// Lets a node that was adopted get back in by itself once its certificate has expired.
-    fn bind(&self, held: &holdings::Holding, deadline: &Deadline) -> Result<String, Failure> {
+    fn bind(&self, held: &installed_credentials::InstalledCertificate, deadline: &Deadline) -> Result<String, Failure> {
         let request = serde_json::json!({ "joinSecret": self.files.join_secret()? });
         let servers = self.servers.as_node(held)?;
         let bound: Bound =

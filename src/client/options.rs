@@ -7,9 +7,9 @@ use super::files::Layout;
 use super::kubelet_flags::KubeletFlags;
 use super::trust::Discovery;
 use super::{Failure, proof, setup};
-use crate::protocol::{CredentialKind, NodeName};
-use crate::util::duration;
-use crate::util::url::HttpsUrl;
+use crate::duration;
+use crate::wire::HttpsUrl;
+use crate::wire::{CredentialKind, NodeName};
 
 const EXIT_STATUS: &str = "Exit status: 0 joined, or already holds valid credentials; 2 wrong usage; 3 denied; \
                            4 gave up retrying; 1 anything else.";

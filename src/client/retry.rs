@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use backon::{BackoffBuilder, ExponentialBuilder};
 
 use super::Failure;
-use crate::protocol::ExpectedCsr;
-use crate::util::duration;
-use crate::util::text::report;
+use crate::duration;
+use crate::text::report;
+use crate::wire::ExpectedCsr;
 
 /// Jitter adds up to as much again, so no pause is longer than 30 seconds.
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
@@ -37,7 +37,7 @@ impl Deadline {
 
 /// Why an attempt did not succeed.
 #[derive(Debug)]
-pub enum Setback {
+pub enum AttemptError {
     Retry {
         why: String,
         at_least: Duration,
@@ -47,7 +47,7 @@ pub enum Setback {
     Final(Failure),
 }
 
-impl Setback {
+impl AttemptError {
     pub fn retry(why: impl Into<String>) -> Self {
         Self::Retry { why: why.into(), at_least: Duration::ZERO }
     }
@@ -62,14 +62,14 @@ impl Setback {
     }
 }
 
-impl From<anyhow::Error> for Setback {
+impl From<anyhow::Error> for AttemptError {
     fn from(error: anyhow::Error) -> Self {
         Self::Final(error.into())
     }
 }
 
 /// Repeats `attempt` until it succeeds, fails for good, or time is up, printing a line for each retry.
-pub fn until<T>(deadline: &Deadline, mut attempt: impl FnMut() -> Result<T, Setback>) -> Result<T, Failure> {
+pub fn until<T>(deadline: &Deadline, mut attempt: impl FnMut() -> Result<T, AttemptError>) -> Result<T, Failure> {
     let mut pauses = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(500))
         .with_max_delay(LONGEST_PAUSE)
@@ -79,7 +79,7 @@ pub fn until<T>(deadline: &Deadline, mut attempt: impl FnMut() -> Result<T, Setb
     loop {
         let (why, at_least) = match attempt() {
             Ok(value) => return Ok(value),
-            Err(setback) => setback.into_retry()?,
+            Err(error) => error.into_retry()?,
         };
         let room = deadline.left().saturating_sub(SHORTEST_ATTEMPT);
         if room <= at_least {

@@ -10,13 +10,13 @@ use serde_json::Value;
 
 use super::actions::{owe_restart, restart};
 use super::files::NodeFiles;
-use super::retry::{self, Deadline, Setback};
+use super::retry::{self, AttemptError, Deadline};
 use super::transport::{self, Servers};
-use super::{Failure, Options, holdings};
-use crate::protocol::{KUBELET_PATH, Kubelet};
-use crate::util::files::{self, PRIVATE};
-use crate::util::sha256_hex;
-use crate::util::text::report;
+use super::{Failure, Options, installed_credentials};
+use crate::files::{self, PRIVATE};
+use crate::pki::sha256_hex;
+use crate::text::report;
+use crate::wire::{KUBELET_PATH, Kubelet};
 
 /// The restart command may return before the old kubelet has stopped, so one healthy answer proves nothing.
 const STEADY: Duration = Duration::from_secs(15);
@@ -29,10 +29,11 @@ const DEFAULT_HEALTH_PORT: u64 = 10248;
 pub fn run(options: &Options) -> Result<String, Failure> {
     let deadline = Deadline::after(options.timeout);
     let files = NodeFiles::new(&options.root, options.layout);
-    let held = holdings::inspect(&files, Timestamp::now())
+    let held = installed_credentials::inspect(&files, Timestamp::now())
         .context("sync needs the node's kubelet certificate, and there is no valid one; join first")?;
-    let _lock =
-        retry::until(&deadline, || files.try_lock()?.ok_or_else(|| Setback::retry("another node-join is running")))?;
+    let _lock = retry::until(&deadline, || {
+        files.try_lock()?.ok_or_else(|| AttemptError::retry("another node-join is running"))
+    })?;
     // A run that was cut short may have left a trial, and ending it must not depend on the server.
     end_trial(options, &files)?;
     if options.force {

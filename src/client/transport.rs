@@ -16,14 +16,15 @@ use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
 use ureq::{Agent, Body};
 
-use super::holdings::Holding;
-use super::retry::{Deadline, Setback};
+use super::installed_credentials::InstalledCertificate;
+use super::retry::{AttemptError, Deadline};
 use super::trust::Discovery;
 use super::{Failure, Options};
-use crate::protocol::{INFO_PATH, Info, Outcome, Problem};
-use crate::util::text::{causes, printable};
-use crate::util::url::HttpsUrl;
-use crate::util::{files, pki};
+use crate::files;
+use crate::pki;
+use crate::text::{causes, printable};
+use crate::wire::HttpsUrl;
+use crate::wire::{INFO_PATH, Info, Outcome, Problem};
 
 /// Covers the TLS handshake, so a host that accepts and then hangs costs no more than this.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -71,7 +72,7 @@ impl<'a> Servers<'a> {
     }
 
     /// The same servers, called as the node.
-    pub fn as_node(&self, held: &Holding) -> Result<Self> {
+    pub fn as_node(&self, held: &InstalledCertificate) -> Result<Self> {
         self.presenting(&pki::certificates(held.pair.expose())?, held.pair.expose())
     }
 
@@ -89,13 +90,13 @@ impl<'a> Servers<'a> {
     pub fn first_answer<T>(
         &self,
         deadline: &Deadline,
-        mut ask: impl FnMut(&Server<'_>) -> Result<T, Setback>,
-    ) -> Result<T, Setback> {
+        mut ask: impl FnMut(&Server<'_>) -> Result<T, AttemptError>,
+    ) -> Result<T, AttemptError> {
         let (mut whys, mut wait) = (Vec::new(), Duration::ZERO);
         for url in self.urls {
             let (why, at_least) = match self.verified(url, deadline).and_then(|server| ask(&server)) {
                 Ok(answer) => return Ok(answer),
-                Err(setback) => setback.into_retry().map_err(Setback::Final)?,
+                Err(error) => error.into_retry().map_err(AttemptError::Final)?,
             };
             if !whys.contains(&why) {
                 whys.push(why);
@@ -105,11 +106,11 @@ impl<'a> Servers<'a> {
                 break;
             }
         }
-        Err(Setback::Retry { why: whys.join("; "), at_least: wait })
+        Err(AttemptError::Retry { why: whys.join("; "), at_least: wait })
     }
 
     /// With pins, the CA itself is fetched first, by a call that carries nothing and whose reply is not believed.
-    pub fn verified<'b>(&self, url: &'b HttpsUrl, deadline: &'b Deadline) -> Result<Server<'b>, Setback> {
+    pub fn verified<'b>(&self, url: &'b HttpsUrl, deadline: &'b Deadline) -> Result<Server<'b>, AttemptError> {
         let tls = || TlsConfig::builder().unversioned_rustls_crypto_provider(pki::provider());
         let server = |tls: TlsConfig, roots: Vec<pki::Certificate>| {
             let agent =
@@ -119,12 +120,14 @@ impl<'a> Servers<'a> {
         let mut roots = self.roots.clone();
         if let Some(pins) = self.pins {
             let unverified = server(tls().disable_verification(true).build(), Vec::new());
-            let info = unverified.info().map_err(|setback| {
-                Setback::retry(setback.into_retry().map_or_else(|end| end.to_string(), |(why, _)| why))
+            let info = unverified.info().map_err(|error| {
+                AttemptError::retry(error.into_retry().map_or_else(|end| end.to_string(), |(why, _)| why))
             })?;
             roots.extend(pins.pinned(&info.ca_bundle));
             if roots.is_empty() {
-                return Err(Setback::retry(format!("{url}: none of its CAs has the key that --ca-cert-hash names")));
+                return Err(AttemptError::retry(format!(
+                    "{url}: none of its CAs has the key that --ca-cert-hash names"
+                )));
             }
         }
         Ok(server(
@@ -145,7 +148,7 @@ pub struct Server<'a> {
 
 impl Server<'_> {
     /// Asks only once, since each call costs the server a TLS handshake.
-    pub fn info(&self) -> Result<&Info, Setback> {
+    pub fn info(&self) -> Result<&Info, AttemptError> {
         if let Some(info) = self.info.get() {
             return Ok(info);
         }
@@ -153,16 +156,16 @@ impl Server<'_> {
         Ok(self.info.get_or_init(|| info))
     }
 
-    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Setback> {
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, AttemptError> {
         let call = self.agent.get(format!("{}{path}", self.url));
         self.read(path, call.config().timeout_global(Some(self.deadline.limit(2 * CONNECT_TIMEOUT))).build().call())
     }
 
-    pub fn post<T: DeserializeOwned>(&self, path: &str, request: &impl Serialize) -> Result<T, Setback> {
+    pub fn post<T: DeserializeOwned>(&self, path: &str, request: &impl Serialize) -> Result<T, AttemptError> {
         self.post_text(path, serde_json::to_string(request).context("cannot encode the request")?)
     }
 
-    pub fn post_text<T: DeserializeOwned>(&self, path: &str, body: String) -> Result<T, Setback> {
+    pub fn post_text<T: DeserializeOwned>(&self, path: &str, body: String) -> Result<T, AttemptError> {
         let call = self.agent.post(format!("{}{path}", self.url)).content_type("application/json");
         self.read(path, call.config().timeout_global(Some(self.deadline.limit(CALL_TIMEOUT))).build().send(body))
     }
@@ -171,15 +174,15 @@ impl Server<'_> {
         &self,
         path: &str,
         response: Result<Response<Body>, ureq::Error>,
-    ) -> Result<T, Setback> {
+    ) -> Result<T, AttemptError> {
         let url = self.url;
-        let unreachable = |error: ureq::Error| Setback::retry(format!("{url}: {}", explain(&error)));
+        let unreachable = |error: ureq::Error| AttemptError::retry(format!("{url}: {}", explain(&error)));
         let mut response = response.map_err(unreachable)?;
         let text = response.body_mut().with_config().limit(LARGEST_REPLY).read_to_string().map_err(unreachable)?;
         let status = response.status();
         if status.is_success() {
             // The parser's message can quote the reply, and so a token.
-            let not_ours = || Setback::retry(format!("{url}: HTTP {status}, but not a valid reply for {path}"));
+            let not_ours = || AttemptError::retry(format!("{url}: HTTP {status}, but not a valid reply for {path}"));
             return serde_json::from_str(&text).map_err(|_| not_ours());
         }
 
@@ -187,18 +190,18 @@ impl Server<'_> {
         let at_least = Duration::from_secs(retry_after.unwrap_or(0));
         // Only our own server's word is final: anything else may be a balancer, or stale DNS.
         let Ok(problem) = serde_json::from_str::<Problem>(&text) else {
-            return Err(Setback::Retry {
+            return Err(AttemptError::Retry {
                 why: format!("{url}: HTTP {status}, and not from a node-authorizer"),
                 at_least,
             });
         };
         let why = printable(&format!("{}: {} (request {})", problem.reason, problem.detail, problem.request_id));
         Err(match Outcome::of_status(status.as_u16()) {
-            Outcome::Deny => Setback::Final(Failure::Denied(why)),
+            Outcome::Deny => AttemptError::Final(Failure::Denied(why)),
             Outcome::Malformed => anyhow!("{url} cannot use the request: {why}").into(),
-            Outcome::Retry => {
-                problem.expected.map_or(Setback::Retry { why: format!("{url}: {why}"), at_least }, Setback::Mismatch)
-            }
+            Outcome::Retry => problem
+                .expected
+                .map_or(AttemptError::Retry { why: format!("{url}: {why}"), at_least }, AttemptError::Mismatch),
         })
     }
 }

@@ -7,8 +7,9 @@ use anyhow::{Context, Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
-use crate::util::pki::{self, Certificate};
-use crate::util::{files, sha256_hex};
+use crate::files;
+use crate::pki::sha256_hex;
+use crate::pki::{self, Certificate};
 
 #[derive(Debug, clap::Args)]
 #[group(required = true, multiple = false)]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
-use crate::util::text::{quoted, suggest};
+use crate::text::{quoted, suggest};
 
 /// The chart's ConfigMap. Those of the AWS certificates add `-aws-` and their form.
 pub const CONFIG_MAP: &str = "node-authorizer";

@@ -19,10 +19,10 @@ use self::helm::Deployed;
 pub use self::source::{read, read_file};
 use crate::issuer::{SignerSettings, TokenSettings};
 use crate::policy::{KubeletSettings, Policy, Reserved, RuleSettings};
-use crate::protocol::{CredentialKind, kops};
-use crate::util::settings::{ConfigPath, Folder, GoDuration, List};
-use crate::util::url::HttpsUrl;
-use crate::{authorizer, lifecycle, util};
+use crate::settings::{ConfigPath, Folder, GoDuration, List};
+use crate::wire::HttpsUrl;
+use crate::wire::{CredentialKind, kops};
+use crate::{authorizers, lifecycle};
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -52,7 +52,7 @@ pub struct Config {
     pub kops: Option<Kops>,
     pub kubernetes: Option<Kubernetes>,
     pub standalone: Option<Standalone>,
-    pub authorizers: authorizer::Settings,
+    pub authorizers: authorizers::Settings,
     /// For every kubelet. A rule's own block goes on top.
     #[serde(default)]
     pub kubelet: KubeletSettings,
@@ -95,12 +95,12 @@ pub struct Tls {
     /// Instead of the files: the signer issues a certificate for these.
     #[serde(default)]
     #[schemars(with = "List<String>")]
-    pub names: List<authorizer::HostName>,
+    pub names: List<authorizers::HostName>,
     pub certificate_ttl: Option<GoDuration>,
     // Left empty, these would turn mutual TLS off without a word.
-    #[serde(default, deserialize_with = "util::settings::given")]
+    #[serde(default, deserialize_with = "crate::settings::given")]
     pub client_ca_file: Option<ConfigPath>,
-    #[serde(default, deserialize_with = "util::settings::given")]
+    #[serde(default, deserialize_with = "crate::settings::given")]
     pub client_common_name: Option<List<String>>,
 }
 
@@ -199,7 +199,7 @@ impl TryFrom<String> for Listen {
         let address = if text.starts_with(':') { format!("[::]{text}").parse() } else { text.parse() };
         address
             .map(Self)
-            .map_err(|_| format!("{} is not an address and port, such as \"[::]:10443\"", util::text::quoted(&text)))
+            .map_err(|_| format!("{} is not an address and port, such as \"[::]:10443\"", crate::text::quoted(&text)))
     }
 }
 
@@ -322,9 +322,9 @@ impl Config {
     /// The SANs of the server's certificate, as far as they can be told from here. Its file may be elsewhere.
     pub fn own_names(&self) -> Vec<String> {
         let chain =
-            self.tls.cert_file.as_ref().and_then(|file| util::pki::read_certificates(&file.at(&self.folder)).ok());
+            self.tls.cert_file.as_ref().and_then(|file| crate::pki::read_certificates(&file.at(&self.folder)).ok());
         let from_file =
-            chain.and_then(|chain| util::pki::alternative_names(&util::pki::parse(chain.first()?).ok()?).ok());
+            chain.and_then(|chain| crate::pki::alternative_names(&crate::pki::parse(chain.first()?).ok()?).ok());
         from_file.into_iter().flatten().chain(self.tls.names.iter().map(ToString::to_string)).collect()
     }
 
@@ -343,7 +343,7 @@ impl Config {
         for name in self.cluster.reserved_names.iter() {
             let host = name.strip_prefix("*.").unwrap_or(name).trim_end_matches('.').to_ascii_lowercase();
             ensure!(
-                host.parse::<authorizer::HostName>().is_ok(),
+                host.parse::<authorizers::HostName>().is_ok(),
                 "cluster.reservedNames: {name:?} is not a DNS name or an address"
             );
         }

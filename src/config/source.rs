@@ -10,7 +10,7 @@ use serde_json::Value;
 use serde_path_to_error::{Segment, Track};
 
 use super::{Config, yaml_options};
-use crate::util::text::suggest;
+use crate::text::suggest;
 
 /// A ConfigMap holds 1 MiB, and the chart's manifests are under 100 KiB more.
 const LARGEST_FILE: u64 = 4 << 20;

@@ -13,10 +13,10 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 use super::brake::{self, Absent};
 use super::{LiveAdmission, renewals};
 use crate::admission::Admission;
-use crate::authorizer::Presence;
+use crate::authorizers::Presence;
 use crate::ledger::{NodeJoin, NodeState, StoreError};
-use crate::protocol::Refusal;
-use crate::util::meters::HELD_MACHINES;
+use crate::telemetry::metrics::HELD_MACHINES;
+use crate::wire::Refusal;
 
 /// One batch of EC2 look-ups.
 const IN_FLIGHT: usize = 200;

@@ -7,10 +7,10 @@ use jiff::Timestamp;
 use kube::api::PartialObjectMeta;
 use kube::{Client, ResourceExt};
 
+use crate::clock::{Clocks, NOTICEABLE};
+use crate::kube::watch::{self, Event};
 use crate::ledger::Ledger;
 use crate::server::journal::{self, DecisionLog};
-use crate::util::clock::{Clocks, NOTICEABLE};
-use crate::util::watch::{self, Event};
 
 const PAUSE: Duration = Duration::from_secs(5);
 

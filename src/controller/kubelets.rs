@@ -6,11 +6,12 @@ use jiff::Timestamp;
 use super::requests::{Request, Verdict, is_from_other_token, read_client_csr, read_csr};
 use crate::admission::Admission;
 use crate::issuer::CLIENT_SIGNER;
+use crate::kube::certificate_fingerprint;
 use crate::ledger::{CertificateEntry, Holder, Record};
+use crate::pki;
+use crate::pki::sha256_hex;
 use crate::policy::Grant;
-use crate::protocol::{NodeName, Outcome};
-use crate::util::kube::certificate_fingerprint;
-use crate::util::{pki, sha256_hex};
+use crate::wire::{NodeName, Outcome};
 
 pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> {
     let node =

@@ -10,9 +10,9 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use crate::admission::Admission;
+use crate::kube::call;
+use crate::kube::watch::{self, Event};
 use crate::ledger::StoreError;
-use crate::util::kube::call;
-use crate::util::watch::{self, Event};
 
 const MANAGER: &str = "node-authorizer";
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);

@@ -17,7 +17,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use crate::admission::Admission;
-use crate::protocol::CredentialKind;
+use crate::wire::CredentialKind;
 
 /// The pipeline of the latest good config.
 pub type LiveAdmission = watch::Receiver<Arc<Admission>>;

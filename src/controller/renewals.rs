@@ -6,10 +6,10 @@ use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessRevi
 use kube::api::PostParams;
 use kube::{Api, Client};
 
+use crate::kube::call;
 use crate::ledger::{CertificateEntry, Ledger, NodeState};
 use crate::server::rights::{self, CSRS};
-use crate::util::kube::call;
-use crate::util::meters::{EARLIEST_NODE_EXPIRY, OVERDUE_NODES, UNRECORDED_NODES, UNRENEWED_NODES};
+use crate::telemetry::metrics::{EARLIEST_NODE_EXPIRY, OVERDUE_NODES, UNRECORDED_NODES, UNRENEWED_NODES};
 
 /// The first minor version of Kubernetes that says which certificate asks for a renewal.
 const FIRST_MINOR_WITH_FINGERPRINTS: u32 = 32;

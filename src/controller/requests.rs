@@ -13,10 +13,10 @@ use tokio::time::Instant;
 use super::csr_queue::{CsrQueue, Job};
 use super::{LiveAdmission, kubelets, tokens};
 use crate::issuer::{CLIENT_SIGNER, Csr, SERVING_SIGNER, TOKEN_GROUP, decide};
+use crate::kube::watch::{self, Event};
 use crate::ledger::Nodes;
-use crate::protocol::NodeName;
-use crate::util::meters::{CSR_BACKLOG, CSR_VERDICTS};
-use crate::util::watch::{self, Event};
+use crate::telemetry::metrics::{CSR_BACKLOG, CSR_VERDICTS};
+use crate::wire::NodeName;
 
 /// Enough for look-ups in the cloud to be batched.
 const IN_FLIGHT: usize = 128;

@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::requests::{Request, Verdict, read_client_csr};
 use crate::issuer::Csr;
 use crate::ledger::{CertificateEntry, Ledger, Nodes, Record};
-use crate::protocol::NodeName;
+use crate::wire::NodeName;
 
 /// The cluster keeps a CSR for up to a day, and its certificate can be recorded until then.
 const CSR_LIFETIME: SignedDuration = SignedDuration::from_hours(25);

@@ -15,11 +15,11 @@ use time::OffsetDateTime;
 use tokio::sync::OnceCell;
 use x509_parser::prelude::X509Certificate;
 
-use crate::authorizer::HostName;
+use crate::authorizers::HostName;
 use crate::ledger::CertificateEntry;
-use crate::protocol::NodeName;
-use crate::util::pki::{self, Certificate, ClientTrust};
-use crate::util::random;
+use crate::pki::random;
+use crate::pki::{self, Certificate, ClientTrust};
+use crate::wire::NodeName;
 
 /// So that a certificate is valid at once on a machine whose clock is a little behind.
 const BACKDATE: Duration = Duration::from_mins(5);

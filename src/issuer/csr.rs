@@ -11,8 +11,9 @@ use x509_parser::oid_registry::{
 use x509_parser::prelude::{FromDer, ParsedCriAttribute, ParsedExtension};
 use x509_parser::public_key::PublicKey;
 
-use crate::authorizer::HostName;
-use crate::util::{pki, sha256_hex};
+use crate::authorizers::HostName;
+use crate::pki;
+use crate::pki::sha256_hex;
 
 const LARGEST: usize = 16 << 10;
 

@@ -10,8 +10,8 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::tokens::GROUP;
-use crate::protocol::{Reason, Refusal};
-use crate::util::kube::call;
+use crate::kube::call;
+use crate::wire::{Reason, Refusal};
 
 /// How long an answer is reused. RBAC can change at any time, so it is not asked just once.
 const FRESH_FOR: Duration = Duration::from_secs(2);

@@ -13,9 +13,9 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 use super::authority::{Authority, CaKey, KeyOutage};
-use crate::util::aws;
-use crate::util::pki::{self, Certificate};
-use crate::util::settings::{ConfigPath, Folder};
+use crate::cloud::aws;
+use crate::pki::{self, Certificate};
+use crate::settings::{ConfigPath, Folder};
 
 /// The whole account shares KMS's quota of signatures.
 const CALLS_IN_FLIGHT: usize = 16;

@@ -14,10 +14,10 @@ use kube::{Api, Client, ResourceExt};
 
 use super::authority::{Profile, Signed};
 use super::csr::Csr;
-use crate::authorizer::HostName;
-use crate::protocol::{ExpectedCsr, NodeName, Refusal};
-use crate::util::kube::{CallError, call};
-use crate::util::pki::{self, Certificate, ClientTrust};
+use crate::authorizers::HostName;
+use crate::kube::{CallError, call};
+use crate::pki::{self, Certificate, ClientTrust};
+use crate::wire::{ExpectedCsr, NodeName, Refusal};
 
 pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";

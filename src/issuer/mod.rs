@@ -1,4 +1,4 @@
-//! Step four: credentials. They are made into a [`Sealed`] value, which only a ledger [`Claim`] opens.
+//! Step four: credentials. They are made into a [`Unreleased`] value, which only a ledger [`Claim`] opens.
 
 mod authority;
 mod csr;
@@ -25,12 +25,12 @@ pub use self::kubernetes::{CLIENT_SIGNER, SERVING_SIGNER, decide};
 pub use self::signer::{Signer, SignerSettings};
 use self::tokens::NewToken;
 pub use self::tokens::{GROUP as TOKEN_GROUP, TokenSecrets};
+use crate::kube::CallError;
 use crate::ledger::{CertificateEntry, Claim, Issuance, Ledger, Offer};
-use crate::protocol::{CredentialKind, JoinRequest, NodeName, Reason, Refusal, Secret};
-use crate::util::kube::CallError;
-use crate::util::pki::{self, Certificate};
-use crate::util::settings::Folder;
-use crate::util::sha256;
+use crate::pki::sha256;
+use crate::pki::{self, Certificate};
+use crate::settings::Folder;
+use crate::wire::{CredentialKind, JoinRequest, NodeName, Reason, Refusal, Secret};
 
 /// The `tokens` block of the config file.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
@@ -61,7 +61,7 @@ impl Wanted {
 }
 
 /// Credentials that must not leave memory until the ledger has them.
-pub struct Sealed<'a>(Contents<'a>);
+pub struct Unreleased<'a>(Contents<'a>);
 
 enum Contents<'a> {
     /// The client's, and then any serving certificate.
@@ -71,7 +71,7 @@ enum Contents<'a> {
     Token(NewToken),
 }
 
-impl Sealed<'_> {
+impl Unreleased<'_> {
     pub fn issuance(&self) -> Issuance {
         match &self.0 {
             Contents::Certificates(signed) => Issuance::Certificates(entries(signed)),
@@ -140,16 +140,16 @@ impl Issuer {
     }
 
     /// Makes the credentials, with no effect that anyone else can see.
-    pub async fn seal<'a>(&'a self, offer: &Offer<'_>, wanted: &'a Wanted) -> Result<Sealed<'a>, Refusal> {
+    pub async fn seal<'a>(&'a self, offer: &Offer<'_>, wanted: &'a Wanted) -> Result<Unreleased<'a>, Refusal> {
         let (grant, name) = (offer.grant(), offer.name());
         let Wanted::Certificates { client, serving } = wanted else {
             self.tokens()?.1.check().await?;
-            return Ok(Sealed(Contents::Token(
+            return Ok(Unreleased(Contents::Token(
                 NewToken::generate(grant.token_ttl(), Timestamp::now()).map_err(unavailable)?,
             )));
         };
         let (ttl, serving) = (spread(grant.certificate_ttl(), name), serving.as_ref().zip(grant.serving_names(name)));
-        Ok(Sealed(match self.signer.as_ref().ok_or_else(|| unavailable("there is no signer"))? {
+        Ok(Unreleased(match self.signer.as_ref().ok_or_else(|| unavailable("there is no signer"))? {
             Signer::Cluster(signer) => Contents::Order(signer.order(name, client, serving, ttl)?),
             Signer::Own(authority) => {
                 let mut wanted = vec![(Profile::KubeletClient(name), &**client)];
@@ -162,7 +162,7 @@ impl Issuer {
     }
 
     /// Opens the seal. A token's Secret is made only now, since others can read it.
-    pub async fn release(&self, sealed: Sealed<'_>, claim: Claim, ledger: &Ledger) -> Result<Credentials, Refusal> {
+    pub async fn release(&self, sealed: Unreleased<'_>, claim: Claim, ledger: &Ledger) -> Result<Credentials, Refusal> {
         if !claim.covers(&sealed.issuance()) {
             let cause =
                 "the stored record lacks these credentials; check the NodeJoin definition and admission webhooks";

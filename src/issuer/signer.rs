@@ -8,8 +8,8 @@ use serde::Deserialize;
 
 use super::authority::Authority;
 use super::kubernetes::ClusterSigner;
-use crate::util::pki::Certificate;
-use crate::util::settings::{ConfigPath, Folder};
+use crate::pki::Certificate;
+use crate::settings::{ConfigPath, Folder};
 
 /// The `signer` block of the config file.
 #[derive(Debug, Deserialize, JsonSchema)]

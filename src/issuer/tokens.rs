@@ -9,10 +9,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, ObjectMeta, PostParams};
 use kube::{Api, Client, Resource};
 
+use crate::kube::{CallError, call};
 use crate::ledger::{Claim, TokenEntry, whole_second};
-use crate::protocol::Secret;
-use crate::util::kube::{CallError, call};
-use crate::util::random;
+use crate::pki::random;
+use crate::wire::Secret;
 
 /// Nothing but our own approver should act on a CSR from this group.
 pub const GROUP: &str = "system:bootstrappers:node-authorizer";

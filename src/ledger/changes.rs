@@ -4,10 +4,10 @@ use aws_lc_rs::constant_time::verify_slices_are_equal;
 use jiff::{SignedDuration, Timestamp};
 
 use super::record::{CertificateEntry, Change, Record};
-use crate::authorizer::Presence;
+use crate::authorizers::Presence;
+use crate::pki::sha256_hex;
 use crate::policy::Grant;
-use crate::protocol::{JoinSecret, NodeName, Reason, Refusal};
-use crate::util::sha256_hex;
+use crate::wire::{JoinSecret, NodeName, Reason, Refusal};
 
 /// The longest that a certificate from before adoption is taken to last. kops gives up to 485 days.
 const LONGEST_UNKNOWN: SignedDuration = SignedDuration::from_hours(24 * 500);

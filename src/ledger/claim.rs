@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{CertificateEntry, Ledger, NodeJoin, Offer, Record, StoreError, TokenEntry, whole_second};
 use crate::policy::Grant;
-use crate::protocol::{NodeName, Reason, Refusal};
+use crate::wire::{NodeName, Reason, Refusal};
 
 /// A record keeps every live credential. Past this many, a machine gets no more than [`SLOW_JOINS_PER_TTL`] in one
 /// lifetime, which keeps the record far below etcd's size limit and never locks the machine out.

@@ -10,11 +10,11 @@ use kube::api::{ApiResource, DeleteParams, DynamicObject, ObjectMeta, PostParams
 use kube::{Api, Client};
 
 use super::ATTEMPTS;
-use super::index::{Index, Mirror, is_settled};
+use super::index::{Index, LedgerCache, is_settled};
 use super::record::{NodeJoin, Record};
 use super::store::{Store, StoreError};
-use crate::util::kube::{self as api, call};
-use crate::util::watch;
+use crate::kube::watch;
+use crate::kube::{self as api, call};
 
 const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -25,7 +25,7 @@ pub struct ClusterStore {
     api: Api<NodeJoin>,
     /// For reads, which must tell a record that is not valid from a call that has failed.
     untyped: Api<DynamicObject>,
-    mirror: Mirror,
+    cache: LedgerCache,
     /// How many probes in a row have failed.
     failed_probes: AtomicU32,
 }
@@ -33,7 +33,12 @@ pub struct ClusterStore {
 impl ClusterStore {
     pub fn new(client: &Client) -> Self {
         let untyped = Api::all_with(client.clone(), &ApiResource::erase::<NodeJoin>(&()));
-        Self { api: Api::all(client.clone()), untyped, mirror: Mirror::start(client), failed_probes: AtomicU32::new(0) }
+        Self {
+            api: Api::all(client.clone()),
+            untyped,
+            cache: LedgerCache::start(client),
+            failed_probes: AtomicU32::new(0),
+        }
     }
 
     /// Conflicts unless the record's owner stands. Once the watch has delivered the write that named the owner, it has
@@ -44,7 +49,7 @@ impl ClusterStore {
             return Ok(());
         }
         let ObjectMeta { uid, generation, .. } = &record.metadata;
-        let delivered = self.mirror.wait_for(|index| {
+        let delivered = self.cache.wait_for(|index| {
             index.of_name(record.name()).filter(|seen| seen.uid == *uid && seen.generation >= *generation)?;
             Some(index.of_machine(&record.spec.machine).is_some_and(|earliest| earliest.uid == *uid))
         });
@@ -97,7 +102,7 @@ impl Store for ClusterStore {
             Some(entry) => Ok(Some(Arc::clone(entry))),
             None => index.check_readable(name, machine).map(|()| index.of_name(name).cloned()),
         };
-        self.mirror.read(find)??.map(|entry| entry.record()).transpose()
+        self.cache.read(find)??.map(|entry| entry.record()).transpose()
     }
 
     async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
@@ -115,11 +120,11 @@ impl Store for ClusterStore {
 
     async fn last_seen(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
         let find = |index: &Index| index.check_readable(name, "").map(|()| index.of_name(name).cloned());
-        self.mirror.read_last(find)??.map(|entry| entry.record()).transpose()
+        self.cache.read_last(find)??.map(|entry| entry.record()).transpose()
     }
 
     async fn select(&self, wanted: for<'a> fn(&'a Record) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
-        let all: Vec<_> = self.mirror.read(|index| index.all().cloned().collect())?;
+        let all: Vec<_> = self.cache.read(|index| index.all().cloned().collect())?;
         all.iter()
             .map(|entry| entry.record())
             .filter(|record| record.as_ref().map_or(true, |record| wanted(&record.spec)))
@@ -127,13 +132,13 @@ impl Store for ClusterStore {
     }
 
     async fn names(&self) -> Result<Vec<String>, StoreError> {
-        self.mirror.read(|index| index.all().map(|entry| entry.name.to_string()).collect())
+        self.cache.read(|index| index.all().map(|entry| entry.name.to_string()).collect())
     }
 
     fn names_with_tokens(&self) -> Vec<String> {
         let names =
             |index: &Index| index.all().filter(|entry| entry.has_tokens).map(|entry| entry.name.to_string()).collect();
-        self.mirror.read(names).unwrap_or_default()
+        self.cache.read(names).unwrap_or_default()
     }
 
     async fn create(&self, record: NodeJoin) -> Result<NodeJoin, StoreError> {
@@ -159,19 +164,19 @@ impl Store for ClusterStore {
     }
 
     fn contested(&self) -> Vec<String> {
-        self.mirror.read(Index::contested).unwrap_or_default()
+        self.cache.read(Index::contested).unwrap_or_default()
     }
 
     fn unreadable(&self) -> Vec<String> {
-        self.mirror.read_last(Index::unreadable_names).unwrap_or_default()
+        self.cache.read_last(Index::unreadable_names).unwrap_or_default()
     }
 
     async fn first_contact(&self) -> Result<(), StoreError> {
-        self.mirror.first_contact().await
+        self.cache.first_contact().await
     }
 
     fn revoked_as(&self, alias: &str) -> Vec<String> {
-        self.mirror.read(|index| index.revoked_as(alias)).unwrap_or_default()
+        self.cache.read(|index| index.revoked_as(alias)).unwrap_or_default()
     }
 
     /// Reads a record that does not exist. A watch stays open and silent while etcd is frozen, but a read hangs.
@@ -190,6 +195,6 @@ impl Store for ClusterStore {
         if self.failed_probes.load(Ordering::Relaxed) > MOST_FAILED_PROBES {
             return Err(StoreError::Unavailable("the API server does not answer reads".to_owned()));
         }
-        self.mirror.read(|_| ())
+        self.cache.read(|_| ())
     }
 }

@@ -11,7 +11,8 @@ use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTran
 
 use super::record::{NodeJoin, Record};
 use super::store::{Store, StoreError};
-use crate::util::{files, random};
+use crate::files;
+use crate::pki::random;
 
 /// Node name to the record's JSON.
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");

@@ -9,8 +9,8 @@ use tokio::sync::watch;
 
 use super::record::NodeJoin;
 use super::store::StoreError;
-use crate::util::tasks::supervised;
-use crate::util::watch::{self as resource, Event, Object, Unreadable};
+use crate::kube::watch::{self as resource, Event, Object, Unreadable};
+use crate::tasks::supervised;
 
 #[derive(Default)]
 pub struct Index {
@@ -175,9 +175,9 @@ impl State {
     }
 }
 
-pub struct Mirror(watch::Receiver<State>);
+pub struct LedgerCache(watch::Receiver<State>);
 
-impl Mirror {
+impl LedgerCache {
     pub fn start(client: &Client) -> Self {
         let (sender, receiver) = watch::channel(State::default());
         tokio::spawn(supervised("follows the ledger", follow(client.clone(), sender)));

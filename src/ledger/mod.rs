@@ -24,7 +24,7 @@ pub use self::offer::Offer;
 pub use self::record::{CertificateEntry, Change, NodeJoin, Record, TokenEntry};
 use self::store::Store;
 pub use self::store::StoreError;
-use crate::protocol::{JoinSecret, NodeName};
+use crate::wire::{JoinSecret, NodeName};
 
 /// How often a write is tried again after another came first.
 pub const ATTEMPTS: usize = 5;

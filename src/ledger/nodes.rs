@@ -7,8 +7,8 @@ use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 
 use super::{Record, StoreError};
-use crate::protocol::ProviderId;
-use crate::util::kube::call;
+use crate::kube::call;
+use crate::wire::ProviderId;
 
 const CONTROL_PLANE_LABELS: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 

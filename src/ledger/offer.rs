@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Ledger, NodeJoin, Record, StoreError, nodes};
 use crate::policy::Grant;
-use crate::protocol::{JoinSecret, NodeName, Reason, Refusal};
+use crate::wire::{JoinSecret, NodeName, Reason, Refusal};
 
 /// Two sources can give one start slightly different times, and that must not look like a restart.
 const SAME_START: SignedDuration = SignedDuration::from_secs(30);

@@ -11,9 +11,10 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
-use crate::authorizer::Proven;
-use crate::protocol::NodeName;
-use crate::util::{pki, sha256_hex};
+use crate::authorizers::Proven;
+use crate::pki;
+use crate::pki::sha256_hex;
+use crate::wire::NodeName;
 
 const TYPE: [(&str, &str); 2] = [("apiVersion", "nodeauthorizer.dev/v1"), ("kind", "NodeJoin")];
 

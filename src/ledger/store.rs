@@ -4,9 +4,9 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use super::record::{NodeJoin, Record};
-use crate::protocol::{Reason, Refusal};
-use crate::util::kube::CallError;
-use crate::util::watch::Unreadable;
+use crate::kube::CallError;
+use crate::kube::watch::Unreadable;
+use crate::wire::{Reason, Refusal};
 
 /// Storage with one record for each name and for each machine. It knows nothing of secrets or policy.
 #[async_trait]

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::rule::{Rule, SourceAddress};
 use super::{Ask, Policy, when};
-use crate::authorizer::Machine;
+use crate::authorizers::Machine;
 
 #[derive(Serialize)]
 pub struct RuleReport {
@@ -29,7 +29,7 @@ pub type Warning = (String, String);
 impl Policy {
     /// Every condition of every rule for the machine's authorizer, with none cut short.
     pub fn explain(&self, machine: &Machine, ask: &Ask, now: Timestamp) -> Vec<RuleReport> {
-        let variables = when::variables(machine.vocabulary(), machine.facts(), machine.authorizer(), ask, now);
+        let variables = when::variables(machine.schema(), machine.facts(), machine.authorizer(), ask, now);
         let report = |rule: &Rule| {
             let mut checks = rule.matcher.checks(machine.facts());
             checks.extend(rule.when.as_ref().map(|when| {
@@ -56,19 +56,19 @@ impl Policy {
                 SourceAddress::Network(network) => network.prefix_len() == 0,
                 other => *other == SourceAddress::Any,
             });
-            if rule.when.is_none() && rule.vocabulary.self_named && from_anywhere && !has_mutual_tls {
+            if rule.when.is_none() && rule.schema.self_named && from_anywhere && !has_mutual_tls {
                 warn(
                     "it admits anyone who can reach the port; give it a sourceAddress, or set tls.clientCaFile"
                         .to_owned(),
                 );
             }
-            if rule.when.is_none() && rule.vocabulary.has_cloud && rule.matcher.is_broad() {
+            if rule.when.is_none() && rule.schema.has_cloud && rule.matcher.is_broad() {
                 warn(
                     "it admits every machine of the account, node or not; also match on what only nodes have"
                         .to_owned(),
                 );
             }
-            if rule.vocabulary.has_cloud && from_anywhere && rule.join_window.is_none() {
+            if rule.schema.has_cloud && from_anywhere && rule.join_window.is_none() {
                 warn(
                     "with no limit on source or time, a copied proof of a machine that never joined works for ever"
                         .to_owned(),

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::Reserved;
 use super::rule::Rule;
-use crate::authorizer::{HostName, Machine};
-use crate::protocol::{Kubelet, NodeName, Reason, Refusal};
+use crate::authorizers::{HostName, Machine};
+use crate::wire::{Kubelet, NodeName, Reason, Refusal};
 
 /// Policy's leave for a machine to join. Only [`super::Policy`] makes one.
 pub struct Grant {

@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::protocol::{Kubelet, NodeName, Taint};
-use crate::util::settings::List;
+use crate::settings::List;
+use crate::wire::{Kubelet, NodeName, Taint};
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]

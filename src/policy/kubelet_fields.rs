@@ -6,7 +6,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
 
-use crate::util::text::{quoted, suggest};
+use crate::text::{quoted, suggest};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {

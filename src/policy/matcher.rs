@@ -10,9 +10,9 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use super::Check;
-use crate::authorizer::{Facts, Key, Vocabulary};
-use crate::util::settings::{List, ListVisitor};
-use crate::util::text::{quoted, suggest};
+use crate::authorizers::{FactSchema, Facts, Key};
+use crate::settings::{List, ListVisitor};
+use crate::text::{quoted, suggest};
 
 pub type MatchSettings = BTreeMap<String, Expected>;
 
@@ -39,16 +39,16 @@ struct Condition {
 }
 
 impl Matcher {
-    pub fn new(settings: &MatchSettings, vocabulary: &'static Vocabulary) -> Result<Self> {
+    pub fn new(settings: &MatchSettings, schema: &'static FactSchema) -> Result<Self> {
         let mut conditions = Vec::new();
         for (name, expected) in settings {
-            let key = vocabulary.keys.iter().find(|key| key.name == name).ok_or_else(|| {
-                let known: Vec<&str> = vocabulary.keys.iter().map(|key| key.name).collect();
+            let key = schema.keys.iter().find(|key| key.name == name).ok_or_else(|| {
+                let known: Vec<&str> = schema.keys.iter().map(|key| key.name).collect();
                 let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
                 anyhow!(
                     "unknown key {} (this authorizer's are {known}){}",
                     quoted(name),
-                    suggest(name, vocabulary.keys.iter().map(|key| key.name))
+                    suggest(name, schema.keys.iter().map(|key| key.name))
                 )
             })?;
             match (expected, key.is_map) {
@@ -61,11 +61,11 @@ impl Matcher {
                 _ => bail!("{name}: write it like {}", key.example),
             }
         }
-        for group in vocabulary.required {
+        for group in schema.required {
             let is_met = conditions.iter().any(|condition| group.contains(&condition.key.name));
             ensure!(is_met, "{} is required, or machines that are not yours would match", group.join(" or "));
         }
-        for key in vocabulary.keys.iter().filter(|key| !settings.contains_key(key.name)) {
+        for key in schema.keys.iter().filter(|key| !settings.contains_key(key.name)) {
             conditions.extend(key.default.map(|value| Condition { key, entry: None, allowed: vec![value.to_owned()] }));
         }
         Ok(Self(conditions))

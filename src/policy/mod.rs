@@ -26,9 +26,9 @@ use self::matcher::Verdict;
 pub use self::reserved::Reserved;
 pub use self::rule::RuleSettings;
 use self::rule::{Rule, SourceAddress};
-use crate::authorizer::{Attested, Catalog, Facts, Machine};
-use crate::protocol::{CredentialKind, Kubelet, Reason, Refusal};
-use crate::util::text::printable;
+use crate::authorizers::{Attested, Catalog, Facts, Machine};
+use crate::text::printable;
+use crate::wire::{CredentialKind, Kubelet, Reason, Refusal};
 
 /// For this long after a start, a tag or profile that is missing may still be on its way.
 const SETTLING_TIME: Duration = Duration::from_secs(10 * 60);
@@ -198,12 +198,12 @@ impl Policy {
         for rule in self.rules_for(machine.authorizer()) {
             let why = match rule.matcher.judge(machine.facts()) {
                 Verdict::Match => match rule.when.as_ref().map(|when| {
-                    when.holds(&when::variables(machine.vocabulary(), machine.facts(), machine.authorizer(), ask, now))
+                    when.holds(&when::variables(machine.schema(), machine.facts(), machine.authorizer(), ask, now))
                 }) {
                     None | Some(Ok(true)) => return Ok(rule),
                     Some(Ok(false)) => {
                         may_match_later |=
-                            rule.when.iter().any(|when| when.reads_a_late_fact(machine.vocabulary(), machine.facts()));
+                            rule.when.iter().any(|when| when.reads_a_late_fact(machine.schema(), machine.facts()));
                         "`when` is false".to_owned()
                     }
                     // Not passed on to later rules, which might admit what this one was there to catch.

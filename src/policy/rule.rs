@@ -11,11 +11,11 @@ use serde::Deserialize;
 use super::kubelet::KubeletSettings;
 use super::matcher::{MatchSettings, Matcher};
 use super::when::When;
-use crate::authorizer::{Catalog, Vocabulary};
-use crate::protocol::{CredentialKind, Kubelet};
-use crate::util::duration;
-use crate::util::settings::{GoDuration, List, given};
-use crate::util::text::quoted;
+use crate::authorizers::{Catalog, FactSchema};
+use crate::duration;
+use crate::settings::{GoDuration, List, given};
+use crate::text::quoted;
+use crate::wire::{CredentialKind, Kubelet};
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -52,7 +52,7 @@ pub struct RuleSettings {
 pub struct Rule {
     pub name: String,
     pub authorizers: Vec<&'static str>,
-    pub vocabulary: &'static Vocabulary,
+    pub schema: &'static FactSchema,
     pub is_shadow: bool,
     pub matcher: Matcher,
     pub when: Option<When>,
@@ -81,7 +81,7 @@ impl Rule {
     ) -> Result<Self> {
         ensure!(!settings.name.trim().is_empty(), "name: it is empty");
         let covered = authorizers.covered_by(&settings.authorizer);
-        let &(_, vocabulary) = covered.first().ok_or_else(|| {
+        let &(_, schema) = covered.first().ok_or_else(|| {
             let on = authorizers.names().join(", ");
             anyhow!("authorizer: {} is not on; those under `authorizers` are: {on}", quoted(&settings.authorizer))
         })?;
@@ -105,46 +105,46 @@ impl Rule {
         Ok(Self {
             name: settings.name.clone(),
             authorizers: covered.iter().map(|(name, _)| *name).collect(),
-            matcher: Matcher::new(&settings.conditions, vocabulary).context("match")?,
-            vocabulary,
+            matcher: Matcher::new(&settings.conditions, schema).context("match")?,
+            schema,
             is_shadow: settings.shadow,
-            when: settings.when.as_deref().map(|source| When::new(source, vocabulary)).transpose().context("when")?,
+            when: settings.when.as_deref().map(|source| When::new(source, schema)).transpose().context("when")?,
             kubelet: settings.kubelet.over(kubelet).context("kubelet")?,
-            naming: naming(settings, vocabulary)?,
-            source_address: source_address(settings, vocabulary)?,
-            join_window: join_window(settings, vocabulary)?,
+            naming: naming(settings, schema)?,
+            source_address: source_address(settings, schema)?,
+            join_window: join_window(settings, schema)?,
             credentials,
             new_secret_after_restart: settings.new_secret_after_restart,
-            serving_certificate: settings.serving_certificate.unwrap_or(!vocabulary.self_named),
+            serving_certificate: settings.serving_certificate.unwrap_or(!schema.self_named),
             certificate_ttl,
             token_ttl,
         })
     }
 }
 
-fn naming(settings: &RuleSettings, vocabulary: &Vocabulary) -> Result<&'static str> {
+fn naming(settings: &RuleSettings, schema: &FactSchema) -> Result<&'static str> {
     let wanted = settings.node_name.as_deref();
-    let found = vocabulary.namings.iter().copied().find(|naming| wanted.is_none_or(|wanted| wanted == *naming));
-    found.ok_or_else(|| anyhow!("nodeName: with {}, it is {}", settings.authorizer, vocabulary.namings.join(" or ")))
+    let found = schema.namings.iter().copied().find(|naming| wanted.is_none_or(|wanted| wanted == *naming));
+    found.ok_or_else(|| anyhow!("nodeName: with {}, it is {}", settings.authorizer, schema.namings.join(" or ")))
 }
 
-fn source_address(settings: &RuleSettings, vocabulary: &Vocabulary) -> Result<Vec<SourceAddress>> {
-    let default = [if vocabulary.has_cloud { SourceAddress::Instance } else { SourceAddress::Any }];
+fn source_address(settings: &RuleSettings, schema: &FactSchema) -> Result<Vec<SourceAddress>> {
+    let default = [if schema.has_cloud { SourceAddress::Instance } else { SourceAddress::Any }];
     let sources = settings.source_address.as_deref().unwrap_or(&default);
     ensure!(!sources.is_empty(), "sourceAddress: the list is empty");
     ensure!(
-        vocabulary.has_cloud || !sources.contains(&SourceAddress::Instance),
+        schema.has_cloud || !sources.contains(&SourceAddress::Instance),
         "sourceAddress: with {}, no cloud gives the instance's addresses; use `any` or CIDRs",
         settings.authorizer
     );
     Ok(sources.to_vec())
 }
 
-fn join_window(settings: &RuleSettings, vocabulary: &Vocabulary) -> Result<Option<Duration>> {
-    let default = vocabulary.has_cloud.then_some(Duration::from_hours(1));
+fn join_window(settings: &RuleSettings, schema: &FactSchema) -> Result<Option<Duration>> {
+    let default = schema.has_cloud.then_some(Duration::from_hours(1));
     let window = settings.join_window.as_ref().map_or(default, |window| window.0);
     ensure!(
-        vocabulary.has_cloud || window.is_none(),
+        schema.has_cloud || window.is_none(),
         "joinWindow: with {}, no cloud says when the machine started",
         settings.authorizer
     );

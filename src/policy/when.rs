@@ -11,8 +11,8 @@ use serde_json::{Map, Value, json};
 
 use super::Ask;
 use super::mentions::Mentions;
-use crate::authorizer::{Facts, Vocabulary};
-use crate::util::text::{printable, suggest};
+use crate::authorizers::{FactSchema, Facts};
+use crate::text::{printable, suggest};
 
 const LONGEST: usize = 2048;
 
@@ -43,7 +43,7 @@ pub struct When {
 
 impl When {
     /// CEL has no type checker here, so names are checked in the syntax tree, and each condition is tried on samples.
-    pub fn new(source: &str, vocabulary: &'static Vocabulary) -> Result<Self> {
+    pub fn new(source: &str, schema: &'static FactSchema) -> Result<Self> {
         ensure!(source.len() <= LONGEST, "it is longer than {LONGEST} bytes");
         let (program, mentions) = std::thread::scope(|scope| {
             let parser = std::thread::Builder::new().stack_size(PARSER_STACK).spawn_scoped(scope, || parse(source))?;
@@ -51,7 +51,7 @@ impl When {
         })?;
 
         let ask = Ask { source: Some([192, 0, 2, 1].into()), ..Ask::default() };
-        let mut variables = variables(vocabulary, &Facts::default(), vocabulary.family, &ask, Timestamp::now());
+        let mut variables = variables(schema, &Facts::default(), schema.family, &ask, Timestamp::now());
         for (variable, fact) in &mentions.facts {
             let known = variables.iter().filter(|(name, _)| name == variable).flat_map(|(_, facts)| facts.keys());
             ensure!(
@@ -74,13 +74,13 @@ impl When {
         }
         try_parts(&mentions, &variables)?;
         let keys =
-            vocabulary.keys.iter().map(|key| key.name).filter(|key| mentions.facts.iter().any(|(_, fact)| fact == key));
+            schema.keys.iter().map(|key| key.name).filter(|key| mentions.facts.iter().any(|(_, fact)| fact == key));
         Ok(Self { source: source.to_owned(), keys: keys.collect(), entries: mentions.entries, program })
     }
 
     /// Whether it reads a fact that the machine lacks, and that the cloud may yet fill in.
-    pub fn reads_a_late_fact(&self, vocabulary: &Vocabulary, facts: &Facts) -> bool {
-        let mut late = vocabulary.keys.iter().filter(|key| key.arrives_late && self.keys.contains(&key.name));
+    pub fn reads_a_late_fact(&self, schema: &FactSchema, facts: &Facts) -> bool {
+        let mut late = schema.keys.iter().filter(|key| key.arrives_late && self.keys.contains(&key.name));
         late.any(|key| match facts.maps.get(key.name) {
             Some(map) => {
                 map.is_empty() || self.entries.iter().any(|(of, entry)| of == key.name && !map.contains_key(entry))
@@ -165,11 +165,11 @@ fn try_parts(mentions: &Mentions, samples: &Variables) -> Result<()> {
 
 pub type Variables = [(&'static str, Map<String, Value>); 2];
 
-pub fn variables(vocabulary: &Vocabulary, facts: &Facts, authorizer: &str, ask: &Ask, now: Timestamp) -> Variables {
+pub fn variables(schema: &FactSchema, facts: &Facts, authorizer: &str, ask: &Ask, now: Timestamp) -> Variables {
     let source = ask.source.map(|source| source.to_string()).unwrap_or_default();
     let request = [("authorizer", authorizer), ("credential", ask.credential.as_str()), ("sourceAddress", &source)];
     [
-        ("machine", vocabulary.view(facts, now)),
+        ("machine", schema.view(facts, now)),
         ("request", request.into_iter().map(|(name, value)| (name.to_owned(), json!(value))).collect()),
     ]
 }

@@ -16,15 +16,15 @@ use super::journal::Journal;
 use super::metrics::Metrics;
 use super::tls::Tls;
 use crate::admission::Admission;
-use crate::authorizer::{Authorizers, Surroundings};
+use crate::authorizers::cache::ReloadCache;
+use crate::authorizers::{Authorizers, BuildContext};
+use crate::clock::Clocks;
 use crate::config::{Config, Kops, Limits};
 use crate::issuer::Issuer;
 use crate::ledger::Ledger;
-use crate::util::clock::Clocks;
-use crate::util::kept::Kept;
-use crate::util::pki;
-use crate::util::shares::Shares;
-use crate::util::url::HttpsUrl;
+use crate::limits::ConcurrencyLimiter;
+use crate::pki;
+use crate::wire::HttpsUrl;
 
 /// What lasts for the life of the process.
 pub struct Fixed {
@@ -35,8 +35,8 @@ pub struct Fixed {
     pub kops: Option<Kops>,
     pub downloads: Downloads,
     /// The authorizers' caches and limits.
-    pub kept: Kept,
-    pub in_progress: Arc<Shares>,
+    pub kept: ReloadCache,
+    pub in_progress: Arc<ConcurrencyLimiter>,
     pub clocks: Arc<Clocks>,
     pub metrics: Metrics,
     pub journal: Journal,
@@ -72,7 +72,7 @@ impl App {
         let client_cas = config.tls.client_ca_file.as_ref().map(|file| pki::read_certificates(&file.at(folder)));
         let client_cas = client_cas.transpose().context("tls.clientCaFile")?.unwrap_or_default();
         let other_cas = &[bundle.as_slice(), &client_cas].concat();
-        let around = Surroundings { folder, other_cas, serves_kops: fixed.kops.is_some(), kept: &fixed.kept };
+        let around = BuildContext { folder, other_cas, serves_kops: fixed.kops.is_some(), kept: &fixed.kept };
         let authorizers = Authorizers::new(&config.authorizers, &around)?;
         let issuer =
             Issuer::new(config.signer.as_ref(), &config.tokens, fixed.client.as_ref(), &bundle, folder).await?;

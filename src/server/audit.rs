@@ -6,20 +6,20 @@ use std::time::Instant;
 
 use super::Fixed;
 use super::journal::Decision;
-use crate::admission::Trail;
-use crate::protocol::{CredentialKind, Refusal};
-use crate::util::bucket::Bucket;
-use crate::util::random;
+use crate::admission::AuditFields;
+use crate::limits::RateLimiter;
+use crate::pki::random;
+use crate::wire::{CredentialKind, Refusal};
 
 /// Bounds the lines that anyone at all can cause, which would otherwise push the others out of a rotated log.
 pub struct StrangersLines {
-    budget: Bucket,
+    budget: RateLimiter,
     unlogged: AtomicU64,
 }
 
 impl StrangersLines {
     pub fn new() -> Self {
-        Self { budget: Bucket::new(20, 1000), unlogged: AtomicU64::new(0) }
+        Self { budget: RateLimiter::new(20, 1000), unlogged: AtomicU64::new(0) }
     }
 
     /// If a line is to be written, how many have been left out since the one before it.
@@ -36,7 +36,7 @@ pub struct Audit {
     pub request_id: String,
     pub authorizer: Option<&'static str>,
     pub credential: Option<CredentialKind>,
-    pub trail: Trail,
+    pub fields: AuditFields,
     /// Serials, or a token's ID.
     pub issued: Vec<String>,
     caller: IpAddr,
@@ -45,8 +45,8 @@ pub struct Audit {
 
 impl Audit {
     pub fn begin(caller: IpAddr) -> Self {
-        let (trail, issued, start) = (Trail::default(), Vec::new(), Instant::now());
-        Self { request_id: request_id(), authorizer: None, credential: None, trail, issued, caller, start }
+        let (fields, issued, start) = (AuditFields::default(), Vec::new(), Instant::now());
+        Self { request_id: request_id(), authorizer: None, credential: None, fields, issued, caller, start }
     }
 
     pub fn finish(&self, refusal: Option<&Refusal>, fixed: &Fixed) {
@@ -56,9 +56,9 @@ impl Audit {
         fixed.journal.add(Decision {
             request_ids: vec![self.request_id.clone()],
             caller: self.caller.to_string(),
-            machine: text(self.trail.machine.as_ref()),
-            node: text(self.trail.node.as_ref()),
-            rule: text(self.trail.rule.as_ref()),
+            machine: text(self.fields.machine.as_ref()),
+            node: text(self.fields.node.as_ref()),
+            rule: text(self.fields.rule.as_ref()),
             outcome: outcome.to_owned(),
             reason: reason.unwrap_or_default().to_owned(),
             detail: text(refusal.map(|refusal| &refusal.detail)),
@@ -66,21 +66,21 @@ impl Audit {
             ..Decision::default()
         });
         fixed.metrics.count_decision(self.authorizer.unwrap_or_default(), outcome, reason.unwrap_or_default());
-        let Some(unlogged) = fixed.strangers_lines.admit(!self.trail.may_be_ours) else { return };
+        let Some(unlogged) = fixed.strangers_lines.admit(!self.fields.may_be_ours) else { return };
         tracing::info!(
             target: "audit",
             requestId = self.request_id,
             caller = %self.caller,
             authorizer = self.authorizer,
             credential = self.credential.map(CredentialKind::as_str),
-            machine = self.trail.machine,
-            rule = self.trail.rule,
-            node = self.trail.node,
+            machine = self.fields.machine,
+            rule = self.fields.rule,
+            node = self.fields.node,
             outcome,
             reason,
             detail = refusal.map(|refusal| &refusal.detail),
             cause = refusal.and_then(|refusal| refusal.cause.as_ref()),
-            shadow = self.trail.shadow,
+            shadow = self.fields.shadow,
             issued = Some(self.issued.join(" ")).filter(|issued| !issued.is_empty()),
             milliseconds = u64::try_from(self.start.elapsed().as_millis()).ok(),
             unlogged = (unlogged > 0).then_some(unlogged),

@@ -17,9 +17,9 @@ use tokio::time::{Instant, sleep, timeout};
 use tower::Layer;
 
 use super::journal::Decision;
-use super::lobby::{Lobby, Ticket};
+use super::queue::{ConnectionQueue, Ticket};
 use super::{Fixed, Live};
-use crate::util::pki::Certificate;
+use crate::pki::Certificate;
 
 const LARGEST_HEAD: usize = 16 << 10;
 const MOST_HEADERS: usize = 64;
@@ -80,7 +80,7 @@ impl Service {
         stream: std::net::TcpStream,
         address: IpAddr,
         ticket: Ticket,
-        lobby: Arc<Lobby>,
+        queue: Arc<ConnectionQueue>,
     ) {
         let Ok(stream) = TcpStream::from_std(stream) else { return };
         let place = tokio::select! {
@@ -89,13 +89,13 @@ impl Service {
         };
         match place {
             // Boxed, so that a connection that waits does not carry the space for this.
-            Ok(Some(place)) => Box::pin(self.in_place(stream, address, place, &lobby)).await,
+            Ok(Some(place)) => Box::pin(self.in_place(stream, address, place, &queue)).await,
             Ok(None) => self.fixed.metrics.count_drop("no-room"),
             Err(_) => self.fixed.metrics.count_drop("slow"),
         }
     }
 
-    async fn in_place(&self, stream: TcpStream, address: IpAddr, place: OwnedSemaphorePermit, lobby: &Lobby) {
+    async fn in_place(&self, stream: TcpStream, address: IpAddr, place: OwnedSemaphorePermit, queue: &ConnectionQueue) {
         // A client that gave up while it waited is not worth a handshake. Nor is a balancer's health check.
         if self.has_tls && stream.ready(Interest::READABLE).await.is_ok_and(|ready| ready.is_read_closed()) {
             return;
@@ -105,23 +105,23 @@ impl Service {
         let peer = Peer { address, certificates: Arc::new([]), activity: activity.clone(), _place: Arc::clone(&place) };
         tokio::select! {
             biased;
-            () = self.handshake(stream, peer, lobby) => {}
-            () = once(|| lobby.is_full() && activity.is_slow()) => self.fixed.metrics.count_drop("slow"),
+            () = self.handshake(stream, peer, queue) => {}
+            () = once(|| queue.is_full() && activity.is_slow()) => self.fixed.metrics.count_drop("slow"),
         }
     }
 
-    async fn handshake(&self, stream: TcpStream, peer: Peer, lobby: &Lobby) {
+    async fn handshake(&self, stream: TcpStream, peer: Peer, queue: &ConnectionQueue) {
         let address = peer.address;
         let _ = stream.set_nodelay(true);
         if !self.has_tls {
-            return self.serve(stream, peer, lobby).await;
+            return self.serve(stream, peer, queue).await;
         }
         // The TLS state is boxed, or each of the futures that it passes through would keep room for a copy.
         let handshake = Box::pin(self.live.get().tls.acceptor().accept(stream).map_ok(Box::new));
         match self.fixed.stopping.run_until_cancelled(timeout(self.fixed.limits.read_timeout.0, handshake)).await {
             Some(Ok(Ok(stream))) => {
                 let certificates = stream.get_ref().1.peer_certificates().unwrap_or_default().into();
-                self.serve(stream, Peer { certificates, ..peer }, lobby).await;
+                self.serve(stream, Peer { certificates, ..peer }, queue).await;
             }
             Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {
                 tracing::debug!(caller = %address, %error, "a TLS handshake failed");
@@ -141,13 +141,13 @@ impl Service {
         }
     }
 
-    async fn serve(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, lobby: &Lobby) {
-        self.answer(&mut stream, peer, lobby).await;
+    async fn serve(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, queue: &ConnectionQueue) {
+        self.answer(&mut stream, peer, queue).await;
         let (mut rest, mut nowhere) = (stream.take(MOST_UNREAD), tokio::io::sink());
         let _ = timeout(LINGER, tokio::io::copy(&mut rest, &mut nowhere)).await;
     }
 
-    async fn answer(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, lobby: &Lobby) {
+    async fn answer(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, queue: &ConnectionQueue) {
         let service = TowerToHyperService::new(Extension(peer).layer(self.router.clone()));
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
@@ -162,7 +162,7 @@ impl Service {
             biased;
             _ = &mut connection => return,
             _ = timeout(LIFETIME, self.fixed.stopping.cancelled()) => {}
-            () = once(|| lobby.is_full()) => {}
+            () = once(|| queue.is_full()) => {}
         }
         connection.as_mut().graceful_shutdown();
         // Time for the headers, the body and the join.

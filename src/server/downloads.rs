@@ -19,8 +19,8 @@ use super::connections::Peer;
 use super::routes::problem;
 use super::{App, audit};
 use crate::config::Limits;
-use crate::protocol::{Reason, Refusal};
-use crate::util::shares::{Share, Shares};
+use crate::limits::{ConcurrencyLimiter, Permit};
+use crate::wire::{Reason, Refusal};
 
 /// Each architecture as Go names it, and as `uname -m` and Rust do.
 const ARCHITECTURES: [(&str, &str); 5] =
@@ -36,7 +36,7 @@ pub struct Downloads {
     /// The folder of the server's own program. Absent if the system cannot tell.
     folder: Option<PathBuf>,
     most: usize,
-    in_progress: Shares,
+    in_progress: ConcurrencyLimiter,
 }
 
 impl Downloads {
@@ -44,12 +44,12 @@ impl Downloads {
         Self {
             folder: std::env::current_exe().ok().and_then(|program| program.parent().map(Path::to_owned)),
             most: usize::from(limits.max_connections.get()).div_ceil(SHARE_OF_CONNECTIONS),
-            in_progress: Shares::default(),
+            in_progress: ConcurrencyLimiter::default(),
         }
     }
 
     /// One address gets a quarter of the slots at most, so that it cannot keep other machines from booting.
-    fn slot(&self, peer: &Peer) -> Option<[Share<'_>; 2]> {
+    fn slot(&self, peer: &Peer) -> Option<[Permit<'_>; 2]> {
         let own = self.in_progress.take(&peer.address.to_string(), self.most.div_ceil(4))?;
         Some([own, self.in_progress.take("all", self.most)?])
     }

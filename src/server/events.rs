@@ -11,7 +11,7 @@ use tokio::sync::broadcast::error::RecvError;
 use tokio::time::Instant;
 
 use super::journal::{Decision, Journal};
-use crate::util::kube::call;
+use crate::kube::call;
 
 const PAUSE: Duration = Duration::from_millis(200);
 

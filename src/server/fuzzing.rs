@@ -4,7 +4,7 @@ use axum::http::Request;
 
 use super::{kops, request};
 use crate::issuer::{Csr, Wanted};
-use crate::util::pki;
+use crate::pki;
 
 pub fn csr(data: &[u8]) {
     for csr in [data, pki::pem_block("CERTIFICATE REQUEST", data).as_bytes()].map(Csr::parse).into_iter().flatten() {

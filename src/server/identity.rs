@@ -9,11 +9,11 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio::sync::watch;
 
-use crate::authorizer::HostName;
+use crate::authorizers::HostName;
 use crate::config;
 use crate::issuer::{Authority, Profile};
-use crate::util::pki;
-use crate::util::settings::Folder;
+use crate::pki;
+use crate::settings::Folder;
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 

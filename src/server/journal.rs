@@ -13,8 +13,8 @@ use serde_json::json;
 use tokio::sync::{Notify, broadcast};
 use tokio_util::sync::CancellationToken;
 
+use crate::kube::call;
 use crate::ledger::whole_second;
-use crate::util::kube::call;
 
 /// For each of admissions, refusals of verified machines, and the rest, so that a flood of one cannot evict the others.
 const KEPT: usize = 200;
@@ -115,7 +115,7 @@ impl Journal {
         &self,
         client: &Client,
         name: &str,
-        clocks: &crate::util::clock::Clocks,
+        clocks: &crate::clock::Clocks,
         end: &CancellationToken,
     ) {
         let (logs, params, mut has_resumed, mut is_failing) =
@@ -171,7 +171,7 @@ impl Journal {
 /// The name of this replica's log.
 pub fn name(port: u16) -> String {
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_ascii_lowercase();
-    let host = host.parse::<crate::protocol::NodeName>().map_or_else(|_| "server".to_owned(), |host| host.to_string());
+    let host = host.parse::<crate::wire::NodeName>().map_or_else(|_| "server".to_owned(), |host| host.to_string());
     format!("{host}-{port}")
 }
 

@@ -13,8 +13,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::connections::Peer;
 use super::routes::{Call, Dialect, join};
 use super::{App, Live, metrics};
-use crate::protocol::kops::{self, Authorizer, Registration, Spec, Status};
-use crate::protocol::{CredentialKind, JoinReply, JoinRequest, Refusal, Secret};
+use crate::wire::kops::{self, Authorizer, Registration, Spec, Status};
+use crate::wire::{CredentialKind, JoinReply, JoinRequest, Refusal, Secret};
 
 pub fn add_routes(router: Router<Live>) -> Router<Live> {
     router

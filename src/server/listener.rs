@@ -10,8 +10,8 @@ use socket2::{Domain, Socket, Type};
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use super::connections::Service;
-use super::lobby::Lobby;
-use crate::util::tasks::supervised;
+use super::queue::ConnectionQueue;
+use crate::tasks::supervised;
 
 /// The kernel caps it at `net.core.somaxconn`.
 const BACKLOG: i32 = 8192;
@@ -43,9 +43,9 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// The thread that accepts. It also serves the API server's webhook and the kubelet's probes, from places of their own.
-pub struct Front(Option<Runtime>);
+pub struct AcceptRuntime(Option<Runtime>);
 
-impl Front {
+impl AcceptRuntime {
     pub fn start() -> Result<Self> {
         let runtime = Builder::new_multi_thread()
             .worker_threads(1)
@@ -68,8 +68,8 @@ impl Front {
         let room = (files.saturating_sub(2 * u64::from(places)) / 3)
             .clamp(16, MOST_WAITING)
             .min(16 * u64::from(places).max(16));
-        let lobby = || Ok::<_, anyhow::Error>(Lobby::new(places.into(), usize::try_from(room)?));
-        let lanes = Lanes { near: (front.clone(), lobby()?), far: (service.fixed.runtime.clone(), lobby()?) };
+        let queue = || Ok::<_, anyhow::Error>(ConnectionQueue::new(places.into(), usize::try_from(room)?));
+        let lanes = Lanes { near: (front.clone(), queue()?), far: (service.fixed.runtime.clone(), queue()?) };
         let accepting =
             service.fixed.stopping.clone().run_until_cancelled_owned(accept(listener, Arc::new(service), lanes));
         front.spawn(supervised("accepts connections", accepting));
@@ -77,7 +77,7 @@ impl Front {
     }
 }
 
-impl Drop for Front {
+impl Drop for AcceptRuntime {
     fn drop(&mut self) {
         // A plain drop would block, which is not allowed within another runtime.
         if let Some(runtime) = self.0.take() {
@@ -87,8 +87,8 @@ impl Drop for Front {
 }
 
 struct Lanes {
-    near: (Handle, Arc<Lobby>),
-    far: (Handle, Arc<Lobby>),
+    near: (Handle, Arc<ConnectionQueue>),
+    far: (Handle, Arc<ConnectionQueue>),
 }
 
 async fn accept(listener: tokio::net::TcpListener, service: Arc<Service>, lanes: Lanes) {
@@ -107,10 +107,10 @@ async fn accept(listener: tokio::net::TcpListener, service: Arc<Service>, lanes:
         let is_near = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()].contains(&address)
             || stream.local_addr().is_ok_and(|own| own.ip().to_canonical() == address)
             || service.live.get().webhook_callers.iter().any(|network| network.contains(&address));
-        let (runtime, lobby) = if is_near { &lanes.near } else { &lanes.far };
-        match lobby.enter(address) {
+        let (runtime, queue) = if is_near { &lanes.near } else { &lanes.far };
+        match queue.enter(address) {
             Some(ticket) => {
-                let connection = Arc::clone(&service).connection(stream, address, ticket, Arc::clone(lobby));
+                let connection = Arc::clone(&service).connection(stream, address, ticket, Arc::clone(queue));
                 service.fixed.tasks.spawn_on(connection, runtime);
             }
             None => service.fixed.metrics.count_drop("no-room"),

@@ -12,7 +12,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
 
 use super::App;
-use crate::util::meters::{
+use crate::telemetry::metrics::{
     BROKEN_WATCHES, CLOUD_CALLS, CSR_BACKLOG, CSR_VERDICTS, EARLIEST_NODE_EXPIRY, HELD_MACHINES, LOST_LOG_LINES,
     Labels, OVERDUE_NODES, STEPS, UNRECORDED_NODES, UNRENEWED_NODES,
 };

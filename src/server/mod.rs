@@ -11,9 +11,9 @@ mod identity;
 pub mod journal;
 mod kops;
 mod listener;
-mod lobby;
 mod metrics;
 mod node_routes;
+mod queue;
 mod reload;
 mod request;
 pub mod rights;
@@ -36,15 +36,14 @@ use self::audit::StrangersLines;
 use self::connections::Service;
 use self::downloads::Downloads;
 use self::journal::Journal;
-use self::listener::Front;
+use self::listener::AcceptRuntime;
 use self::metrics::Metrics;
 pub use self::webhook::PROBE as WEBHOOK_PROBE;
+use crate::authorizers::cache::ReloadCache;
 use crate::config::{Config, Origin};
 use crate::controller;
 use crate::ledger::Ledger;
-use crate::util::kept::Kept;
-use crate::util::kube;
-use crate::util::tasks::{self, supervised};
+use crate::tasks::{self, supervised};
 
 /// Lets a join finish, and is within a pod's default grace period.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(25);
@@ -67,7 +66,8 @@ impl Server {
         let folder = &config.folder;
         let kubeconfig =
             config.kubernetes.as_ref().and_then(|kubernetes| Some(kubernetes.kubeconfig.as_ref()?.unwatched(folder)));
-        let client = if config.standalone.is_none() { Some(kube::connect(kubeconfig.as_deref()).await?) } else { None };
+        let client =
+            if config.standalone.is_none() { Some(crate::kube::connect(kubeconfig.as_deref()).await?) } else { None };
         let listener = listener::bind(config.listen.0).context("listen")?;
         let metrics_listener = matches!(origin, Origin::File(_)).then(|| listener::bind(config.metrics_listen.0));
         let metrics_listener = metrics_listener.transpose().context("metricsListen")?;
@@ -79,7 +79,7 @@ impl Server {
             limits: config.limits,
             kops: config.kops,
             downloads: Downloads::new(&config.limits),
-            kept: Kept::default(),
+            kept: ReloadCache::default(),
             in_progress: Arc::default(),
             clocks: Arc::default(),
             metrics,
@@ -125,7 +125,7 @@ impl Server {
                 publisher.journal.publish(client, &journal::name(address.port()), &publisher.clocks, &end).await;
             }
         }));
-        let front = Front::start()?;
+        let front = AcceptRuntime::start()?;
         front.serve(self.listener, Service::new(&live, api, true), fixed.limits.max_connections.get())?;
         if let Some(listener) = self.metrics_listener {
             front.serve(listener, Service::new(&live, routes::metrics(&live), false), METRICS_CONNECTIONS)?;

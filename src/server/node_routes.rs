@@ -12,8 +12,9 @@ use super::connections::Peer;
 use super::routes::{REQUEST_ID, problem};
 use super::{App, audit, request};
 use crate::ledger::{CertificateEntry, Holder, Record};
-use crate::protocol::{Bound, NodeName, Reason, Refusal};
-use crate::util::{pki, sha256_hex};
+use crate::pki;
+use crate::pki::sha256_hex;
+use crate::wire::{Bound, NodeName, Reason, Refusal};
 
 /// `GET /v1/kubelet`: the settings that the node's rule gives now.
 pub async fn kubelet(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, uri: Uri) -> Response {

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use super::app::App;
 use crate::config::{Config, Origin};
-use crate::util::settings::Folder;
+use crate::settings::Folder;
 
 /// Contents are compared, not times or events, so a ConfigMap's swap of symbolic links is seen like any edit.
 const PAUSE: Duration = Duration::from_secs(1);

@@ -9,7 +9,7 @@ use futures::StreamExt;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::protocol::{CredentialKind, JoinRequest, JoinSecret, Reason, Refusal};
+use crate::wire::{CredentialKind, JoinRequest, JoinSecret, Reason, Refusal};
 
 const LARGEST_BODY: usize = 64 << 10;
 

@@ -8,9 +8,9 @@ use kube::{Api, Client};
 
 use crate::config::Config;
 use crate::issuer::{CLIENT_SIGNER, SERVING_SIGNER};
+use crate::kube::{CallError, call};
 use crate::policy::Policy;
-use crate::protocol::CredentialKind;
-use crate::util::kube::{CallError, call};
+use crate::wire::CredentialKind;
 
 pub const CSRS: &str = "certificatesigningrequests.certificates.k8s.io";
 pub const FIX: &str = "Upgrade the chart with this config, or run `kubectl apply -f docs/examples/rbac.yaml`.";

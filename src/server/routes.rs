@@ -14,12 +14,12 @@ use axum::{Extension, Json, Router};
 use super::audit::{self, Audit};
 use super::connections::Peer;
 use super::{App, Live, downloads, kops, metrics, node_routes, request, webhook};
-use crate::authorizer::Evidence;
-use crate::protocol::{
+use crate::authorizers::Evidence;
+use crate::telemetry::metrics::timed;
+use crate::wire::{
     BIND_PATH, DOWNLOAD_PATH, INFO_PATH, Info, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, Kubelet, Problem,
     Reason, Refusal, kubeconfig,
 };
-use crate::util::meters::timed;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 
@@ -148,7 +148,7 @@ async fn decide(
     };
     let patience = app.fixed.limits.join_timeout.0;
     // Boxed, so that a client which is slow with its body does not hold the space for this.
-    let admit = Box::pin(app.admission.admit(&evidence, &mut audit.trail));
+    let admit = Box::pin(app.admission.admit(&evidence, &mut audit.fields));
     let admitted = peer.activity.during(tokio::time::timeout(patience, admit)).await;
     let (credentials, grant) =
         admitted.map_err(|_| Refusal::outage(Reason::ServerError, format!("no decision in {patience:?}")))??;

@@ -14,8 +14,8 @@ use tokio_rustls::TlsAcceptor;
 
 use super::identity::Identity;
 use crate::config;
-use crate::protocol::{Reason, Refusal};
-use crate::util::pki::{self, Certificate, ClientTrust};
+use crate::pki::{self, Certificate, ClientTrust};
+use crate::wire::{Reason, Refusal};
 
 pub struct Tls {
     config: Arc<ServerConfig>,

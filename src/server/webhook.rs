@@ -12,9 +12,9 @@ use serde_json::json;
 use super::connections::Peer;
 use super::routes::problem;
 use super::{App, audit, request};
+use crate::kube::certificate_fingerprint;
 use crate::ledger::{Holder, StoreError};
-use crate::protocol::{Reason, Refusal};
-use crate::util::kube::certificate_fingerprint;
+use crate::wire::{Reason, Refusal};
 
 /// A node that cannot exist. It is always denied, so that `doctor` can see whether the API server asks us.
 pub const PROBE: &str = "webhook_probe";

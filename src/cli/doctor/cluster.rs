@@ -12,14 +12,14 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::Findings;
+use crate::clock::NOTICEABLE;
 use crate::controller::renewals;
 use crate::issuer::TOKEN_GROUP;
+use crate::kube::call;
 use crate::ledger::NodeJoin;
+use crate::pki::random;
 use crate::server::rights::{self, CSRS, Right};
 use crate::server::{WEBHOOK_PROBE, journal};
-use crate::util::clock::NOTICEABLE;
-use crate::util::kube::call;
-use crate::util::random;
 
 const NODE: (&str, &[&str]) = ("system:node:node-authorizer-doctor", &["system:nodes", "system:authenticated"]);
 const TOKEN: (&str, &[&str]) = ("system:bootstrap:any", &["system:bootstrappers", TOKEN_GROUP, "system:authenticated"]);

@@ -12,14 +12,13 @@ use serde_json::json;
 
 use super::config_source::Installation;
 use super::output::Output;
-use crate::authorizer::{Authorizers, Surroundings};
+use crate::authorizers::cache::ReloadCache;
+use crate::authorizers::{Authorizers, BuildContext};
 use crate::config::Config;
 use crate::policy::Policy;
-use crate::protocol::CredentialKind;
 use crate::server::rights;
-use crate::util::kept::Kept;
-use crate::util::kube;
-use crate::util::text::printable;
+use crate::text::printable;
+use crate::wire::CredentialKind;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -73,7 +72,7 @@ pub async fn run(options: Options) -> Result<()> {
     let (mut admin, mut provider_ids) = (None, Vec::new());
     if config.standalone.is_none() {
         let connection = options.installation.cluster.config().await?;
-        let client = kube::client(connection.clone())?;
+        let client = crate::kube::client(connection.clone())?;
         let (has_tokens, account) = (policy.offers(CredentialKind::Token), &options.service_account);
         let checks = cluster::Checks { client, needed: rights::needed(&config, &policy), has_tokens, account };
         provider_ids = checks.run(&mut findings).await?;
@@ -103,8 +102,8 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 async fn check_clouds(config: &Config, policy: &Policy, provider_ids: &[String], findings: &mut Findings) {
-    let kept = &Kept::default();
-    let around = Surroundings { folder: &config.folder, other_cas: &[], serves_kops: config.kops.is_some(), kept };
+    let kept = &ReloadCache::default();
+    let around = BuildContext { folder: &config.folder, other_cas: &[], serves_kops: config.kops.is_some(), kept };
     match Authorizers::new(&config.authorizers, &around) {
         Ok(authorizers) => {
             for diagnosis in authorizers.diagnose(provider_ids, &|key| policy.values_of(key)).await {

@@ -12,7 +12,7 @@ use kube::config::AuthInfo;
 use super::Findings;
 use crate::config::Config;
 use crate::issuer::{Profile, Signer, SignerSettings};
-use crate::util::{self, pki};
+use crate::pki;
 
 const SOON: SignedDuration = SignedDuration::from_hours(24 * 30);
 
@@ -67,8 +67,8 @@ async fn trust(config: &Config, settings: &SignerSettings, admin: Option<kube::C
     connection.auth_info.client_certificate_data = Some(BASE64_STANDARD.encode(pki::to_pem(&signed.chain)));
     connection.auth_info.client_key_data = Some(BASE64_STANDARD.encode(key.serialize_pem()).into());
     let (reviews, params, review) =
-        (kube::Api::all(util::kube::client(connection)?), PostParams::default(), SelfSubjectReview::default());
-    Ok(util::kube::call("use a trial certificate", reviews.create(&params, &review))
+        (kube::Api::all(crate::kube::client(connection)?), PostParams::default(), SelfSubjectReview::default());
+    Ok(crate::kube::call("use a trial certificate", reviews.create(&params, &review))
         .await
         .err()
         .map(|error| error.to_string()))

@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 use super::plan::Plan;
 use super::values::Image;
 use super::{Provisioner, warn};
-use crate::authorizer::HostName;
-use crate::util::pki;
+use crate::authorizers::HostName;
+use crate::pki;
 
 pub fn refuse_misfits(plan: &Plan) -> Result<()> {
     check_rule(plan)?;
@@ -33,7 +33,7 @@ fn check_rule(plan: &Plan) -> Result<()> {
     let rule = &plan.rule;
     if plan.provisioner == Provisioner::Karpenter {
         ensure!(
-            plan.vocabulary.family == "aws",
+            plan.schema.family == "aws",
             "--provisioner karpenter launches EC2 instances, so it needs --authorizer aws-sts or aws"
         );
         ensure!(
@@ -65,7 +65,7 @@ fn check_rule(plan: &Plan) -> Result<()> {
 
 /// `main.tf` makes a private DNS zone for the server's name, which hides every other name under it.
 fn check_server_name(plan: &Plan) -> Result<()> {
-    let (HostName::Dns(name), true) = (&plan.server_name.0, plan.vocabulary.has_cloud) else { return Ok(()) };
+    let (HostName::Dns(name), true) = (&plan.server_name.0, plan.schema.has_cloud) else { return Ok(()) };
     for (whose, host) in [
         ("the API server's", Some(plan.api_server.host())),
         ("the registry's", plan.image.as_ref().and_then(Image::registry)),
@@ -98,7 +98,7 @@ pub fn warn_of_doubts(plan: &Plan) {
     if !plan.uses_kubeadm() && plan.service_cidrs.is_empty() && plan.cluster.dns_servers.is_empty() {
         warn("the service range is not known, so pods on new nodes will have no cluster DNS; give --service-cidr");
     }
-    if plan.vocabulary.has_cloud && plan.cluster.failure.is_some() && plan.kubelet.cloud_provider.is_none() {
+    if plan.schema.has_cloud && plan.cluster.failure.is_some() && plan.kubelet.cloud_provider.is_none() {
         warn("if the cluster has a cloud controller manager, give --cloud-provider external");
     }
 }

@@ -11,9 +11,9 @@ use serde_json::Value;
 
 use super::warn;
 use crate::cli::output::Cluster;
-use crate::util::kube::{call, client};
-use crate::util::pki::{self, Certificate};
-use crate::util::url::HttpsUrl;
+use crate::kube::{call, client};
+use crate::pki::{self, Certificate};
+use crate::wire::HttpsUrl;
 
 /// A cloud controller manager renews its Lease every few seconds. One that has been removed leaves the Lease behind.
 const LIVE_LEASE: SignedDuration = SignedDuration::from_mins(10);

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::provisioners::{CLUSTER_API_FILE, KARPENTER_FILE};
 use super::questions::Questions;
 use super::warn;
-use crate::util::files::{self, PUBLIC};
+use crate::files::{self, PUBLIC};
 
 /// The files that only some runs write.
 const OPTIONAL: [&str; 4] = ["main.tf", "user-data.yaml", CLUSTER_API_FILE, KARPENTER_FILE];

@@ -27,9 +27,9 @@ use self::rule::Condition;
 use self::values::Image;
 use super::output::{Cluster, say};
 use crate::client::kubelet_flags::KubeletFlags;
-use crate::util::text::report;
-use crate::util::url::HttpsUrl;
-use crate::{authorizer, config};
+use crate::text::report;
+use crate::wire::HttpsUrl;
+use crate::{authorizers, config};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -111,7 +111,7 @@ enum Provisioner {
 }
 
 fn authorizer_names() -> PossibleValuesParser {
-    PossibleValuesParser::new(authorizer::Settings::whole_catalog().names())
+    PossibleValuesParser::new(authorizers::Settings::whole_catalog().names())
 }
 
 pub async fn run(options: Options) -> Result<()> {

@@ -6,7 +6,7 @@ use super::provisioners::{self, CLUSTER_API_FILE, KARPENTER_FILE};
 use super::user_data::DEVICE_FILES;
 use super::{Provisioner, indent, terraform};
 use crate::cli::output::table;
-use crate::util::text::shell_word;
+use crate::text::shell_word;
 
 pub fn render(plan: &Plan, files: &[File]) -> String {
     let described = files.iter().filter(|file| !file.description.is_empty());
@@ -31,7 +31,7 @@ pub fn render(plan: &Plan, files: &[File]) -> String {
 
 fn who_may_join(plan: &Plan) -> String {
     let mut lines = vec![format!("authorizer: {}", plan.authorizer)];
-    lines.extend(plan.rule.to_yaml(plan.vocabulary));
+    lines.extend(plan.rule.to_yaml(plan.schema));
     lines.join("\n")
 }
 
@@ -56,7 +56,7 @@ fn commands(plan: &Plan) -> Vec<String> {
             helm.push_str(&format!(" --set-file awsCertificates.rsa2048.{region}={folder}/rsa2048/{region}.pem"));
         }
     }
-    if plan.vocabulary.has_cloud {
+    if plan.schema.has_cloud {
         let folder = shell_word(&plan.out.to_string_lossy());
         commands.push(format!("tofu -chdir={folder} init && tofu -chdir={folder} apply"));
     }
@@ -74,7 +74,7 @@ fn commands(plan: &Plan) -> Vec<String> {
 /// What no command can do for the user.
 fn afterwards(plan: &Plan) -> String {
     let mut notes = Vec::new();
-    if !plan.vocabulary.has_cloud {
+    if !plan.schema.has_cloud {
         notes.push(format!("Make sure that nodes reach the control plane at {}.", plan.server_url()));
     }
     if plan.authorizer == "x509" {
@@ -86,7 +86,7 @@ fn afterwards(plan: &Plan) -> String {
                 "Name {} in a MachineDeployment's bootstrap.configRef.",
                 provisioners::object_name(plan)
             ));
-            if plan.vocabulary.has_cloud {
+            if plan.schema.has_cloud {
                 let identity = terraform::identity(plan).name;
                 notes.push(format!(
                     "Its machines need the identity {identity}, and the other settings of docs/provisioners.md."

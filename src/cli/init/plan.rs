@@ -13,11 +13,11 @@ use super::rule::Rule;
 use super::user_data::Download;
 use super::values::Image;
 use super::{Options, Provisioner, warn};
-use crate::authorizer::{self, HostName, Vocabulary};
+use crate::authorizers::{self, FactSchema, HostName};
 use crate::client::kubelet_flags::{CloudProvider, KubeletFlags};
-use crate::util::pki;
-use crate::util::text::{printable, quoted};
-use crate::util::url::HttpsUrl;
+use crate::pki;
+use crate::text::{printable, quoted};
+use crate::wire::HttpsUrl;
 
 const SERVER_PORT: u16 = 10443;
 
@@ -25,7 +25,7 @@ pub struct Plan {
     pub out: PathBuf,
     pub force: bool,
     pub authorizer: &'static str,
-    pub vocabulary: &'static Vocabulary,
+    pub schema: &'static FactSchema,
     pub provisioner: Provisioner,
     pub server_name: ServerName,
     pub rule: Rule,
@@ -75,7 +75,7 @@ impl Plan {
             given_or(options.server_name, || questions.require("--server-name", question, None, str::parse))?;
         let project =
             cluster.control_plane_provider_ids.iter().find_map(|id| id.strip_prefix("gce://")?.split('/').next());
-        let rule = authorizer.map(|(_, vocabulary)| Rule::new(options.conditions, vocabulary, project, questions));
+        let rule = authorizer.map(|(_, schema)| Rule::new(options.conditions, schema, project, questions));
         let rule = rule.transpose()?;
         let is_x509 = authorizer.is_some_and(|(name, _)| name == "x509");
         let device_ca = match (options.device_ca, is_x509) {
@@ -101,12 +101,12 @@ impl Plan {
             given_or(options.out, || questions.require("--out", "The folder to write to", Some("join"), str::parse))?;
 
         let missing = || anyhow!("there is no terminal to ask on, so give {}", questions.missing());
-        let ((authorizer, vocabulary), mut rule) = authorizer.zip(rule).ok_or_else(missing)?;
+        let ((authorizer, schema), mut rule) = authorizer.zip(rule).ok_or_else(missing)?;
         let (server_name, out) = server_name.zip(out).ok_or_else(missing)?;
         let ((cluster_name, api_server), ca) = cluster_name.zip(api_server).zip(ca).ok_or_else(missing)?;
         ensure!(questions.missing().is_empty(), missing());
 
-        rule.narrow(vocabulary, &cluster_name, questions)?;
+        rule.narrow(schema, &cluster_name, questions)?;
         let question = "The server's container image (empty if you have not pushed one yet)";
         let image = given_or(options.image, || questions.offer(question, str::parse))?;
         let usual = if cluster.uses_kubeadm() == Some(false) { Provisioner::Plain } else { Provisioner::Kubeadm };
@@ -117,7 +117,7 @@ impl Plan {
             out,
             force: options.force,
             authorizer,
-            vocabulary,
+            schema,
             provisioner: options.provisioner.unwrap_or(usual),
             server_name,
             node_image: options.node_image.or_else(|| rule.first("image").map(str::to_owned)),
@@ -163,7 +163,7 @@ impl Plan {
     pub fn aws_region(&self) -> Option<&str> {
         let zones = self.cluster.control_plane_provider_ids.iter().filter_map(|id| id.strip_prefix("aws:///"));
         let mut places = self.rule.first("region").or(self.rule.first("zone")).into_iter().chain(zones);
-        places.find_map(authorizer::aws::region_of)
+        places.find_map(authorizers::aws::region_of)
     }
 
     #[cfg(not(feature = "aws"))]
@@ -176,8 +176,8 @@ fn choose_authorizer(
     given: Option<&str>,
     cluster: &ClusterFacts,
     questions: &mut Questions,
-) -> Result<Option<(&'static str, &'static Vocabulary)>> {
-    let catalog = authorizer::Settings::whole_catalog();
+) -> Result<Option<(&'static str, &'static FactSchema)>> {
+    let catalog = authorizers::Settings::whole_catalog();
     let names = catalog.names().join(", ");
     let find = |wanted: &str| {
         let found = catalog.entries().iter().copied().find(|(name, _)| *name == wanted);

@@ -22,7 +22,7 @@ pub fn object_name(plan: &Plan) -> String {
 
 /// With a discovery file, the bootstrap provider makes no token. It still runs `kubeadm join` itself.
 pub fn cluster_api(plan: &Plan) -> Result<File> {
-    let provider_id = if plan.vocabulary.has_cloud { "NODE_JOIN_PROVIDER_ID" } else { "" };
+    let provider_id = if plan.schema.has_cloud { "NODE_JOIN_PROVIDER_ID" } else { "" };
     let join = serde_saphyr::to_string(&kubeadm::join_settings("node-join-name", provider_id, &plan.kubelet))?;
     let fill_in = format!(
         ". /{STATE}/node.env &&\n  \

@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Write};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::util::text::report;
+use crate::text::report;
 
 pub struct Questions {
     is_terminal: bool,

@@ -7,8 +7,8 @@ use anyhow::{Result, bail};
 
 use super::questions::Questions;
 use super::{warn, yaml_text, yaml_values};
-use crate::authorizer::{Key, Vocabulary};
-use crate::util::text::{quoted, suggest};
+use crate::authorizers::{FactSchema, Key};
+use crate::text::{quoted, suggest};
 
 const SOURCE_ADDRESS: &str = "sourceAddress";
 
@@ -38,17 +38,17 @@ impl Rule {
     /// Checks the conditions, and asks for those without which other people's machines would match.
     pub fn new(
         conditions: Vec<Condition>,
-        vocabulary: &Vocabulary,
+        schema: &FactSchema,
         default_project: Option<&str>,
         questions: &mut Questions,
     ) -> Result<Self> {
         let mut rule = Self::default();
         for Condition { key, value } in conditions {
-            check_key(&key, vocabulary)?;
+            check_key(&key, schema)?;
             rule.values.entry(key).or_default().push(value);
         }
-        let is_required = |key: &&Key| vocabulary.required.iter().any(|group| *group == [key.name]);
-        for key in vocabulary.keys.iter().filter(is_required) {
+        let is_required = |key: &&Key| schema.required.iter().any(|group| *group == [key.name]);
+        for key in schema.keys.iter().filter(is_required) {
             if !rule.values.contains_key(key.name) {
                 let flag = format!("--match {}=VALUE", key.name);
                 let question = format!("The {} whose machines may join", key.name);
@@ -56,7 +56,7 @@ impl Rule {
                 rule.set(key.name, questions.require(&flag, &question, default, |text| accept(key, text))?);
             }
         }
-        if vocabulary.self_named && !rule.values.contains_key(SOURCE_ADDRESS) {
+        if schema.self_named && !rule.values.contains_key(SOURCE_ADDRESS) {
             let flag = "--match sourceAddress=CIDR (alwaysallow checks nothing else)";
             let question = "alwaysallow checks no identity. The network whose machines may join, as a CIDR";
             let network = questions.require(flag, question, None, str::parse::<ipnet::IpNet>)?;
@@ -67,10 +67,10 @@ impl Rule {
 
     /// A rule that names only an account or a project would admit every machine in it. Such a rule is narrowed to an
     /// identity of the nodes' own.
-    pub fn narrow(&mut self, vocabulary: &Vocabulary, cluster_name: &str, questions: &Questions) -> Result<()> {
-        let key = |name: &str| vocabulary.keys.iter().find(|key| key.name == name);
+    pub fn narrow(&mut self, schema: &FactSchema, cluster_name: &str, questions: &Questions) -> Result<()> {
+        let key = |name: &str| schema.keys.iter().find(|key| key.name == name);
         let (identity, is_narrow) = match (key("instanceProfile"), key("serviceAccount")) {
-            (Some(profile), _) => (profile, vocabulary.keys.iter().any(|key| !key.is_broad && self.has(key.name))),
+            (Some(profile), _) => (profile, schema.keys.iter().any(|key| !key.is_broad && self.has(key.name))),
             (_, Some(account)) => (account, self.has("serviceAccount") || self.has("instanceGroup")),
             _ => return Ok(()),
         };
@@ -110,9 +110,9 @@ impl Rule {
     }
 
     /// The rule's `match` and `sourceAddress`, as lines of YAML.
-    pub fn to_yaml(&self, vocabulary: &Vocabulary) -> Vec<String> {
+    pub fn to_yaml(&self, schema: &FactSchema) -> Vec<String> {
         let mut lines = Vec::new();
-        for key in vocabulary.keys.iter().filter(|key| self.has(key.name)) {
+        for key in schema.keys.iter().filter(|key| self.has(key.name)) {
             if key.is_map {
                 lines.push(format!("  {}:", key.name));
                 let entry = |(name, values)| format!("    {}: {}", yaml_text(name), yaml_values(values));
@@ -145,14 +145,14 @@ pub fn label(text: &str, length: usize) -> String {
     prefix.chars().chain(plain.chars()).take(length).collect::<String>().trim_end_matches('-').to_owned()
 }
 
-fn check_key(given: &str, vocabulary: &Vocabulary) -> Result<()> {
+fn check_key(given: &str, schema: &FactSchema) -> Result<()> {
     let (name, entry) = given.split_once('.').map_or((given, None), |(name, entry)| (name, Some(entry)));
-    let is_known = vocabulary.keys.iter().any(|key| key.name == name && key.is_map == entry.is_some());
+    let is_known = schema.keys.iter().any(|key| key.name == name && key.is_map == entry.is_some());
     if is_known || given == SOURCE_ADDRESS {
         return Ok(());
     }
     let spell = |key: &Key| if key.is_map { format!("{}.NAME", key.name) } else { key.name.to_owned() };
-    let known: Vec<String> = vocabulary.keys.iter().map(spell).chain([SOURCE_ADDRESS.to_owned()]).collect();
+    let known: Vec<String> = schema.keys.iter().map(spell).chain([SOURCE_ADDRESS.to_owned()]).collect();
     bail!(
         "--match: unknown key {} (this authorizer's are {}){}",
         quoted(given),

@@ -21,7 +21,7 @@ struct Call {
 
 /// None for an authorizer with no cloud.
 pub fn files(plan: &Plan) -> Vec<File> {
-    let cloud = plan.vocabulary.family;
+    let cloud = plan.schema.family;
     let mut call = Call::default();
     call.set("cluster_name", json!(plan.cluster_name));
     call.set("server_name", json!(plan.server_name.0.to_string()));

@@ -3,8 +3,8 @@
 use super::indent;
 use super::plan::Plan;
 use crate::client::setup::BIN_DIR;
-use crate::protocol::DOWNLOAD_PATH;
-use crate::util::text::{quoted, shell_word};
+use crate::text::{quoted, shell_word};
+use crate::wire::DOWNLOAD_PATH;
 
 pub const CA_FILE: &str = "/etc/node-authorizer/ca.crt";
 /// Where the image, or whoever sets the machine up, must have put its own certificate and key, for x509.

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use super::plan::Plan;
 use super::{Provisioner, indent, yaml_text, yaml_values};
-use crate::util::text::quoted;
+use crate::text::quoted;
 
 /// A container image's reference, in the parts that the chart takes.
 #[derive(Clone)]
@@ -91,8 +91,8 @@ fn config(plan: &Plan) -> String {
     }
 
     // A rule for `aws` holds for either of its proofs.
-    let mut rule = vec![format!("authorizer: {}", plan.vocabulary.family)];
-    rule.extend(plan.rule.to_yaml(plan.vocabulary));
+    let mut rule = vec![format!("authorizer: {}", plan.schema.family)];
+    rule.extend(plan.rule.to_yaml(plan.schema));
     rule.push(format!("credentials: {}", if plan.uses_kubeadm() { "token" } else { "certificate" }));
     if plan.provisioner == Provisioner::Karpenter {
         rule.push(
@@ -112,11 +112,7 @@ fn kubelet_config(plan: &Plan) -> Vec<String> {
     }
     lines.extend(plan.cluster.dns_domain.iter().map(|domain| format!("clusterDomain: {}", yaml_text(domain))));
     // A token gives no serving certificate, so the kubelet asks for one, and the server checks it with the cloud.
-    if plan.uses_kubeadm()
-        && plan.vocabulary.has_cloud
-        && plan.cluster.minor_version.is_some()
-        && !plan.is_before_1_32()
-    {
+    if plan.uses_kubeadm() && plan.schema.has_cloud && plan.cluster.minor_version.is_some() && !plan.is_before_1_32() {
         lines.push("serverTLSBootstrap: true".to_owned());
     }
     lines

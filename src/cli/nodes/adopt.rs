@@ -7,12 +7,12 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::Session;
-use crate::authorizer::{Authorizers, Facts};
+use crate::authorizers::{Authorizers, Facts};
 use crate::cli::output::table;
 use crate::config::Config;
 use crate::ledger::{Change, Nodes, Record};
 use crate::policy::{Ask, Grant, Policy};
-use crate::protocol::{NodeName, ProviderId};
+use crate::wire::{NodeName, ProviderId};
 
 /// Enough for look-ups in the cloud to be batched.
 const IN_FLIGHT: usize = 50;

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::Session;
 use crate::cli::output::table;
 use crate::ledger::{NodeState, Record};
-use crate::protocol::NodeName;
+use crate::wire::NodeName;
 
 #[derive(clap::Args)]
 pub struct Options {

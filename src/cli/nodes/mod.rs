@@ -20,10 +20,10 @@ pub use self::view::state;
 use super::config_source::Installation;
 use super::output::{Cluster, Output};
 use crate::config::Config;
+use crate::duration;
 use crate::ledger::{Change, Ledger, Record, is_control_plane, whole_second};
-use crate::protocol::NodeName;
-use crate::util::text::{printable, report};
-use crate::util::{self, duration};
+use crate::text::{printable, report};
+use crate::wire::NodeName;
 
 /// The node controller's default for calling a node unreachable.
 const LIVE_LEASE: SignedDuration = SignedDuration::from_secs(50);
@@ -163,7 +163,7 @@ impl Session {
         if let Some(client) = &self.client {
             let (reviews, params, review) =
                 (Api::all(client.clone()), PostParams::default(), SelfSubjectReview::default());
-            let review = util::kube::call("learn who this is", reviews.create(&params, &review)).await;
+            let review = crate::kube::call("learn who this is", reviews.create(&params, &review)).await;
             by = review.ok().and_then(|review| review.status?.user_info?.username).or(by);
         }
         let (action, note) = (action.to_owned(), printable(note));

@@ -11,9 +11,9 @@ use serde_json::json;
 use super::Session;
 use crate::cli::output::table;
 use crate::cli::say;
+use crate::files;
 use crate::ledger::{Change, NodeJoin, Record, is_control_plane};
-use crate::protocol::NodeName;
-use crate::util::files;
+use crate::wire::NodeName;
 
 /// The same form as `kubectl get nodejoins -o json`.
 pub async fn export(session: &Session) -> Result<()> {

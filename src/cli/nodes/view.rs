@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 
 use super::Session;
 use crate::cli::output::table;
+use crate::kube::call;
 use crate::ledger::{NodeJoin, Record};
-use crate::protocol::NodeName;
-use crate::util::kube::call;
+use crate::wire::NodeName;
 
 pub async fn list(session: &Session) -> Result<()> {
     let mut heartbeats = HashMap::new();

@@ -1,7 +1,7 @@
 use super::{Binding, Prover};
-use crate::client::retry::{Deadline, Setback};
+use crate::client::retry::{AttemptError, Deadline};
 use crate::client::{Failure, Options};
-use crate::protocol::{NodeName, Secret};
+use crate::wire::{NodeName, Secret};
 
 struct SelfNamed(NodeName);
 
@@ -19,7 +19,7 @@ pub fn host_name() -> Result<NodeName, String> {
 }
 
 impl Prover for SelfNamed {
-    fn prove(&self, _: Binding<'_>, _: &Deadline) -> Result<Option<Secret>, Setback> {
+    fn prove(&self, _: Binding<'_>, _: &Deadline) -> Result<Option<Secret>, AttemptError> {
         Ok(None)
     }
 

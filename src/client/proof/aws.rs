@@ -4,10 +4,10 @@ use ureq::http::{Method, StatusCode};
 
 use super::metadata::{Fault, Metadata};
 use super::{Binding, Prover};
-use crate::client::retry::{Deadline, Setback};
+use crate::client::retry::{AttemptError, Deadline};
 use crate::client::{Failure, Options};
-use crate::protocol::Secret;
-use crate::util::text::printable;
+use crate::text::printable;
+use crate::wire::Secret;
 
 struct Document(Imds);
 
@@ -16,7 +16,7 @@ pub fn build(_: &Options) -> Result<Box<dyn Prover>, Failure> {
 }
 
 impl Prover for Document {
-    fn prove(&self, _: Binding<'_>, deadline: &Deadline) -> Result<Option<Secret>, Setback> {
+    fn prove(&self, _: Binding<'_>, deadline: &Deadline) -> Result<Option<Secret>, AttemptError> {
         let session = self.0.session(deadline)?;
         let document = session.get("dynamic/instance-identity/rsa2048")?;
         session.check_in_service()?;
@@ -39,7 +39,7 @@ impl Imds {
     }
 
     /// A new session for each attempt, so that a token never goes stale.
-    pub fn session<'a>(&'a self, deadline: &'a Deadline) -> Result<Session<'a>, Setback> {
+    pub fn session<'a>(&'a self, deadline: &'a Deadline) -> Result<Session<'a>, AttemptError> {
         let mut faults = Vec::new();
         for service in &self.0 {
             let lifetime = ("X-aws-ec2-metadata-token-ttl-seconds", "60");
@@ -51,15 +51,15 @@ impl Imds {
                 Err(fault) => faults.push(fault.to_string()),
             }
         }
-        Err(Setback::retry(format!("metadata service: {}", faults.join("; "))))
+        Err(AttemptError::retry(format!("metadata service: {}", faults.join("; "))))
     }
 }
 
 impl Session<'_> {
     /// An instance in a warm pool is about to be stopped, so it must not become a node, and must not wait either.
-    pub fn check_in_service(&self) -> Result<(), Setback> {
+    pub fn check_in_service(&self) -> Result<(), AttemptError> {
         match self.get("meta-data/autoscaling/target-lifecycle-state") {
-            Ok(state) if state.starts_with("Warmed:") => Err(Setback::Final(Failure::NotYet(format!(
+            Ok(state) if state.starts_with("Warmed:") => Err(AttemptError::Final(Failure::NotYet(format!(
                 "this instance is in a warm pool ({})",
                 printable(state.trim())
             )))),

@@ -7,11 +7,11 @@ use serde::Deserialize;
 
 use super::aws::Imds;
 use super::{Binding, Prover};
-use crate::client::retry::{Deadline, Setback};
+use crate::client::retry::{AttemptError, Deadline};
 use crate::client::{Failure, Options};
-use crate::protocol::Secret;
-use crate::protocol::sts::{BODY, DATE_FORMAT, Proof};
-use crate::util::sha256_hex;
+use crate::pki::sha256_hex;
+use crate::wire::Secret;
+use crate::wire::sts::{BODY, DATE_FORMAT, Proof};
 
 #[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
 pub enum AwsRole {
@@ -40,7 +40,7 @@ pub fn build(options: &Options) -> Result<Box<dyn Prover>, Failure> {
 }
 
 impl Prover for SignedCall {
-    fn prove(&self, binding: Binding<'_>, deadline: &Deadline) -> Result<Option<Secret>, Setback> {
+    fn prove(&self, binding: Binding<'_>, deadline: &Deadline) -> Result<Option<Secret>, AttemptError> {
         let binding = binding()?;
         let session = self.imds.session(deadline)?;
         session.check_in_service()?;
@@ -54,7 +54,7 @@ impl Prover for SignedCall {
             }
         };
         let credentials: Credentials = serde_json::from_str(&session.get(&path)?)
-            .map_err(|_| Setback::retry(format!("metadata service: {path} holds no credentials")))?;
+            .map_err(|_| AttemptError::retry(format!("metadata service: {path} holds no credentials")))?;
         let mut proof = Proof {
             region: session.get("meta-data/placement/region")?.trim().to_owned(),
             access_key_id: credentials.access_key_id,

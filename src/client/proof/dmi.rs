@@ -37,7 +37,7 @@ mod tests {
             ("sys_vendor", "Xen\n", &[]),
         ] {
             let sys = tempfile::tempdir().unwrap();
-            crate::util::files::write(&sys.path().join("class/dmi/id").join(file), text, 0o644).unwrap();
+            crate::files::write(&sys.path().join("class/dmi/id").join(file), text, 0o644).unwrap();
             assert_eq!(authorizers(sys.path()), expected, "{text}");
         }
     }

@@ -4,9 +4,9 @@ use ureq::http::Method;
 
 use super::metadata::Metadata;
 use super::{Binding, Prover};
-use crate::client::retry::{Deadline, Setback};
+use crate::client::retry::{AttemptError, Deadline};
 use crate::client::{Failure, Options};
-use crate::protocol::Secret;
+use crate::wire::Secret;
 
 struct IdentityToken(Vec<Metadata>);
 
@@ -15,7 +15,7 @@ pub fn build(_: &Options) -> Result<Box<dyn Prover>, Failure> {
 }
 
 impl Prover for IdentityToken {
-    fn prove(&self, binding: Binding<'_>, deadline: &Deadline) -> Result<Option<Secret>, Setback> {
+    fn prove(&self, binding: Binding<'_>, deadline: &Deadline) -> Result<Option<Secret>, AttemptError> {
         let escape =
             |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).to_string() } else { format!("%{byte:02X}") };
         let audience: String = binding()?.bytes().map(escape).collect();
@@ -28,7 +28,7 @@ impl Prover for IdentityToken {
                 Err(fault) => faults.push(fault.to_string()),
             }
         }
-        Err(Setback::retry(format!(
+        Err(AttemptError::retry(format!(
             "metadata server: {} (a VM with no service account has no token)",
             faults.join("; ")
         )))

@@ -5,9 +5,9 @@ use std::time::Duration;
 use ureq::Agent;
 use ureq::http::{Method, Request, StatusCode, Uri};
 
-use crate::client::retry::{Deadline, Setback};
+use crate::client::retry::{AttemptError, Deadline};
 use crate::client::{Failure, transport};
-use crate::util::text::{causes, printable, quoted};
+use crate::text::{causes, printable, quoted};
 
 /// The service is on the same host, so it answers at once or not at all.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -29,7 +29,7 @@ pub enum Fault {
     Other(String, String),
 }
 
-impl From<Fault> for Setback {
+impl From<Fault> for AttemptError {
     fn from(fault: Fault) -> Self {
         Self::retry(format!("metadata service: {fault}"))
     }

@@ -15,21 +15,21 @@ use clap::builder::PossibleValuesParser;
 pub use self::aws_sts::AwsRole;
 #[cfg(feature = "server")]
 pub use self::{alwaysallow::host_name, aws::Imds};
-use super::retry::{Deadline, Setback};
+use super::retry::{AttemptError, Deadline};
 use super::transport::Server;
 use super::{Failure, Options};
-use crate::protocol::Secret;
-use crate::util::text::printable;
+use crate::text::printable;
+use crate::wire::Secret;
 
 pub const AUTO: &str = "auto";
 
 /// Works out what ties a proof to this request. It asks the server for its cluster's name, so only a proof that can
 /// carry it calls this.
-pub type Binding<'a> = &'a dyn Fn() -> Result<String, Setback>;
+pub type Binding<'a> = &'a dyn Fn() -> Result<String, AttemptError>;
 
 pub trait Prover {
     /// Called for each request.
-    fn prove(&self, binding: Binding<'_>, deadline: &Deadline) -> Result<Option<Secret>, Setback>;
+    fn prove(&self, binding: Binding<'_>, deadline: &Deadline) -> Result<Option<Secret>, AttemptError>;
 
     /// The name that the machine gives itself. Only alwaysallow lets it.
     fn node_name(&self) -> Option<String> {
@@ -79,7 +79,7 @@ impl Provers {
     }
 
     /// The first whose authorizer the server has on. The server is asked only if there is a choice.
-    pub fn offered_by(&self, server: &Server<'_>) -> Result<(&'static str, &dyn Prover), Setback> {
+    pub fn offered_by(&self, server: &Server<'_>) -> Result<(&'static str, &dyn Prover), AttemptError> {
         if let [(name, prover)] = self.0.as_slice() {
             return Ok((name, prover.as_ref()));
         }
@@ -87,7 +87,7 @@ impl Provers {
         let found = self.0.iter().find(|(name, _)| offered.iter().any(|offered| offered == name));
         found.map(|(name, prover)| (*name, prover.as_ref())).ok_or_else(|| {
             let usable: Vec<&str> = self.0.iter().map(|(name, _)| *name).collect();
-            Setback::Final(Failure::Usage(format!(
+            AttemptError::Final(Failure::Usage(format!(
                 "this machine can use the authorizer {}, and {} offers only {}; turn one on in the server's config",
                 usable.join(" or "),
                 server.url,

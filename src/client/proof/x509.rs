@@ -1,9 +1,9 @@
 //! The proof is the TLS client certificate, so there is nothing to fetch.
 
 use super::{Binding, Prover};
-use crate::client::retry::{Deadline, Setback};
+use crate::client::retry::{AttemptError, Deadline};
 use crate::client::{Failure, Options};
-use crate::protocol::Secret;
+use crate::wire::Secret;
 
 struct DeviceCertificate;
 
@@ -15,7 +15,7 @@ pub fn build(options: &Options) -> Result<Box<dyn Prover>, Failure> {
 }
 
 impl Prover for DeviceCertificate {
-    fn prove(&self, _: Binding<'_>, _: &Deadline) -> Result<Option<Secret>, Setback> {
+    fn prove(&self, _: Binding<'_>, _: &Deadline) -> Result<Option<Secret>, AttemptError> {
         Ok(None)
     }
 }

@@ -18,8 +18,8 @@ use super::kubelet_flags::CgroupDriver;
 use super::proof::{AUTO, Provers};
 use super::transport::Servers;
 use super::{Failure, Options};
-use crate::util::files::{self, PROGRAM};
-use crate::util::text::report;
+use crate::files::{self, PROGRAM};
+use crate::text::report;
 
 pub const BIN_DIR: &str = "/usr/local/bin";
 

@@ -9,9 +9,9 @@ use clap::{ArgMatches, CommandFactory};
 use super::under;
 use crate::client::files::Layout;
 use crate::client::{Failure, Options};
-use crate::util::files::{self, PUBLIC};
-use crate::util::pki;
-use crate::util::text::{quoted, shell_word};
+use crate::files::{self, PUBLIC};
+use crate::pki;
+use crate::text::{quoted, shell_word};
 
 const ENVIRONMENT_FILE: &str = "/etc/node-authorizer/node-join.env";
 const COPIED_CA: &str = "/etc/node-authorizer/installed-ca.crt";

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::under;
 use crate::client::files::{Layout, NodeFiles};
-use crate::util::files::{self, PUBLIC};
+use crate::files::{self, PUBLIC};
 
 pub const JOIN: &str = "node-join.service";
 pub const FINISH: &str = "node-join-finish.service";

@@ -1,0 +1,79 @@
+//! The instance identity token, in its full format.
+
+use jiff::Timestamp;
+use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::{Algorithm, Validation};
+use serde::Deserialize;
+
+use super::instance::Vm;
+use super::keys::Keys;
+use crate::authorizers::Facts;
+use crate::wire::{Reason, Refusal};
+
+const ISSUER: &str = "https://accounts.google.com";
+const LEEWAY_SECONDS: i64 = 300;
+
+/// Real ones are under 2 KiB.
+const LARGEST: usize = 16 << 10;
+
+#[derive(Deserialize)]
+struct Claims {
+    iat: i64,
+    exp: i64,
+    google: Option<Google>,
+}
+
+#[derive(Deserialize)]
+struct Google {
+    compute_engine: Option<ComputeEngine>,
+}
+
+#[derive(Deserialize)]
+struct ComputeEngine {
+    project_id: String,
+    project_number: u64,
+    zone: String,
+    instance_id: String,
+    instance_name: String,
+    instance_creation_timestamp: i64,
+}
+
+pub async fn verify(proof: &str, binding: &str, keys: &Keys) -> Result<Facts, Refusal> {
+    let proof = proof.trim_start_matches('\u{feff}').trim();
+    let header = (proof.len() <= LARGEST).then(|| jsonwebtoken::decode_header(proof).ok()).flatten();
+    let key_id = header.filter(|header| header.alg == Algorithm::RS256).and_then(|header| header.kid);
+    let key_id = key_id.ok_or_else(|| invalid("it is not an RS256 token with a key ID"))?;
+    let key = keys.get(&key_id).await?.ok_or_else(|| invalid("its key is not one of Google's"))?;
+
+    let mut validation = Validation::new(Algorithm::RS256);
+    validation.set_issuer(&[ISSUER]);
+    validation.set_audience(&[binding]);
+    // Otherwise a claim that is absent is not checked.
+    validation.set_required_spec_claims(&["iss", "aud", "exp"]);
+    // Checked below, where it can be told from a forgery.
+    validation.validate_exp = false;
+    let token = jsonwebtoken::decode::<Claims>(proof, &key, &validation).map_err(|error| match error.kind() {
+        ErrorKind::InvalidAudience => invalid("its audience is not the binding of this request to this cluster"),
+        _ => invalid("it is not an identity token that Google signed"),
+    })?;
+
+    // The same keys sign tokens for any service account, with any audience. Only a VM's have this claim.
+    let claim = token.claims.google.and_then(|google| google.compute_engine);
+    let claim = claim.ok_or_else(|| invalid("it does not describe a VM; ask the metadata server for format=full"))?;
+    let now = Timestamp::now();
+    if token.claims.iat > now.as_second() + LEEWAY_SECONDS || token.claims.exp < now.as_second() - LEEWAY_SECONDS {
+        let [from, until] =
+            [token.claims.iat, token.claims.exp].map(|time| Timestamp::from_second(time).unwrap_or_default());
+        return Err(Refusal::clock_skew(format_args!("The token is valid from {from} to {until}"), now));
+    }
+
+    let vm = Vm::new(&claim.project_id, &claim.zone, &claim.instance_name, &claim.instance_id);
+    let mut facts = vm.and_then(|vm| vm.facts()).ok_or_else(|| invalid("its project, zone, name or ID is not one"))?;
+    facts.set("project", [claim.project_id, claim.project_number.to_string()]);
+    facts.started_at = Timestamp::from_second(claim.instance_creation_timestamp).ok();
+    Ok(facts)
+}
+
+fn invalid(why: &str) -> Refusal {
+    Refusal::new(Reason::InvalidProof, format!("The proof is not valid: {why}."))
+}

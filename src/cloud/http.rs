@@ -1,0 +1,45 @@
+//! Calls to clouds that have no SDK here.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use reqwest::redirect::Policy;
+use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
+
+use crate::telemetry::metrics::count_call;
+
+/// Honours the proxy variables. It follows no redirect, since the host is what makes an answer believable.
+pub fn client() -> ClientBuilder {
+    Client::builder()
+        .redirect(Policy::none())
+        .timeout(Duration::from_secs(5))
+        .user_agent(concat!("node-authorizer/", env!("CARGO_PKG_VERSION")))
+}
+
+/// Whether keys or facts may be fetched from a URL: it is HTTPS, or never leaves this host.
+pub fn is_trustworthy(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let is_loopback = host == "localhost" || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback());
+    url.scheme() == "https" || (url.scheme() == "http" && is_loopback)
+}
+
+/// Makes a call to a cloud's `api`, and counts it. The body may have `limit` bytes.
+pub async fn call(api: &'static str, request: RequestBuilder, limit: usize) -> Result<(StatusCode, String)> {
+    let reply = async {
+        let response = request.send().await?;
+        anyhow::Ok((response.status(), text(response, limit).await?))
+    };
+    let reply = reply.await;
+    count_call(api, reply.as_ref().ok().map(|(status, body)| (status.as_u16(), body.as_bytes())));
+    reply
+}
+
+/// The body, of at most `limit` bytes.
+pub async fn text(mut response: Response, limit: usize) -> Result<String> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await? {
+        body.extend_from_slice(&chunk);
+        ensure!(body.len() <= limit, "the reply is larger than {limit} bytes");
+    }
+    Ok(String::from_utf8_lossy(&body).into_owned())
+}

@@ -1,0 +1,5 @@
+//! HTTP and SDK settings for calls to the clouds.
+
+#[cfg(feature = "aws")]
+pub mod aws;
+pub mod http;

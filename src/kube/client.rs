@@ -1,0 +1,125 @@
+//! The connection to the API server.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use jiff::Timestamp;
+use jiff::fmt::rfc2822::DateTimeParser;
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::{Client, Config};
+use tokio::sync::Semaphore;
+
+use crate::text::causes;
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(8);
+
+/// Each call has a connection of its own, and more would only queue within the API server.
+static CALLS_IN_FLIGHT: Semaphore = Semaphore::const_new(32);
+
+/// Apart from the call's own time. Or under load, every call would be given up just after it was sent.
+const TURN_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
+pub const WATCH_SECONDS: u32 = 50;
+
+/// Makes a client from a kubeconfig, or from the pod's service account. Nothing is sent yet.
+pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
+    client(match kubeconfig {
+        Some(path) => {
+            let config = from_file(Kubeconfig::read_from(path), None).await;
+            config.with_context(|| format!("kubernetes.kubeconfig: cannot use {}", path.display()))?
+        }
+        None => Config::incluster().context("outside a pod, set kubernetes.kubeconfig or standalone.ledgerFile")?,
+    })
+}
+
+/// The connection that kubectl would use.
+pub async fn user_config(kubeconfig: Option<&Path>, context: Option<String>) -> anyhow::Result<Config> {
+    let file = kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+    let is_absent = matches!(file, Err(KubeconfigError::ReadConfig(..) | KubeconfigError::FindPath));
+    match Config::incluster() {
+        Ok(config) if is_absent && kubeconfig.is_none() && std::env::var_os("KUBECONFIG").is_none() => Ok(config),
+        _ => from_file(file, context).await.context("cannot use the kubeconfig"),
+    }
+}
+
+async fn from_file(file: Result<Kubeconfig, KubeconfigError>, context: Option<String>) -> anyhow::Result<Config> {
+    let file = file.map_err(|error| match error {
+        KubeconfigError::ReadConfig(error, path) => anyhow!("{}: {error}", path.display()),
+        KubeconfigError::FindPath => anyhow!("there is none"),
+        // The parser quotes the lines around an error, and they can hold a token or a key.
+        _ => anyhow!("it is not a valid kubeconfig; `kubectl config view` can say why"),
+    })?;
+    Ok(Config::from_custom_kubeconfig(file, &KubeConfigOptions { context, ..KubeConfigOptions::default() }).await?)
+}
+
+/// The fingerprint of the client certificate that a user authenticated with, from the user's `extra`.
+pub fn certificate_fingerprint(extra: Option<&BTreeMap<String, Vec<String>>>) -> Option<&str> {
+    extra?.get("authentication.kubernetes.io/credential-id")?.iter().find_map(|id| id.strip_prefix("X509SHA256="))
+}
+
+pub fn client(mut config: Config) -> anyhow::Result<Client> {
+    // A create that is retried behind our back can conflict with itself.
+    config.default_retry = false;
+    config.connect_timeout = Some(Duration::from_secs(5));
+    config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 10));
+    Client::try_from(config).context("cannot set up the Kubernetes client")
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action}: {cause}")]
+pub struct CallError {
+    action: &'static str,
+    cause: String,
+    status: Option<u16>,
+}
+
+impl CallError {
+    pub fn is_not_found(&self) -> bool {
+        self.status == Some(404)
+    }
+
+    pub fn is_conflict(&self) -> bool {
+        self.status == Some(409)
+    }
+}
+
+#[derive(Default)]
+pub struct ProbeAnswer {
+    /// Whether there was an answer in time, other than a server error.
+    pub works: bool,
+    /// The API server's clock.
+    pub time: Option<Timestamp>,
+}
+
+/// Makes a GET that does not queue behind other calls, so that our own load cannot fail it.
+pub async fn probe(client: &Client, path: &str) -> ProbeAnswer {
+    let Ok(request) = hyper::Request::get(path).body(kube::client::Body::empty()) else {
+        return ProbeAnswer::default();
+    };
+    let Ok(Ok(reply)) = tokio::time::timeout(CALL_TIMEOUT, client.send(request)).await else {
+        return ProbeAnswer::default();
+    };
+    let date = reply.headers().get(hyper::header::DATE);
+    let time = date.and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok());
+    ProbeAnswer { works: !reply.status().is_server_error(), time }
+}
+
+/// Runs one API call under a deadline. `action` completes "cannot …".
+pub async fn call<T>(action: &'static str, call: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
+    let Ok(_slot) = tokio::time::timeout(TURN_TIMEOUT, CALLS_IN_FLIGHT.acquire()).await else {
+        let cause = format!("the API server is slow, and other calls were ahead for {TURN_TIMEOUT:?}");
+        return Err(CallError { action, cause, status: None });
+    };
+    let (cause, status) = match tokio::time::timeout(CALL_TIMEOUT, call).await {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(kube::Error::Api(status))) => {
+            (format!("{} (HTTP {})", status.message.trim(), status.code), Some(status.code))
+        }
+        Ok(Err(other)) => (causes(&other), None),
+        Err(_) => (format!("the API server gave no answer in {CALL_TIMEOUT:?}"), None),
+    };
+    Err(CallError { action, cause, status })
+}

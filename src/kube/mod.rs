@@ -1,0 +1,6 @@
+//! Talks to the Kubernetes API server.
+
+mod client;
+pub mod watch;
+
+pub use self::client::*;

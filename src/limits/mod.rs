@@ -1,0 +1,7 @@
+//! Limits on how often, and how many times at once, something may happen.
+
+mod concurrency;
+mod rate;
+
+pub use self::concurrency::{ConcurrencyLimiter, Permit};
+pub use self::rate::RateLimiter;

@@ -1,0 +1,62 @@
+//! A bound on how often something may happen.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+pub struct RateLimiter {
+    cost: Duration,
+    depth: Duration,
+    /// When it will be full again.
+    full_at: Mutex<Instant>,
+}
+
+impl RateLimiter {
+    pub fn new(per_second: u32, at_once: u32) -> Self {
+        let cost = Duration::from_secs(1) / per_second.max(1);
+        Self { cost, depth: cost * at_once, full_at: Mutex::new(Instant::now()) }
+    }
+
+    #[cfg(feature = "aws")]
+    pub fn is_empty(&self, now: Instant) -> bool {
+        *self.full_at() + self.cost > now + self.depth
+    }
+
+    /// Takes one, unless there is none.
+    pub fn take(&self, now: Instant) -> bool {
+        self.take_within(self.depth, now)
+    }
+
+    /// Takes one for something that has already happened. The debt is never more than one filling.
+    #[cfg(feature = "aws")]
+    pub fn owe(&self, now: Instant) {
+        self.take_within(2 * self.depth, now);
+    }
+
+    fn take_within(&self, depth: Duration, now: Instant) -> bool {
+        let mut full_at = self.full_at();
+        let later = now.max(*full_at) + self.cost;
+        let is_within = later <= now + depth;
+        if is_within {
+            *full_at = later;
+        }
+        is_within
+    }
+
+    fn full_at(&self) -> MutexGuard<'_, Instant> {
+        self.full_at.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gives_a_burst_and_then_its_rate_and_saves_up_no_more_than_the_burst() {
+        let (bucket, start) = (RateLimiter::new(20, 100), Instant::now());
+        for (seconds, expected) in [(0, 100), (1, 20), (3600, 100)] {
+            let now = start + Duration::from_secs(seconds);
+            assert_eq!((0..1000).filter(|_| bucket.take(now)).count(), expected);
+        }
+    }
+}

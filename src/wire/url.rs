@@ -1,0 +1,78 @@
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use ureq::http::Uri;
+
+use crate::text::quoted;
+
+/// An `https://` URL with no user, query or trailing slash, ready for a path to be appended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct HttpsUrl {
+    text: String,
+    host: String,
+}
+
+impl HttpsUrl {
+    /// The DNS name or address, without brackets.
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+}
+
+impl FromStr for HttpsUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let wrong = || format!("{} is not a URL of the form https://HOST[:PORT]", quoted(text));
+        let uri: Uri = text.parse().map_err(|_| wrong())?;
+        let authority = uri.authority().ok_or_else(wrong)?;
+        let host = authority.host().trim_matches(['[', ']']).to_ascii_lowercase();
+        let port_is_sound = authority.port_u16().is_some() || authority.as_str() == authority.host();
+        if !text.starts_with("https://") || host.is_empty() || !port_is_sound || text.contains(['@', '?', '#']) {
+            return Err(wrong());
+        }
+        Ok(Self { text: text.trim_end_matches('/').to_owned(), host })
+    }
+}
+
+impl TryFrom<String> for HttpsUrl {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<HttpsUrl> for String {
+    fn from(url: HttpsUrl) -> Self {
+        url.text
+    }
+}
+
+impl fmt::Display for HttpsUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_host() {
+        for (text, host) in [("https://API.example/", "api.example"), ("https://[fd00::1]:6443", "fd00::1")] {
+            assert_eq!(text.parse::<HttpsUrl>().unwrap().host, host);
+        }
+    }
+
+    #[test]
+    fn refuses_anything_but_a_plain_https_url() {
+        for text in ["http://a", "a:443", "https://", "https://u@a", "https://a?b", "https://a:99999", "https://a\nb"] {
+            assert!(text.parse::<HttpsUrl>().is_err(), "{text}");
+        }
+    }
+}
