@@ -147,6 +147,7 @@ components:
         clientCsr: {type: string}
         servingCsr: {type: string}
         joinSecret: {$ref: "#/components/schemas/JoinSecret"}
+        challengeState: {type: string, description: In a second round only. The state of the challenge that the proof answers}
     JoinReply:
       type: object
       required: [nodeName, providerId, apiServer, caBundle, expiresAt]
@@ -208,6 +209,10 @@ components:
         reason: {type: string}
         detail: {type: string}
         requestId: {type: string}
+        challenge:
+          description: With the reason challenge
+          type: object
+          properties: {data: {type: string}, state: {type: string}}
         expected:
           description: With csr-mismatch
           type: object

@@ -1,25 +1,40 @@
-//! The four steps, in order. Every route that admits a machine comes through here.
+//! The steps of a join, in order. Every protocol comes through [`Admission::admit`].
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::authorizers::{Authorizers, Evidence};
+use crate::authorizers::Authorizers;
 use crate::clock::Clocks;
-use crate::issuer::{Credentials, Issuer, Wanted};
+use crate::gates::Gates;
+use crate::issuer::{Issuer, Released, Wanted};
 use crate::ledger::{ATTEMPTS, Ledger, StoreError};
-use crate::lifecycle;
+use crate::lifecycle::{self, Lifecycle};
 use crate::limits::{ConcurrencyLimiter, Permit};
-use crate::policy::{Ask, Grant, Policy};
+use crate::machine::{Evidence, Identified, Machine, Proved, Simulated};
+use crate::policy::{Grant, Policy, RequestFacts};
+use crate::telemetry::audit::AuditFields;
 use crate::telemetry::metrics::timed;
 use crate::wire::{Reason, Refusal};
 
 /// How many requests one machine may have in progress from one address.
 const PER_MACHINE: usize = 12;
 
+/// How many more it may have if it shows its join secret.
+const WITH_SECRET: usize = 4;
+
+/// How long a join may wait for facts that only shadow rules read.
+const SHADOW_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Gives the [`Admission`] of the latest good config.
+pub type LiveAdmission = tokio::sync::watch::Receiver<Arc<Admission>>;
+
+/// Everything that decides a join, as one config makes it.
 pub struct Admission {
     pub authorizers: Authorizers,
     pub policy: Policy,
+    pub gates: Gates,
     pub ledger: Arc<Ledger>,
     pub issuer: Issuer,
     pub lifecycle: lifecycle::Settings,
@@ -27,72 +42,54 @@ pub struct Admission {
     pub clocks: Arc<Clocks>,
 }
 
-/// What is known of a request by the time it ends, however it ends.
-#[derive(Default)]
-pub struct AuditFields {
-    pub machine: Option<String>,
-    /// The proof holds, and does not by itself fail every rule.
-    pub may_be_ours: bool,
-    pub rule: Option<String>,
-    pub node: Option<String>,
-    /// What policy would have said if the shadow rules were real: `allow` and a rule, or a reason.
-    pub shadow: Option<String>,
-}
-
 impl Admission {
-    pub async fn admit(&self, evidence: &Evidence, fields: &mut AuditFields) -> Result<(Credentials, Grant), Refusal> {
-        let request = &evidence.request;
-        let wanted = Wanted::of(request)?;
+    pub async fn admit<'r>(
+        &self,
+        evidence: &'r Evidence,
+        audit: &mut AuditFields,
+    ) -> Result<(Released, Grant<'r>), Refusal> {
+        let wanted = Wanted::of(&evidence.request)?;
         self.clocks.check()?;
 
-        let attested = timed("proof", self.authorizers.verify(evidence)).await?;
-        fields.machine = Some(attested.facts().id.clone());
-        fields.may_be_ours = self.policy.screen(&attested).is_ok();
-        if !fields.may_be_ours {
-            attested.penalize_source(evidence.caller);
-        }
-        let _share = self.share_of(&attested.facts().id, evidence).await?;
-        let machine = timed("cloud", self.policy.look_up(attested.clone())).await;
+        // 1. The machine proves what it is, and its cloud says the rest.
+        let identified = timed("proof", self.authorizers.prove(evidence)).await?;
+        let (machine, _permit) = self.look_up(identified, evidence, audit).await?;
 
-        let ask = Ask { source: Some(evidence.caller), credential: request.credential };
-        fields.shadow = self.policy.shadow_verdict(attested, machine.as_ref().ok(), &ask).await;
-        let grant = self.policy.decide(machine?, &ask, Timestamp::now())?;
-        fields.rule = Some(grant.rule().to_owned());
-        fields.node = grant.proposed_name().ok().map(ToString::to_string);
+        // 2. The rules and the gates decide.
+        let candidate = self.policy.decide(machine, Timestamp::now())?;
+        audit.rule = Some(candidate.assessment().rule().to_owned());
+        audit.node = candidate.assessment().proposed_name().ok().map(ToString::to_string);
+        let passed = self.gates.check(candidate.machine()).await?;
+        let grant = candidate.grant(passed);
 
+        // 3. Find the name, sign, record, and only then release. Start again if another write came first.
         for attempt in 0..ATTEMPTS {
-            let offer = match timed("name", self.ledger.offer(&grant, request.join_secret.as_ref(), attempt == 0)).await
-            {
-                Err(refusal) if refusal.reason == Reason::NameInUse && self.frees(&grant).await? => continue,
+            let offer = match timed("name", self.ledger.offer(&grant, attempt == 0)).await {
+                Err(refusal) if refusal.reason == Reason::NameInUse && self.try_to_free_name(&grant).await? => continue,
                 offer => offer?,
             };
-            fields.node = Some(offer.name().to_string());
-            let sealed = timed("sign", self.issuer.seal(&offer, &wanted)).await?;
-            if let Some(claim) = timed("claim", self.ledger.claim(offer, &sealed.issuance())).await? {
-                let credentials = timed("release", self.issuer.release(sealed, claim, &self.ledger)).await?;
-                return Ok((credentials, grant));
+            audit.node = Some(offer.name().to_string());
+            let unreleased = timed("sign", self.issuer.prepare(&offer, &wanted)).await?;
+            if let Some(claim) = timed("claim", self.ledger.claim(offer, unreleased.issuance())).await? {
+                let released = timed("release", self.issuer.release(unreleased, claim, &self.ledger)).await?;
+                return Ok((released, grant));
             }
         }
         Err(StoreError::Conflict.into())
     }
 
-    /// A copy of the proof at another address has a share of its own. At the same address, as behind a balancer, it
-    /// cannot use up the few more that the holder of the join secret has.
-    async fn share_of(&self, machine: &str, evidence: &Evidence) -> Result<Permit<'_>, Refusal> {
-        let party = format!("{} {machine}", evidence.caller);
-        let share = match (self.in_progress.take(&party, PER_MACHINE), &evidence.request.join_secret) {
-            (None, Some(secret)) if self.ledger.has_secret(machine, secret).await? => {
-                self.in_progress.take(&party, PER_MACHINE + 4)
-            }
-            (share, _) => share,
-        };
-        share.ok_or_else(|| {
-            Refusal::new(Reason::RateLimited, "This machine has too many requests in progress. Try again.")
-        })
+    pub fn lifecycle(&self) -> Lifecycle<'_> {
+        Lifecycle {
+            authorizers: &self.authorizers,
+            policy: &self.policy,
+            ledger: &self.ledger,
+            settings: self.lifecycle,
+        }
     }
 
-    /// Why no join could succeed now. The cloud is left out: its outage would take every replica out at once.
-    pub async fn unready_part(&self) -> Option<&'static str> {
+    /// Why no join could succeed now, if that is so. The cloud is left out, because its outage would make every
+    /// replica unready at once.
+    pub async fn unreadiness(&self) -> Option<&'static str> {
         if self.ledger.readiness().await.is_err() {
             return Some("the ledger is unavailable");
         }
@@ -100,5 +97,70 @@ impl Admission {
             return Some("the clock is wrong");
         }
         self.issuer.authority()?.unreadiness().await
+    }
+
+    /// Asks the cloud for the facts that the rules read, unless the proof alone rules the machine out. The permit
+    /// counts the request as in progress.
+    async fn look_up<'r>(
+        &self,
+        identified: Identified<'_, Proved<'r>>,
+        evidence: &Evidence,
+        audit: &mut AuditFields,
+    ) -> Result<(Machine<Proved<'r>>, Permit<'_>), Refusal> {
+        audit.machine = Some(identified.facts().id.clone());
+        let keys = self.policy.screen(&identified);
+        audit.may_be_ours = keys.is_ok();
+        if keys.is_err() {
+            identified.authorizer().verifier.penalize_source(evidence.caller);
+        }
+        let permit = self.permit_for(&identified.facts().id, evidence).await?;
+        let for_shadows = self.policy.has_shadows_for(identified.authorizer().name).then(|| identified.simulated());
+        let machine = timed("cloud", async { identified.look_up(&keys?).await }).await;
+        if let Some(identified) = for_shadows {
+            audit.shadow = self.shadow_verdict(identified, machine.as_ref().ok(), &RequestFacts::of(evidence)).await;
+        }
+        Ok((machine?, permit))
+    }
+
+    /// Limits the requests that one machine has in progress from one address. Behind a balancer, someone with a copy
+    /// of the proof shares that address, so a few permits are kept for the holder of the join secret.
+    async fn permit_for(&self, machine: &str, evidence: &Evidence) -> Result<Permit<'_>, Refusal> {
+        let key = format!("{} {machine}", evidence.caller);
+        let permit = match (self.in_progress.take(&key, PER_MACHINE), &evidence.request.join_secret) {
+            (None, Some(secret)) if self.ledger.has_secret(machine, secret).await? => {
+                self.in_progress.take(&key, PER_MACHINE + WITH_SECRET)
+            }
+            (permit, _) => permit,
+        };
+        permit.ok_or_else(|| {
+            Refusal::new(Reason::RateLimited, "This machine has too many requests in progress. Try again.")
+        })
+    }
+
+    /// What policy would say if the shadow rules were real. `known` is used if it has every fact that they read.
+    async fn shadow_verdict(
+        &self,
+        identified: Identified<'_, Simulated>,
+        known: Option<&Machine<Proved<'_>>>,
+        request: &RequestFacts,
+    ) -> Option<String> {
+        let policy = self.policy.with_shadows()?;
+        let assess = async {
+            let keys = policy.screen(&identified)?;
+            let assessment = match known.filter(|machine| keys.iter().all(|key| machine.facts().has(key))) {
+                Some(machine) => policy.assess(machine, request, Timestamp::now()),
+                None => policy.assess(&identified.look_up(&keys).await?, request, Timestamp::now()),
+            }?;
+            assessment.check_request(request).map(|()| assessment)
+        };
+        Some(match tokio::time::timeout(SHADOW_TIMEOUT, assess).await {
+            Ok(Ok(assessment)) => format!("allow {}", assessment.rule()),
+            Ok(Err(refusal)) => refusal.to_string(),
+            Err(_) => "unknown: the cloud was slow".to_owned(),
+        })
+    }
+
+    async fn try_to_free_name(&self, grant: &Grant<'_>) -> Result<bool, Refusal> {
+        self.lifecycle().try_to_free(grant.assessment().proposed_name()?).await
     }
 }

@@ -3,10 +3,10 @@
 //! Each reading is carried forward on the monotonic clock, so a step in our own wall clock shows at once.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use crate::wire::{Reason, Refusal};
@@ -19,6 +19,12 @@ const HARMFUL: SignedDuration = SignedDuration::from_mins(3);
 
 /// A replica reports its time once a minute, so one that has been silent for this long has stopped.
 const READING_LIFETIME: Duration = Duration::from_mins(3);
+
+/// The present time, to the second, which is how Kubernetes and X.509 keep it.
+pub fn now_to_the_second() -> Timestamp {
+    let now = Timestamp::now();
+    Timestamp::from_second(now.as_second()).unwrap_or(now)
+}
 
 #[derive(Default)]
 pub struct Clocks(Mutex<Readings>);
@@ -72,7 +78,7 @@ impl Clocks {
     }
 
     fn readings(&self) -> MutexGuard<'_, Readings> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 

@@ -1,3 +1,5 @@
+//! Durations as Go writes them, such as `1h30m`.
+
 use std::time::Duration;
 
 use jiff::SignedDuration;

@@ -1,19 +1,20 @@
 //! Lets a freshly booted machine join a Kubernetes cluster with no shared secret.
 //!
-//! The product's interfaces are its two programs and its HTTP API. This library only holds their code:
-//! `docs/architecture.md` is the map.
+//! The product's interfaces are its two programs and its HTTP API. This library only holds their code, which
+//! `docs/architecture.md` describes.
 
+mod authorizers;
 mod client;
+mod direct_http;
 mod duration;
 mod files;
 mod pki;
+mod retry;
 mod text;
 mod wire;
 
 #[cfg(feature = "server")]
 mod admission;
-#[cfg(feature = "server")]
-mod authorizers;
 #[cfg(feature = "server")]
 mod cli;
 #[cfg(feature = "server")]
@@ -25,6 +26,8 @@ mod config;
 #[cfg(feature = "server")]
 mod controller;
 #[cfg(feature = "server")]
+mod gates;
+#[cfg(feature = "server")]
 mod issuer;
 #[cfg(feature = "server")]
 mod kube;
@@ -35,22 +38,28 @@ mod lifecycle;
 #[cfg(feature = "server")]
 mod limits;
 #[cfg(feature = "server")]
+mod machine;
+#[cfg(feature = "server")]
+mod net;
+#[cfg(feature = "server")]
 mod policy;
+#[cfg(feature = "server")]
+mod protocols;
 #[cfg(feature = "server")]
 mod server;
 #[cfg(feature = "server")]
 mod settings;
 #[cfg(feature = "server")]
+mod signers;
+#[cfg(feature = "server")]
 mod tasks;
 #[cfg(feature = "server")]
 mod telemetry;
 
-/// For `fuzz/`, and in no other build.
+#[cfg(forbidden_calls)]
+mod forbidden_calls;
 #[cfg(fuzzing)]
-pub mod fuzzing {
-    pub use crate::authorizers::aws::fuzzing::{cms, sts};
-    pub use crate::server::fuzzing::{config, csr, request};
-}
+pub mod fuzzing;
 
 #[cfg(feature = "server")]
 pub use cli::main as node_authorizer;

@@ -7,12 +7,13 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::admission::Admission;
-use crate::authorizers::{Authorizers, Presence, Remembered};
-use crate::ledger::{NodeJoin, NodeState, Record, StoreError, whole_second};
-use crate::policy::{Ask, Grant, Policy};
+use crate::authorizers::Authorizers;
+use crate::clock::now_to_the_second;
+use crate::ledger::{Event, Ledger, NameState, NodeJoin, NodeState, Owner, RecordError, Rejection, apply};
+use crate::machine::Presence;
+use crate::policy::{Assessment, Policy, RequestFacts};
 use crate::settings::GoDuration;
-use crate::wire::{CredentialKind, NodeName, Refusal};
+use crate::wire::{NodeName, Reason, Refusal};
 
 /// The `lifecycle` block of the config file.
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
@@ -32,20 +33,30 @@ impl Default for Settings {
     }
 }
 
-impl Admission {
-    pub async fn review(&self, record: &Record) -> Result<Grant, Refusal> {
-        review(&self.authorizers, &self.policy, record).await
+pub struct Lifecycle<'a> {
+    pub authorizers: &'a Authorizers,
+    pub policy: &'a Policy,
+    pub ledger: &'a Ledger,
+    pub settings: Settings,
+}
+
+impl Lifecycle<'_> {
+    /// What policy says of an owner now. Its machine must still exist, and a rule must still match it.
+    pub async fn reassess(&self, owner: &Owner) -> Result<Assessment, Refusal> {
+        let identified = self.authorizers.recall(&owner.stored_machine())?;
+        let keys = self.policy.screen(&identified)?;
+        self.policy.assess(&identified.look_up(&keys).await?, &latest_request(owner), Timestamp::now())
     }
 
-    /// Whether the name that a newcomer wants has just turned out to be a dead machine's.
-    pub(crate) async fn frees(&self, grant: &Grant) -> Result<bool, Refusal> {
-        let record = self.ledger.get(grant.proposed_name()?.as_str()).await?;
-        let Some(record) = record.filter(|record| record.spec.has_live_owner() && record.spec.has_cloud()) else {
+    /// Asks the cloud about the owner of a name that a newcomer wants. Returns whether the name has become free.
+    pub async fn try_to_free(&self, name: &NodeName) -> Result<bool, Refusal> {
+        let record = self.ledger.get(name.as_str()).await?;
+        let Some(record) = record.filter(|record| record.state().live_owner().is_some_and(Owner::has_cloud)) else {
             return Ok(false);
         };
         let (record, presence) = self.check_presence(record).await?;
-        if presence != Presence::Absent || !self.has_outlasted_grace(&record.spec) {
-            return Ok(!record.spec.has_live_owner());
+        if presence != Presence::Absent || !self.has_outlasted_grace(record.state()) {
+            return Ok(record.state().live_owner().is_none());
         }
         // Whether a node that still runs may be cut off depends on the rest of the fleet, which only a sweep sees.
         match self.ledger.node_state(record.name()).await {
@@ -54,74 +65,48 @@ impl Admission {
         }
     }
 
-    /// Asks the cloud about the record's owner, and records any news. Absence alone makes no machine count as gone.
+    /// Asks the cloud about the record's owner, and records any change. Absence alone makes no machine count as gone.
     pub async fn check_presence(&self, seen: Arc<NodeJoin>) -> Result<(Arc<NodeJoin>, Presence), Refusal> {
-        let presence = self.authorizers.presence(&remembered(&seen.spec)).await?;
-        Ok((self.update(seen, |record, now| record.observe(presence, now)).await?, presence))
+        let Some(owner) = seen.state().owner() else { return Ok((seen, Presence::Gone)) };
+        let presence = self.authorizers.presence(&owner.stored_machine()).await?;
+        let event = Event::Observe { owner: owner.version(), presence };
+        Ok((self.record(seen, &event).await?, presence))
     }
 
-    pub fn has_outlasted_grace(&self, record: &Record) -> bool {
-        let grace = SignedDuration::try_from(self.lifecycle.absence_grace.0).unwrap_or(SignedDuration::MAX);
-        record.absent_since.is_some_and(|since| whole_second(Timestamp::now()).duration_since(since) > grace)
+    pub fn has_outlasted_grace(&self, state: &NameState) -> bool {
+        let grace = SignedDuration::try_from(self.settings.absence_grace.0).unwrap_or(SignedDuration::MAX);
+        let absent_since = state.owner().and_then(Owner::absent_since);
+        absent_since.is_some_and(|since| now_to_the_second().duration_since(since) > grace)
     }
 
-    /// Takes an absent owner for gone, unless it has been seen again meanwhile. Returns whether it is gone.
+    /// Counts an absent owner as gone, unless it has been seen again meanwhile. Returns whether it is gone.
     pub async fn accept_absence(&self, seen: &Arc<NodeJoin>) -> Result<bool, Refusal> {
-        let accept = |record: &mut Record, now: Timestamp| {
-            if record.absent_since == seen.spec.absent_since {
-                record.mark_gone(now);
-            }
-        };
-        Ok(!self.update(Arc::clone(seen), accept).await?.spec.has_live_owner())
+        let Some(owner) = seen.state().owner() else { return Ok(true) };
+        let Some(since) = owner.absent_since() else { return Ok(false) };
+        let event = Event::AcceptAbsence { owner: owner.version(), since };
+        Ok(self.record(Arc::clone(seen), &event).await?.state().live_owner().is_none())
     }
 
-    /// Applies what the cloud said of `seen`, and returns the record as it is then.
-    async fn update(
-        &self,
-        seen: Arc<NodeJoin>,
-        change: impl Fn(&mut Record, Timestamp),
-    ) -> Result<Arc<NodeJoin>, Refusal> {
-        let now = whole_second(Timestamp::now());
-        let apply = |record: &mut Record| {
-            let was_gone = record.gone_at.is_some();
-            // Ignore the answer if the machine has rejoined since we asked.
-            if record.machine == seen.spec.machine && record.last_join_at == seen.spec.last_join_at {
-                change(record, now);
-            }
-            (was_gone, record.clone())
-        };
-        if apply(&mut seen.spec.clone()).1 == seen.spec {
+    /// Records an event about the owner, and returns the record as it is then.
+    async fn record(&self, seen: Arc<NodeJoin>, event: &Event) -> Result<Arc<NodeJoin>, Refusal> {
+        // Most answers change nothing, and those cost no call to the API server.
+        if apply(Some(seen.state()), event, now_to_the_second()).is_ok_and(|next| next.state() == seen.state()) {
             return Ok(seen);
         }
-        let name: NodeName = seen.name().parse().map_err(StoreError::Unavailable)?;
-        let Some((was_gone, spec)) = self.ledger.amend(&name, apply).await? else { return Ok(seen) };
-        if was_gone != spec.gone_at.is_some() {
-            let action = if was_gone { "back" } else { "gone" };
-            tracing::info!(target: "audit", node = seen.name(), machine = seen.spec.machine, action, "lifecycle");
+        let recorded = match self.ledger.record(seen.name(), event).await {
+            Err(RecordError::Rejected(Rejection::NoRecord)) => return Ok(seen),
+            recorded => recorded.map_err(|error| Refusal::outage(Reason::LedgerUnavailable, error))?,
+        };
+        let is_gone = recorded.after.state().live_owner().is_none();
+        if recorded.before.is_some_and(|before| before.state().live_owner().is_none() != is_gone) {
+            let action = if is_gone { "gone" } else { "back" };
+            tracing::info!(target: "audit", node = seen.name(), machine = seen.state().machine(), action, "lifecycle");
         }
-        let mut updated = NodeJoin::clone(&seen);
-        updated.spec = spec;
-        Ok(Arc::new(updated))
+        Ok(recorded.after)
     }
 }
 
-/// What policy says of the record's owner now: it must still exist, and a rule must still match it.
-pub async fn review(authorizers: &Authorizers, policy: &Policy, record: &Record) -> Result<Grant, Refusal> {
-    let machine = policy.look_up(authorizers.recall(&remembered(record))?).await?;
-    policy.review(machine, &latest_ask(record), Timestamp::now())
-}
-
-/// Stands in for the request where there is none.
-pub fn latest_ask(record: &Record) -> Ask {
-    let credential = if record.credential == "token" { CredentialKind::Token } else { CredentialKind::Certificate };
-    Ask { source: record.source_address.parse().ok(), credential }
-}
-
-fn remembered(record: &Record) -> Remembered<'_> {
-    Remembered {
-        authorizer: &record.authorizer,
-        id: &record.machine,
-        provider_id: &record.provider_id,
-        proven: &record.proven,
-    }
+/// The owner's latest join, which stands in for the request when there is none.
+pub fn latest_request(owner: &Owner) -> RequestFacts {
+    RequestFacts { source: owner.details().source_address, credential: owner.credential().unwrap_or_default() }
 }

@@ -7,10 +7,11 @@ use std::io::Read;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
@@ -74,15 +75,11 @@ impl Folder {
     }
 
     pub fn has_changed(&self) -> bool {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner).iter().any(|(path, seen)| digest(path, 2) != *seen)
+        self.seen.lock().iter().any(|(path, seen)| digest(path, 2) != *seen)
     }
 
     fn note(&self, path: &Path) {
-        self.seen
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(path.to_owned())
-            .or_insert_with(|| digest(path, 2));
+        self.seen.lock().entry(path.to_owned()).or_insert_with(|| digest(path, 2));
     }
 }
 

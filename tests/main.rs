@@ -1,62 +1,27 @@
-//! The programs, tested from outside. `tests/run` skips a tier by its module's name, such as `cluster`.
+//! The programs, tested from outside. The folders follow those of `src/`.
+//!
+//! A test that needs more than this machine has is in a module that is named for its tier, such as `cluster`.
+//! `tests/run` skips a tier by that name.
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::string_slice, clippy::unwrap_used)]
 
 #[macro_use]
 mod support;
 
-mod admin;
-mod aws_batching;
-mod aws_documents;
-mod aws_instances;
-mod aws_signed;
-mod aws_sts;
-mod bad_configs;
-mod bad_requests;
-mod certificates;
-mod chart;
+mod authorizers;
+mod cli;
 mod client;
-mod client_boot;
-mod client_discovery;
-mod client_install;
-mod client_replies;
-mod cluster;
-mod config_commands;
-mod connections;
-mod demo;
-mod downloads;
-mod explain;
-mod faults;
-mod gce_instances;
-mod gce_keys;
-mod gce_tokens;
-mod helm_forms;
-mod init;
-mod issue;
+mod config;
+mod controller;
+mod deploy;
+mod gates;
+mod issuer;
 mod kubelet;
-mod kubelet_settings;
-mod ledger_file;
-mod limits;
-mod linters;
-mod logging;
-mod metrics;
-mod model;
-mod moto;
-mod mutual_tls;
-mod openapi;
-mod overload;
-mod own_certificate;
-mod ownership;
-mod proxies;
+mod layout;
+mod ledger;
+mod net;
+mod policy;
+mod protocols;
 mod released;
-mod reload;
-mod replacement;
-mod rules;
-mod secrecy;
-mod setup;
-mod shipped;
-mod signing_ca;
-mod terraform;
-mod trust;
-mod webhook;
-mod when;
-mod x509;
+mod server;
+mod signers;
+mod telemetry;

@@ -32,7 +32,8 @@ fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let wants = |part: &str| wanted.is_empty() || wanted.iter().any(|word| word == part);
     eprintln!("Preparing {NODES} nodes, and a cluster that has as many Node objects");
-    let (mut lab, mut rows) = (Lab::new(), Vec::new());
+    let mut lab = Lab::new();
+    let mut rows = Vec::new();
     let parts: [(&str, Part); 12] = [
         ("p256", ours::beside_the_ceiling),
         ("rsa", |lab| vec![ours::with_rsa(lab)]),
@@ -59,7 +60,8 @@ fn main() {
 
 impl Lab {
     fn new() -> Self {
-        let (mut world, mut fleet) = (World::in_own_cluster("127.0.0.1"), fleet::launch(2 * NODES));
+        let mut world = World::in_own_cluster("127.0.0.1");
+        let mut fleet = fleet::launch(2 * NODES);
         let ec2 = BusyEc2::serve(&mut world, &fleet);
         let conditions = json!({"account": aws::ACCOUNT, "vpc": "vpc-0abc", "instanceProfile": "nodes.prod"});
         world.only("aws", json!({"certificates": "aws"}), conditions).configure(json!({

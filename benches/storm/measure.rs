@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::support::cluster::Cluster;
 use crate::support::fleet::Member;
 use crate::support::process::Daemon;
-use crate::support::storm::{Setback, Storm, Target};
+use crate::support::storm::{AttemptError, Storm, Target};
 use crate::support::*;
 
 const WEBHOOK_PAUSE: Duration = Duration::from_millis(5);
@@ -38,9 +38,10 @@ pub fn storm(
     fleet: &[Member],
     at_once: usize,
     server: Option<&Daemon>,
-    attempt: impl AsyncFn(&Member, usize) -> Result<Value, Setback>,
+    attempt: impl AsyncFn(&Member, usize) -> Result<Value, AttemptError>,
 ) -> Row {
-    let (storm, before) = (Storm::new(at_once, Duration::ZERO), server.map(cpu_ms));
+    let storm = Storm::new(at_once, Duration::ZERO);
+    let before = server.map(cpu_ms);
     let progress = || eprint!("\r{name}: {} of {}  ", storm.done(), fleet.len());
     let (outcomes, _) = beside(|| storm.run(fleet, attempt), Duration::from_millis(500), progress);
     eprint!("\r");
@@ -128,7 +129,8 @@ pub fn api_calls(cluster: &Cluster) -> BTreeMap<String, i64> {
 /// Waits until the machine has finished with whatever came before.
 pub fn until_idle() {
     let idle = || read("/proc/stat").split_whitespace().nth(4).unwrap().parse::<usize>().unwrap();
-    let (start, cores) = (Instant::now(), std::thread::available_parallelism().unwrap().get());
+    let start = Instant::now();
+    let cores = std::thread::available_parallelism().unwrap().get();
     while start.elapsed() < Duration::from_secs(10) {
         let before = idle();
         std::thread::sleep(Duration::from_millis(500));

@@ -21,7 +21,8 @@ use crate::{Lab, NODES, full_sized_node, one_heap, peers};
 
 /// Starts a server on an empty ledger, under the rights that the chart gives for this config.
 fn start<'a>(lab: &'a Lab, changes: Value) -> Server<'a> {
-    let (world, config) = (&lab.world, with(&lab.world.config, changes));
+    let world = &lab.world;
+    let config = with(&lab.world.config, changes);
     write(
         world.path("values.json"),
         json!({"config": with(&config, json!({"listen": null, "metricsListen": null}))}).to_string(),
@@ -37,8 +38,10 @@ fn start<'a>(lab: &'a Lab, changes: Value) -> Server<'a> {
 }
 
 fn storm(lab: &Lab, server: &Server, name: &str, fleet: &[Member], at_once: usize) -> Row {
-    let (target, cluster) = (Target::new(&server.url, &lab.world.ca), lab.world.cluster());
-    let (ec2_calls, api_calls) = (lab.ec2.state().calls, measure::api_calls(cluster));
+    let target = Target::new(&server.url, &lab.world.ca);
+    let cluster = lab.world.cluster();
+    let ec2_calls = lab.ec2.state().calls;
+    let api_calls = measure::api_calls(cluster);
     let (mut row, webhook) = measure::with_webhook(&target, &fleet[0].instance.dns_name, || {
         measure::storm(name, fleet, at_once, Some(&server.daemon), async |it, _| {
             target.join(&it.instance.address, &it.request).await
@@ -65,7 +68,9 @@ fn p256(lab: &Lab) -> (Pair, Value) {
 
 /// Three runs of each in turn, and the median of each.
 pub fn beside_the_ceiling(lab: &mut Lab) -> Vec<Row> {
-    let (mut ours, mut ceilings, cluster) = (Vec::new(), Vec::new(), lab.world.cluster());
+    let mut ours = Vec::new();
+    let mut ceilings = Vec::new();
+    let cluster = lab.world.cluster();
     for _ in 0..std::env::var("ROUNDS").map_or(3, |rounds| rounds.parse().unwrap()) {
         ours.push(storm(lab, &start(lab, p256(lab).1), "node-authorizer, P-256 CA", &lab.fleet, usize::MAX));
         let record = cluster.record(&lab.fleet[0].instance.dns_name).unwrap();
@@ -89,7 +94,8 @@ pub fn beside_the_ceiling(lab: &mut Lab) -> Vec<Row> {
 
 /// The fleet joins and registers its Nodes, is labelled, and is then followed by another as large.
 pub fn twice(lab: &Lab) -> Row {
-    let (server, cluster) = (start(lab, p256(lab).1), lab.world.cluster());
+    let server = start(lab, p256(lab).1);
+    let cluster = lab.world.cluster();
     let name = "node-authorizer, a second storm";
     storm(lab, &server, name, &lab.fleet, usize::MAX);
     let before = measure::api_calls(cluster);
@@ -168,16 +174,19 @@ pub fn lone_joins(lab: &Lab) -> Vec<Row> {
 /// 500 nodes, while ten addresses each keep up 300 silent connections, 100 with 60 KiB of a body, and 10 of forgeries.
 pub fn under_a_flood(lab: &Lab) -> Row {
     let server = start(lab, p256(lab).1);
-    let (target, member) = (Target::new(&server.url, &lab.world.ca), &lab.fleet[0]);
+    let target = Target::new(&server.url, &lab.world.ca);
+    let member = &lab.fleet[0];
     let forged = with(&member.request, json!({"proof": OTHER_KEY.sign(&member.instance.document())}));
     let hog = |index: usize| {
-        let (target, forged, source) = (target.clone(), forged.clone(), format!("127.66.0.{}", 1 + index % 10));
+        let target = target.clone();
+        let forged = forged.clone();
+        let source = format!("127.66.0.{}", 1 + index % 10);
         let once = async move || -> std::io::Result<usize> {
             match index {
                 ..3000 => target.tcp(&source).await?.read(&mut [0]).await,
                 3000..4000 => {
-                    let (mut stream, start) =
-                        (target.tls(&source).await?, "POST /v1/join HTTP/1.1\r\nContent-Length: 65000\r\n\r\n");
+                    let mut stream = target.tls(&source).await?;
+                    let start = "POST /v1/join HTTP/1.1\r\nContent-Length: 65000\r\n\r\n";
                     stream.write_all(&[start.as_bytes(), &[b' '; 60 << 10]].concat()).await?;
                     stream.read(&mut [0]).await
                 }
@@ -201,7 +210,8 @@ pub fn under_a_flood(lab: &Lab) -> Row {
 }
 
 pub fn embedded(nodes: usize) -> Row {
-    let (mut world, fleet) = (World::standalone(), fleet::launch(nodes));
+    let mut world = World::standalone();
+    let fleet = fleet::launch(nodes);
     let _ec2 = BusyEc2::serve(&mut world, &fleet);
     world.configure(json!({"webhook": {"allowFrom": "127.0.0.1/32"}}));
     world.environment.push(one_heap());

@@ -10,7 +10,7 @@ use crate::support::busy_ec2::Mood;
 use crate::support::cluster::CSRS;
 use crate::support::double::RUNTIME;
 use crate::support::process::{Daemon, command, free_port};
-use crate::support::storm::{Setback, Target};
+use crate::support::storm::{AttemptError, Target};
 use crate::support::*;
 
 pub const RAISED_QPS: &str = "--kube-api-qps 1000 --kube-api-burst 1000";
@@ -20,7 +20,8 @@ const AT_ONCE: usize = 64;
 
 /// An EC2 login, and then a signature for each of the node's two certificates. Its storage is in memory.
 pub fn vault(lab: &Lab, mood: Mood, nodes: usize) -> Row {
-    let (world, [plain, port]) = (&lab.world, [(); 2].map(|()| free_port()));
+    let world = &lab.world;
+    let [plain, port] = [(); 2].map(|()| free_port());
     let tls = &world.config["tls"];
     let listener = json!({"address": format!("127.0.0.1:{port}"), "tls_cert_file": tls["certFile"], "tls_key_file": tls["keyFile"]});
     write(world.path("vault.json"), json!({"listener": [{"tcp": listener}]}).to_string());
@@ -65,8 +66,8 @@ pub fn vault(lab: &Lab, mood: Mood, nodes: usize) -> Row {
         let login = json!({"role": "node", "pkcs7": text(&it.request["proof"]).replace('\n', ""), "nonce": it.request["joinSecret"]});
         // Vault answers 400 when EC2 throttles it.
         let login = connection.post("/v1/auth/aws/login", "", &login).await.map_err(|setback| match setback {
-            Setback::Final(why) if why.contains("RequestLimitExceeded") => {
-                Setback::Retry("throttled".into(), Default::default())
+            AttemptError::Final(why) if why.contains("RequestLimitExceeded") => {
+                AttemptError::Retry("throttled".into(), Default::default())
             }
             other => other,
         })?;
@@ -89,7 +90,8 @@ pub fn controller_manager(lab: &Lab, flags: &str) -> Daemon {
 /// One shared token, and a CSR for the client certificate alone, which the controller manager approves and signs.
 pub fn stock(lab: &Lab, flags: &str, nodes: usize) -> Row {
     lab.clear_ledger();
-    let (cluster, _manager) = (lab.world.cluster(), controller_manager(lab, flags));
+    let cluster = lab.world.cluster();
+    let _manager = controller_manager(lab, flags);
     let script = format!(
         "kubectl -n kube-system create secret generic bootstrap-token-shared --type bootstrap.kubernetes.io/token --from-literal token-id=shared \
            --from-literal token-secret=0123456789abcdef --from-literal usage-bootstrap-authentication=true --from-literal auth-extra-groups=system:bootstrappers:stock
@@ -99,7 +101,8 @@ pub fn stock(lab: &Lab, flags: &str, nodes: usize) -> Row {
         serial()
     );
     cluster.shell(&script).ok();
-    let (target, token) = (Target::new(&cluster.url, &cluster.ca), "shared.0123456789abcdef");
+    let target = Target::new(&cluster.url, &cluster.ca);
+    let token = "shared.0123456789abcdef";
     cluster.use_token(token, text(&lab.fleet[0].request["clientCsr"])).unwrap();
     measure::until_idle();
     let name = if flags.is_empty() { "Token bootstrap, default QPS" } else { "Token bootstrap, raised QPS" };
@@ -112,8 +115,8 @@ pub fn stock(lab: &Lab, flags: &str, nodes: usize) -> Row {
         let filed = connection.post(CSRS, token, &json!({"metadata": {"generateName": "csr-"}, "spec": spec})).await?;
         let [name, version] = ["name", "resourceVersion"].map(|field| text(&filed["metadata"][field]));
         let watch = format!("{CSRS}?watch=true&fieldSelector=metadata.name%3D{name}&resourceVersion={version}");
-        let (mut events, mut seen) =
-            (connection.open(&watch, token, String::new()).await?.into_body().into_data_stream(), String::new());
+        let mut events = connection.open(&watch, token, String::new()).await?.into_body().into_data_stream();
+        let mut seen = String::new();
         while !seen.contains("\"certificate\":") {
             seen += &String::from_utf8_lossy(
                 &events.next().await.ok_or_else(|| std::io::Error::other("the watch ended"))??,

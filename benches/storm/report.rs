@@ -25,9 +25,11 @@ pub fn table(rows: &[Row]) -> String {
 
 pub fn chart(rows: &[Row]) -> String {
     let rows: Vec<_> = rows.iter().filter(|row| !row.is_detail).collect();
-    let (longest, height) = (rows.iter().map(|row| row.rate()).fold(1.0, f64::max), 44 + 28 * rows.len());
+    let longest = rows.iter().map(|row| row.rate()).fold(1.0, f64::max);
+    let height = 44 + 28 * rows.len();
     let bar = |(index, row): (usize, &&Row)| {
-        let (y, width) = (36 + 28 * index, 400.0 * row.rate() / longest);
+        let y = 36 + 28 * index;
+        let width = 400.0 * row.rate() / longest;
         let colour = if row.name.starts_with("node-authorizer") { "#1f6feb" } else { "#9aa4b1" };
         format!(
             "<text x='250' y='{0}' text-anchor='end'>{1}</text><rect x='260' y='{y}' width='{width:.0}' height='20' fill='{colour}'/><text x='{2:.0}' y='{0}'>{3:.0}</text>\n",

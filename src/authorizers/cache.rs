@@ -3,7 +3,9 @@
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::fmt::Debug;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 /// The latest value of each type, with the settings that it was built from.
 #[derive(Default)]
@@ -22,7 +24,7 @@ impl ReloadCache {
         build: impl FnOnce() -> anyhow::Result<T>,
     ) -> anyhow::Result<Arc<T>> {
         let settings = format!("{settings:?}");
-        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut entries = self.0.lock();
         let same = entries.get(&TypeId::of::<T>()).filter(|entry| entry.settings == settings);
         if let Some(value) = same.and_then(|entry| Arc::clone(&entry.value).downcast().ok()) {
             return Ok(value);

@@ -5,18 +5,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::config_source::{self, Installation};
 use super::explain;
 use super::output::{Cluster, Output, say, table};
-use crate::authorizers::Authorizers;
 use crate::config::{self, Config};
 use crate::duration;
 use crate::files;
-use crate::ledger::{NodeJoin, Record};
-use crate::lifecycle;
+use crate::ledger::NodeJoin;
+use crate::lifecycle::{self, Lifecycle};
 use crate::settings::List;
 use crate::text::suggest;
 use crate::wire::{Outcome, Refusal};
@@ -108,17 +108,21 @@ fn check(source: &config_source::Source, strict: bool, output: Output) -> Result
 fn test(config: &Config, path: &Path, output: Output) -> Result<()> {
     let cases: Vec<Case> = config::from_yaml(&files::read_text(path)?).with_context(|| path.display().to_string())?;
     ensure!(!cases.is_empty(), "{} has no case", path.display());
-    let (policy, catalog) = (config.policy(&config.own_names())?, config.authorizers.catalog());
-    let (mut lines, mut items, mut failed) = (Vec::new(), Vec::new(), 0);
+    let policy = config.policy(&config.own_names())?;
+    let catalog = config.authorizers.given().catalog();
+    let mut lines = Vec::new();
+    let mut items = Vec::new();
+    let mut failed = 0;
     for Case { name, authorizer, machine, request, expect } in cases {
         ensure!(!expect.is_empty(), "the case {name:?} expects nothing");
-        let machine = catalog.suppose(&authorizer, &machine).with_context(|| format!("the case {name:?}"))?;
-        let result = explain::result(&policy, machine.clone(), &request.by(&machine));
+        let machine =
+            catalog.simulate(&authorizer, &machine, Timestamp::now()).with_context(|| format!("the case {name:?}"))?;
+        let result = explain::result(&policy, &machine, &request.by(&machine));
         if let Some(unknown) = expect.keys().find(|field| !FIELDS.contains(&field.as_str())) {
             bail!("the case {name:?}: expect: there is no field {unknown:?}{}", suggest(unknown, FIELDS));
         }
         let passed = expect.iter().all(|(field, expected)| {
-            result.get(field).is_some_and(|seen| plain(field, seen) == plain(field, expected))
+            result.get(field).is_some_and(|seen| normalize(field, seen) == normalize(field, expected))
         });
         failed += usize::from(!passed);
         lines.push(if passed {
@@ -133,8 +137,8 @@ fn test(config: &Config, path: &Path, output: Output) -> Result<()> {
     Ok(())
 }
 
-/// A field's value, apart from how it is spelled.
-fn plain(field: &str, value: &Value) -> Value {
+/// Makes two spellings of one value compare equal, such as `1h` and `60m`.
+fn normalize(field: &str, value: &Value) -> Value {
     match field {
         "lifetime" => value.as_str().and_then(|text| duration::parse(text).ok()).map(|span| json!(span.as_secs())),
         "servingNames" => List::<String>::deserialize(value).ok().map(|names| json!(BTreeSet::from_iter(names.0))),
@@ -146,26 +150,29 @@ fn plain(field: &str, value: &Value) -> Value {
 /// Judges each live owner as if it repeated its latest join.
 async fn diff(config: &Config, cluster: &Cluster, output: Output) -> Result<()> {
     let (ledger, _) = super::nodes::open_ledger(cluster, Some(config), false).await?;
-    let (policy, authorizers) =
-        (config.policy(&config.own_names())?, Authorizers::for_admin(&config.authorizers, &config.folder)?);
+    let policy = &config.policy(&config.own_names())?;
+    let authorizers = &config.authorizers.given().build_for_admin(&config.folder)?;
+    let lifecycle = Lifecycle { authorizers, policy, ledger: &ledger, settings: config.lifecycle };
     let judge = async |record: &NodeJoin| -> Result<(), Refusal> {
-        let grant = lifecycle::review(&authorizers, &policy, &record.spec).await?;
-        policy.check_request(&grant, &lifecycle::latest_ask(&record.spec))?;
-        record.name().parse().map_or(Ok(()), |name| grant.check_name(&name))
+        let Some(owner) = record.state().owner() else { return Ok(()) };
+        let assessment = lifecycle.reassess(owner).await?;
+        assessment.check_request(&lifecycle::latest_request(owner))?;
+        record.name().parse().map_or(Ok(()), |name| assessment.check_name(&name))
     };
-    let mut records = ledger.select(Record::has_live_owner).await?;
+    let mut records = ledger.select(|state| state.live_owner().is_some()).await?;
     records.sort_by(|a, b| a.name().cmp(b.name()));
     let verdicts: Vec<_> = futures::stream::iter(&records).map(|record| judge(record)).buffered(50).collect().await;
-    let (mut rows, mut items) = (vec![["NAME", "RESULT", "RULE NOW", "WHY"].map(str::to_owned)], Vec::new());
+    let mut rows = vec![["NAME", "RESULT", "RULE NOW", "WHY"].map(str::to_owned)];
+    let mut items = Vec::new();
     for (record, refusal) in records.iter().zip(verdicts).filter_map(|(record, verdict)| Some((record, verdict.err()?)))
     {
         let result = if refusal.reason.outcome() == Outcome::Retry { "unknown" } else { "refused" };
-        items.push(
-            json!({ "name": record.name(), "result": result, "rule": record.spec.rule, "why": refusal.to_string() }),
-        );
-        rows.push([record.name().to_owned(), result.to_owned(), record.spec.rule.clone(), refusal.to_string()]);
+        let rule = record.state().details().map_or("", |details| &details.rule);
+        items.push(json!({ "name": record.name(), "result": result, "rule": rule, "why": refusal.to_string() }));
+        rows.push([record.name().to_owned(), result.to_owned(), rule.to_owned(), refusal.to_string()]);
     }
-    let (count, all) = (items.len(), records.len());
+    let count = items.len();
+    let all = records.len();
     output.print(
         if count == 0 { format!("All {all} nodes on record would still be admitted.") } else { table(&rows) },
         &items.into(),

@@ -8,14 +8,16 @@ use clap::Parser;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyUsagePurpose};
 use time::{Duration, OffsetDateTime};
 
-use super::{logging, say, stop_signal};
+use super::output::say;
+use super::signals::stop_signal;
 use crate::client::files::NodeFiles;
-use crate::client::{self, Failure, keys};
+use crate::client::{self, keys};
 use crate::config::Origin;
 use crate::files::{self, PRIVATE, PUBLIC};
-use crate::pki;
-use crate::pki::random;
+use crate::pki::{self, random};
+use crate::retry::Failure;
 use crate::server::Server;
+use crate::telemetry::logging;
 
 /// Marks a folder as ours to overwrite, and is locked while a demo runs in it.
 const MARKER: &str = ".demo";
@@ -63,18 +65,20 @@ pub async fn run(Options { dir, keep }: Options) -> Result<()> {
     say(format_args!("2. Started the server at {url}. Its audit log is {}.", log.display()));
     say("   It uses the alwaysallow authorizer, which checks no identity: that is for trials only.");
 
-    let (stop, mut outcome) = (stop_signal()?, Ok(()));
-    let story = async {
-        outcome = tokio::task::spawn_blocking(move || tell(&dir, &url, keep)).await.map_err(Into::into).flatten();
+    let stop = stop_signal()?;
+    let mut outcome = Ok(());
+    let steps = async {
+        outcome =
+            tokio::task::spawn_blocking(move || join_two_nodes(&dir, &url, keep)).await.map_err(Into::into).flatten();
         if keep && outcome.is_ok() {
             stop.await;
         }
     };
-    server.run(story).await?;
+    server.run(steps).await?;
     outcome
 }
 
-fn tell(dir: &Path, url: &str, keep: bool) -> Result<()> {
+fn join_two_nodes(dir: &Path, url: &str, keep: bool) -> Result<()> {
     let options = |machine: &str| {
         let flags =
             ["node-join", "--server", url, "--authorizer", "alwaysallow", "--node-name", NODE, "--timeout", "20s"];
@@ -92,7 +96,7 @@ fn tell(dir: &Path, url: &str, keep: bool) -> Result<()> {
     say(format_args!("   Valid:    {from} to {until}"));
 
     match client::join(&options("rival")?) {
-        Err(Failure::Denied(why)) => {
+        Err(Failure::Denied { message: why, .. }) => {
             say(format_args!("4. A second machine asked for the same name, and was denied:\n   {why}"))
         }
         other => bail!("the second claimant should have been denied, but: {other:?}"),
@@ -144,8 +148,10 @@ fn make_pki(dir: &Path) -> Result<()> {
         Ok(params)
     };
     let mut ca = params("node-authorizer demo CA", &[])?;
-    (ca.is_ca, ca.key_usages) = (IsCa::Ca(BasicConstraints::Unconstrained), vec![KeyUsagePurpose::KeyCertSign]);
-    let (ca, key) = (CertifiedIssuer::self_signed(ca, pki::new_key()?)?, pki::new_key()?);
+    ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    let ca = CertifiedIssuer::self_signed(ca, pki::new_key()?)?;
+    let key = pki::new_key()?;
     let serving = params("node-authorizer", &["localhost", "127.0.0.1"])?.signed_by(&key, &ca)?;
     files::write(&dir.join("ca.crt"), &ca.pem(), PUBLIC)?;
     files::write(&dir.join("ca.key"), &ca.key().serialize_pem(), PRIVATE)?;

@@ -3,18 +3,18 @@
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::config_source::Installation;
 use super::output::{Output, table};
-use crate::authorizers::{Attested, Authorizers, Machine};
 use crate::config::{self, Config};
 use crate::duration;
 use crate::files;
-use crate::policy::{Ask, Policy};
+use crate::machine::{Identified, Machine, Simulated};
+use crate::policy::{Policy, RequestFacts};
 use crate::wire::{CredentialKind, ProviderId, Reason, Refusal};
 
 #[derive(clap::Args)]
@@ -76,9 +76,9 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn by(self, machine: &Machine) -> Ask {
+    pub fn by(self, machine: &Machine<Simulated>) -> RequestFacts {
         let source = self.source_address.or(machine.facts().addresses.first().copied());
-        Ask { source: source.or(Some([127, 0, 0, 1].into())), credential: self.credential }
+        RequestFacts { source: source.or(Some([127, 0, 0, 1].into())), credential: self.credential }
     }
 }
 
@@ -91,13 +91,15 @@ pub async fn run(options: Options) -> Result<()> {
     };
     request.source_address = options.source.or(request.source_address);
     request.credential = options.credential.unwrap_or(request.credential);
-    let (ask, now) = (request.by(&machine), Timestamp::now());
-    let (rules, result) = (policy.explain(&machine, &ask, now), result(&policy, machine.clone(), &ask));
+    let request_facts = request.by(&machine);
+    let now = Timestamp::now();
+    let rules = policy.explain(&machine, &request_facts, now);
+    let result = result(&policy, &machine, &request_facts);
 
     let mut lines = Vec::new();
     for rule in &rules {
-        let (verdict, shadow) =
-            (if rule.matches { "matches" } else { "does not match" }, if rule.shadow { " (shadow)" } else { "" });
+        let verdict = if rule.matches { "matches" } else { "does not match" };
+        let shadow = if rule.shadow { " (shadow)" } else { "" };
         lines.push(format!("Rule {}{shadow}: {verdict}", rule.rule));
         let row = |check: &crate::policy::Check| {
             [
@@ -110,64 +112,70 @@ pub async fn run(options: Options) -> Result<()> {
         lines.extend((!rule.checks.is_empty()).then(|| table(&rule.checks.iter().map(row).collect::<Vec<_>>())));
     }
     lines.push(format!("\nA first join would give:\n{}", serde_saphyr::to_string(&result)?.trim_end()));
-    let request = json!({ "sourceAddress": ask.source, "credential": ask.credential });
+    let request = json!({ "sourceAddress": request_facts.source, "credential": request_facts.credential });
     let facts = json!({ "authorizer": machine.authorizer(), "machine": machine.schema().view(machine.facts(), now), "request": request });
     options.output.print(lines.join("\n"), &json!({ "facts": facts, "rules": rules, "result": result }));
     Ok(())
 }
 
 /// What a first join would give, if the name is free.
-pub fn result(policy: &Policy, machine: Machine, ask: &Ask) -> Value {
-    let rule = policy.review(machine.clone(), ask, Timestamp::now()).ok().map(|grant| grant.rule().to_owned());
+pub fn result(policy: &Policy, machine: &Machine<Simulated>, request_facts: &RequestFacts) -> Value {
+    let assessed = policy.assess(machine, request_facts, Timestamp::now());
+    let rule = assessed.as_ref().ok().map(|assessment| assessment.rule().to_owned());
     let allowed = || -> Result<Value, Refusal> {
-        let grant = policy.decide(machine, ask, Timestamp::now())?;
-        let name = grant.proposed_name()?;
-        grant.check_name(name)?;
-        if !grant.may_be_first() {
+        let assessment = assessed?;
+        assessment.check_request(request_facts)?;
+        let name = assessment.proposed_name()?;
+        assessment.check_name(name)?;
+        if !assessment.is_within_join_window() {
             return Err(Refusal::new(Reason::JoinWindowClosed, "The machine started too long ago for a first join."));
         }
-        let is_token = ask.credential == CredentialKind::Token;
-        let hosts = grant.serving_names(name).filter(|_| !is_token).unwrap_or_default();
+        let is_token = request_facts.credential == CredentialKind::Token;
+        let hosts = assessment.serving_names(name).filter(|_| !is_token).unwrap_or_default();
         Ok(json!({
             "outcome": "allow",
-            "rule": grant.rule(),
+            "rule": assessment.rule(),
             "nodeName": name,
-            "credential": ask.credential,
-            "lifetime": duration::show(if is_token { grant.token_ttl() } else { grant.certificate_ttl() }),
+            "credential": request_facts.credential,
+            "lifetime": duration::show(assessment.lifetime(request_facts.credential)),
             "servingNames": hosts.iter().map(ToString::to_string).collect::<Vec<_>>(),
-            "kubelet": grant.kubelet(),
+            "kubelet": assessment.kubelet(),
         }))
     };
-    allowed().unwrap_or_else(|refusal| json!({ "outcome": refusal.outcome(), "reason": refusal.reason.as_str(), "rule": rule, "detail": refusal.detail, "cause": refusal.cause }))
+    allowed().unwrap_or_else(|refusal| {
+        json!({
+            "outcome": refusal.outcome(),
+            "reason": refusal.reason.as_str(),
+            "rule": rule,
+            "detail": refusal.detail,
+            "cause": refusal.cause,
+        })
+    })
 }
 
-fn described(config: &Config, path: &Path) -> Result<(Machine, Request)> {
+fn described(config: &Config, path: &Path) -> Result<(Machine<Simulated>, Request)> {
     let described: Described = config::from_yaml(&files::read_text(path)?)?;
-    Ok((config.authorizers.catalog().suppose(&described.authorizer, &described.machine)?, described.request))
+    Ok((
+        config.authorizers.given().catalog().simulate(&described.authorizer, &described.machine, Timestamp::now())?,
+        described.request,
+    ))
 }
 
-/// Asks the cloud, with the admin's own credentials.
-async fn live(options: &Options, config: &Config, policy: &Policy) -> Result<Machine> {
-    let (authorizers, mut failures) = (Authorizers::for_admin(&config.authorizers, &config.folder)?, Vec::new());
-    let candidates: Vec<Attested> = match options.proof.as_ref().zip(options.authorizer.as_ref()) {
-        Some((path, name)) => vec![
-            authorizers.verify_alone(name, &files::read_text(path)?).await.map_err(|refusal| anyhow!("{refusal}"))?,
-        ],
-        None => {
-            let mut found = Vec::new();
-            for id in provider_ids(options, policy)? {
-                found.extend(
-                    authorizers
-                        .locate(&id, &|key| policy.values_of(key))
-                        .await
-                        .map_err(|refusal| anyhow!("{refusal}"))?,
-                );
-            }
-            found
+/// RequestFactss the cloud, with the admin's own credentials.
+async fn live(options: &Options, config: &Config, policy: &Policy) -> Result<Machine<Simulated>> {
+    let authorizers = config.authorizers.given().build_for_admin(&config.folder)?;
+    let mut candidates: Vec<Identified<'_, Simulated>> = Vec::new();
+    if let Some((path, name)) = options.proof.as_ref().zip(options.authorizer.as_ref()) {
+        candidates.push(authorizers.simulate_proof(name, &files::read_text(path)?).await?);
+    } else {
+        for id in provider_ids(options, policy)? {
+            let found = authorizers.locate(&id, &|key| policy.values_of(key)).await?;
+            candidates.extend(found.iter().map(Identified::simulated));
         }
-    };
-    for attested in candidates {
-        match attested.look_up(&policy.all_keys()).await {
+    }
+    let mut failures = Vec::new();
+    for identified in candidates {
+        match identified.look_up(&policy.all_keys()).await {
             Ok(machine) => return Ok(machine),
             Err(refusal) => failures.push(format!(
                 "{} {}",

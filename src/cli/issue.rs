@@ -6,19 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rcgen::KeyPair;
 
-use super::say;
-use crate::authorizers::HostName;
+use super::output::{say, warn};
 use crate::client::files::{Layout, NodeFiles};
 use crate::client::{self, keys::Keys};
-use crate::config::Config;
+use crate::config::{Config, Origin};
 use crate::duration;
-use crate::issuer::{Authority, Profile, Signer};
+use crate::issuer::{Authority, Issuer, Profile};
+use crate::machine::HostName;
 use crate::pki::{self, Certificate};
 use crate::policy::Reserved;
-use crate::text::report;
-use crate::wire::HttpsUrl;
-use crate::wire::{JoinReply, NodeName, ProviderId};
+use crate::signers::local;
+use crate::wire::{HttpsUrl, JoinReply, NodeName, ProviderId};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -64,7 +64,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let config = options.config.as_deref().map(Config::load).transpose()?;
+    let config = options.config.clone().map(Origin::File).map(|origin| origin.load(&origin.folder())).transpose()?;
     let (authority, bundle) = signer(&options, config.as_ref()).await?;
     let api_server = options.api_server.or_else(|| Some(config.as_ref()?.cluster.api_server.clone()));
     let api_server = api_server.context("give --api-server")?;
@@ -74,15 +74,15 @@ pub async fn run(options: Options) -> Result<()> {
         options.hosts.into_iter().partition(|host| reserved.covers(&host.to_string()));
     hosts.insert(HostName::Dns(options.node.clone()));
     for host in left_out {
-        report(format_args!(
-            "node-authorizer: warning: {host} is left out, or the kubelet could pose as the API server or this server"
-        ));
+        warn(format_args!("{host} is left out, or the kubelet could pose as the API server or this server"));
     }
 
     let keys = Keys::generate()?;
-    let client = authority.sign_pair(&Profile::KubeletClient(&options.node), &keys.client, options.ttl).await?;
-    let serving =
-        authority.sign_pair(&Profile::KubeletServing(&options.node, &hosts), &keys.serving, options.ttl).await?;
+    #[expect(clippy::disallowed_methods, reason = "whoever runs this has the CA's key, and there may be no ledger yet")]
+    let sign =
+        async |profile: Profile<'_>, key: &KeyPair| authority.sign_without_claim(&profile, key, options.ttl).await;
+    let client = sign(Profile::KubeletClient(&options.node), &keys.client).await?;
+    let serving = sign(Profile::KubeletServing(&options.node, &hosts), &keys.serving).await?;
     let reply = JoinReply {
         node_name: options.node.clone(),
         provider_id: options.provider_id.unwrap_or_default(),
@@ -106,18 +106,18 @@ pub async fn run(options: Options) -> Result<()> {
 async fn signer(options: &Options, config: Option<&Config>) -> Result<(Arc<Authority>, Vec<Certificate>)> {
     if let Some((cert_file, key_file)) = options.ca_cert.as_ref().zip(options.ca_key.as_ref()) {
         let bundle = pki::read_certificates(cert_file)?;
-        return Ok((Authority::from_files(cert_file, key_file, &bundle).await?.into(), bundle));
+        return Ok((Authority::new(local::read(cert_file, key_file)?, &bundle).await?.into(), bundle));
     }
     let config = config.context("give --config, or --ca-cert and --ca-key")?;
     let bundle = pki::read_certificates(&config.cluster.ca_file.at(&config.folder)).context("cluster.caFile")?;
     let needs_key = "this needs the signer `local` or `awsKms`, or else --ca-cert and --ca-key";
-    let settings = config.signer.as_ref().filter(|signer| !signer.is_the_clusters()).context(needs_key)?;
-    let signer = Signer::new(settings, None, &bundle, &config.folder).await?;
-    Ok((Arc::clone(signer.authority().context(needs_key)?), bundle))
+    let signer = config.signer()?.filter(|signer| signer.has_key()).context(needs_key)?;
+    let issuer = Issuer::new(Some(signer), None, &bundle, &config.folder).await?;
+    Ok((Arc::clone(issuer.authority().context(needs_key)?), bundle))
 }
 
-/// As the server has them, but for cluster.reservedNames: that is where an admin keeps these very nodes' names from
-/// other machines.
+/// The names that the server reserves, except for `cluster.reservedNames`. An admin lists control-plane nodes there, to
+/// keep their names from other machines, and this command is for those nodes.
 fn reserved(api_server: &HttpsUrl, config: Option<&Config>) -> Reserved {
     let mut hosts = vec![api_server.host().to_owned()];
     if let Some(config) = config {

@@ -7,11 +7,10 @@ mod doctor;
 mod explain;
 mod init;
 mod issue;
-mod kops;
-mod log_writer;
-mod logging;
+mod kops_flags;
 mod nodes;
 mod output;
+mod signals;
 #[cfg(feature = "aws")]
 mod trust;
 mod why;
@@ -23,12 +22,13 @@ use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser};
-use tokio::signal::unix::{SignalKind, signal};
 
-use self::output::{Format, say};
-use crate::client;
+use self::output::say;
+use self::signals::stop_signal;
 use crate::config::Origin;
+use crate::protocols::kops_legacy;
 use crate::server::Server;
+use crate::telemetry::logging;
 use crate::text::report;
 
 /// Lets a freshly booted machine join a Kubernetes cluster with no shared secret
@@ -40,7 +40,7 @@ enum Command {
     /// Serve joins
     Server(Box<ServerOptions>),
     /// Get a bootstrap token as the client of the kops node-authorizer did; new nodes use node-join
-    Client(Box<client::kops::Options>),
+    Client(Box<kops_legacy::client::Options>),
     /// Check, test and compare config files
     Config(Box<config::Options>),
     /// Show rule by rule what policy makes of a machine
@@ -73,7 +73,7 @@ struct ServerOptions {
     log: logging::Options,
 
     #[command(flatten)]
-    kops: kops::Flags,
+    kops: kops_flags::Flags,
 }
 
 /// Runs `node-authorizer` on the process's arguments.
@@ -81,7 +81,7 @@ pub fn main() -> ExitCode {
     let command = parse();
     // kube and reqwest use the process's default. It fails only if one is set already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    // Each thread has a heap of its own, so a large host must not mean many. Four can outrun an API server.
+    // Each thread has a heap of its own, so their number is capped. Four are faster than an API server.
     let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
@@ -98,11 +98,12 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// clap's own check for conflicts would count environment variables, which may be meant for another program.
+/// Parses the arguments, and refuses kops flags beside `--config`. clap's own check for conflicts would count
+/// environment variables too, which may be meant for another program.
 fn parse() -> Command {
     let matches = Command::command().get_matches();
     if let Some(server) = matches.subcommand_matches("server").filter(|server| server.contains_id("config")) {
-        let flags = kops::Flags::augment_args(clap::Command::new("server"));
+        let flags = kops_flags::Flags::augment_args(clap::Command::new("server"));
         let is_given = |flag: &&Arg| server.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
         if let Some(flag) = flags.get_arguments().find(is_given).and_then(Arg::get_long) {
             Command::command()
@@ -128,7 +129,7 @@ async fn run(command: Command) -> Result<()> {
                 () = &mut stop => Ok(()),
             }
         }
-        Command::Client(options) => tokio::task::spawn_blocking(move || client::kops::run(&options)).await?,
+        Command::Client(options) => tokio::task::spawn_blocking(move || kops_legacy::client::run(&options)).await?,
         Command::Config(options) => config::run(*options).await,
         Command::Explain(options) => explain::run(*options).await,
         Command::Why(options) => why::run(*options).await,
@@ -145,15 +146,4 @@ async fn run(command: Command) -> Result<()> {
         Command::Nodes(options) => nodes::run(*options).await,
         Command::Demo(options) => demo::run(options).await,
     }
-}
-
-/// Listens from now on, so that a signal during start-up is not lost.
-fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
 }

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use ::kube::config::Kubeconfig;
 use serde_json::Value;
 
-use crate::text::printable;
+use crate::text::{printable, report};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
+enum Format {
     #[default]
     Text,
     Json,
@@ -64,7 +64,12 @@ pub fn say(line: impl std::fmt::Display) {
     let _ = writeln!(std::io::stdout(), "{line}");
 }
 
-/// Columns that line up, with `-` for an empty cell.
+/// Prints a warning to stderr.
+pub fn warn(text: impl std::fmt::Display) {
+    report(format_args!("node-authorizer: warning: {text}"));
+}
+
+/// Formats rows as columns that line up, with `-` for an empty cell.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let cell = |text: &String| if text.is_empty() { "-".to_owned() } else { printable(text) };
     let rows: Vec<[String; N]> = rows.iter().map(|row| row.each_ref().map(cell)).collect();

@@ -7,13 +7,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use reqwest::Url;
 use reqwest::redirect::Policy;
 
-use super::say;
+use super::output::say;
 use crate::authorizers::aws::certificates::Form;
-use crate::authorizers::aws::is_region;
+use crate::authorizers::aws::schema::is_region;
 use crate::cloud::http;
 use crate::files;
-use crate::pki::sha256;
-use crate::pki::{self, Certificate};
+use crate::pki::{self, Certificate, sha256};
 
 const PAGE: &str = "https://docs.aws.amazon.com/AWSEC2/latest/UserGuide/regions-certs.md";
 const LARGEST_PAGE: usize = 8 << 20;
@@ -94,7 +93,9 @@ async fn fetch(url: &str) -> Result<String> {
 
 /// The page has a heading `## Place — region` for each region, and under it `#### [ RSA-2048 ]` among others.
 fn find(page: &str, region: &str, form: Form) -> Result<Certificate> {
-    let (mut listed, mut section, mut text) = (Vec::new(), (None, false), String::new());
+    let mut listed = Vec::new();
+    let mut section = (None, false);
+    let mut text = String::new();
     for line in page.trim_start_matches('\u{feff}').lines().map(str::trim) {
         if let Some(heading) = line.strip_prefix("## ") {
             let mut words = heading.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');

@@ -3,17 +3,18 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Request;
+use jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
-use super::nodes::{open_ledger, state};
+use super::nodes::open_ledger;
 use super::output::{Cluster, Output, table};
 use crate::issuer::Csr;
 use crate::kube::call;
+use crate::kube::csr::{self, Request};
 use crate::ledger::NodeJoin;
-use crate::server::journal::{self, Decision, Log};
+use crate::telemetry::decision_log::{self, Decision, Log};
 use crate::text::printable;
 
 #[derive(clap::Args)]
@@ -32,8 +33,7 @@ pub async fn run(Options { subject, cluster, output }: Options) -> Result<()> {
     let subject = subject.parse().map_or(subject, |address: std::net::IpAddr| address.to_canonical().to_string());
     let (ledger, client) = open_ledger(&cluster, None, false).await?;
     let client = client.context("there is no cluster")?;
-    let logs = call("list DecisionLogs", journal::api(&client).list(&ListParams::default())).await?;
-    let logs: Vec<(String, Log)> = logs.iter().map(|object| (object.name_any(), journal::read(object))).collect();
+    let logs = decision_log::list(&client).await?;
 
     let is_machine = |machine: &str| machine == subject || machine.rsplit([':', '/']).next() == Some(&subject);
     let is_about = |it: &Decision| {
@@ -47,7 +47,10 @@ pub async fn run(Options { subject, cluster, output }: Options) -> Result<()> {
         decisions.iter().map(|(_, decision)| decision.node.as_str()).chain([subject.as_str()]).collect();
     let mut records = ledger.select(|_| true).await?;
     records.retain(|record| {
-        names.contains(record.name()) || is_machine(&record.spec.machine) || record.spec.source_address == subject
+        let source = record.state().details().and_then(|details| details.source_address);
+        names.contains(record.name())
+            || record.state().machine().is_some_and(is_machine)
+            || source.is_some_and(|address| address.to_string() == subject)
     });
     names.extend(records.iter().map(|record| record.name()));
     let requests = call("list CSRs", Api::<Request>::all(client).list(&ListParams::default())).await?;
@@ -57,14 +60,14 @@ pub async fn run(Options { subject, cluster, output }: Options) -> Result<()> {
     let mut nodes = Vec::new();
     for record in &records {
         let heartbeat = ledger.nodes().context("there is no cluster")?.heartbeat(record.name()).await?;
-        let token = record.spec.token.as_ref().map(|token| {
+        let token = record.state().token().map(|token| {
             format!("{}, until {}", if token.key_sha256.is_some() { "used" } else { "not used yet" }, token.expires_at)
         });
         let kubelet = heartbeat.map_or_else(|| "has not reported".to_owned(), |at| format!("reported at {at}"));
         nodes.push([
             record.name().to_owned(),
-            state(&record.spec).to_owned(),
-            record.spec.machine.clone(),
+            record.state().summary(Timestamp::now()).to_owned(),
+            record.state().machine().unwrap_or_default().to_owned(),
             token.unwrap_or_default(),
             kubelet,
         ]);
@@ -126,7 +129,7 @@ fn answer(subject: &str, latest: Option<&Decision>, logs: &[(String, Log)], is_o
     })
 }
 
-/// A table, unless it would be empty; and the same as JSON.
+/// Returns the rows as a table, unless there are none, and as JSON.
 fn section<const N: usize>(heads: [&str; N], rows: Vec<[String; N]>) -> (Option<String>, Value) {
     let key = |head: &str| head.to_lowercase().replace(" since", "Since");
     let json = rows
@@ -136,10 +139,11 @@ fn section<const N: usize>(heads: [&str; N], rows: Vec<[String; N]>) -> (Option<
     ((!rows.is_empty()).then(|| table(&[vec![heads.map(str::to_owned)], rows].concat())), json)
 }
 
-/// By the node, by one of its tokens, or for its name.
+/// Whether the CSR was filed by the node or by one of its tokens, or asks for its name.
 fn is_from(request: &Request, names: &BTreeSet<&str>, records: &[std::sync::Arc<NodeJoin>]) -> bool {
-    let user = request.spec.username.as_deref().unwrap_or_default();
-    let mut tokens = records.iter().flat_map(|record| record.spec.token.iter().chain(&record.spec.replaced_tokens));
+    let user = csr::user(request);
+    let mut tokens =
+        records.iter().flat_map(|record| record.state().token().into_iter().chain(record.state().ended_tokens()));
     user.strip_prefix("system:node:").is_some_and(|node| names.contains(node))
         || tokens.any(|token| user.strip_prefix("system:bootstrap:") == Some(&token.id))
         || Csr::parse(&request.spec.request.0)

@@ -8,20 +8,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use jiff::{SignedDuration, Timestamp};
 
-use super::check::{Checked, Credential};
-use super::kubeadm;
-use super::kubelet_flags::KubeletFlags;
 use crate::files::{self, PRIVATE, PUBLIC};
-use crate::pki;
-use crate::pki::random;
-use crate::wire::{JoinSecret, Kubelet, NodeName, ProviderId, Secret, kubeconfig};
+use crate::pki::{self, random};
+use crate::wire::{JoinSecret, Kubelet, NodeName, ProviderId};
 
+pub const BIN_DIR: &str = "/usr/local/bin";
 pub const DROP_INS: &str = "kubelet.conf.d";
 pub const STATE: &str = "var/lib/node-authorizer";
 const DROP_IN: &str = "50-node-authorizer.conf";
 const LEARNT_CAS: &str = "server-ca.crt";
 /// Tells our pairs from those that the kubelet writes.
-const OWN_SUFFIX: &str = "-join.pem";
+pub(super) const OWN_SUFFIX: &str = "-join.pem";
 const PKI: &str = "var/lib/kubelet/pki";
 /// Holds the time at which a token that the kubelet has not used is to be replaced.
 const TOKEN_DUE: &str = "token-due";
@@ -46,11 +43,11 @@ pub struct NodeFiles {
     layout: Layout,
     root: PathBuf,
     state: PathBuf,
-    pki: PathBuf,
+    pub(super) pki: PathBuf,
     kubeconfig: PathBuf,
     bootstrap_kubeconfig: PathBuf,
     /// The PKI folder, as the kubeconfig names it.
-    pki_reference: String,
+    pub(super) pki_reference: String,
 }
 
 impl NodeFiles {
@@ -105,6 +102,13 @@ impl NodeFiles {
         Some(due <= now || due.duration_since(now) > LONGEST_TOKEN_WAIT)
     }
 
+    /// Notes when to replace a token that expires at this time, if the kubelet has not used it by then.
+    pub(super) fn note_token(&self, expires_at: Timestamp) -> Result<()> {
+        let now = Timestamp::now();
+        let wait = expires_at.duration_since(now).clamp(SHORTEST_TOKEN_WAIT, LONGEST_TOKEN_WAIT);
+        files::write(&self.state.join(TOKEN_DUE), &format!("{:.0}\n", now.checked_add(wait)?), PUBLIC)
+    }
+
     pub(super) fn forget_token(&self) -> Result<()> {
         files::remove(&self.state.join(TOKEN_DUE)).map(drop)
     }
@@ -116,7 +120,7 @@ impl NodeFiles {
     }
 
     /// Whether a server has ever told this node its name, and so knows its secret.
-    pub(super) fn is_introduced(&self) -> bool {
+    pub(super) fn knows_its_name(&self) -> bool {
         self.state.join("node.env").exists()
     }
 
@@ -125,7 +129,7 @@ impl NodeFiles {
         self.state.join("ca.crt").exists()
     }
 
-    pub(super) fn introduce(&self, name: &NodeName, provider_id: &ProviderId) -> Result<()> {
+    pub(super) fn save_name(&self, name: &NodeName, provider_id: &ProviderId) -> Result<()> {
         files::write(&self.state.join("node.env"), &format!("NODE_NAME={name}\nPROVIDER_ID={provider_id}\n"), PUBLIC)
     }
 
@@ -156,7 +160,7 @@ impl NodeFiles {
         files::write(&self.state.join("join-secret"), "", PRIVATE)
     }
 
-    /// Marks a restart that is still owed, so that one which fails is tried again by the next run.
+    /// Marks a restart that is still needed, so that one which fails is tried again by the next run.
     pub(super) fn restart_marker(&self) -> PathBuf {
         self.state.join("restart-owed")
     }
@@ -190,7 +194,7 @@ impl NodeFiles {
         text.trim().parse().map_err(|error| anyhow!("{}: {error}; restore the file, or remove it", path.display()))
     }
 
-    /// Finds out before asking, since each certificate that cannot be saved still counts against this machine.
+    /// Call this before asking, since each certificate that cannot be saved still counts against this machine.
     pub(super) fn check_writable(&self) -> Result<()> {
         for folder in [self.pki.as_path()].into_iter().chain(self.kubeconfig.parent()) {
             let probe = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)?.write_all(b"probe"));
@@ -199,7 +203,8 @@ impl NodeFiles {
         Ok(())
     }
 
-    /// CAs for the server, beyond those that were given. They lapse if `origin`, which stands for those, changes.
+    /// The CAs that [`Self::learn_cas`] saved. `origin` is a hash of the CAs that the flags name, and if it has changed
+    /// there are none.
     pub(super) fn learnt_cas(&self, origin: &str) -> Vec<pki::Certificate> {
         let text = fs::read_to_string(self.state.join(LEARNT_CAS)).unwrap_or_default();
         text.strip_prefix(&format!("Learnt from {origin}\n"))
@@ -207,41 +212,13 @@ impl NodeFiles {
             .unwrap_or_default()
     }
 
-    /// Where the cluster's CA is also the server's, follows it through a rotation that this node's image predates.
-    /// Where it is not, the cluster's CA gets no say in who the server is.
-    pub(super) fn learn_cas(&self, reply: &Checked, trusted: &[pki::Certificate], origin: &str) -> Result<()> {
-        if pki::certificates(&reply.ca_bundle)?.iter().any(|ca| trusted.contains(ca)) {
-            files::write(&self.state.join(LEARNT_CAS), &format!("Learnt from {origin}\n{}", reply.ca_bundle), PUBLIC)?;
+    /// If the cluster's CA is also the server's, saves the cluster's bundle, so that the node follows a later rotation.
+    /// Otherwise the cluster's CA is never trusted to vouch for the server.
+    pub(super) fn learn_cas(&self, bundle: &str, trusted: &[pki::Certificate], origin: &str) -> Result<()> {
+        if pki::certificates(bundle)?.iter().any(|ca| trusted.contains(ca)) {
+            files::write(&self.state.join(LEARNT_CAS), &format!("Learnt from {origin}\n{bundle}"), PUBLIC)?;
         }
         Ok(())
-    }
-
-    /// What makes the credentials count as valid comes last, so a run that is cut short is simply repeated.
-    pub(super) fn install(&self, reply: &Checked, flags: &KubeletFlags) -> Result<()> {
-        self.introduce(&reply.node_name, &reply.provider_id)?;
-        super::sync::apply_on_join(self, &reply.kubelet)?;
-        files::write(&self.state.join("ca.crt"), &reply.ca_bundle, PUBLIC)?;
-        match &reply.credential {
-            Credential::Token(token) => {
-                let text = kubeconfig::with_token(&reply.api_server, &reply.ca_bundle, token)?;
-                if self.awaits_kubeadm() {
-                    // kubeadm refuses a machine that has a bootstrap kubeconfig, and writes that itself.
-                    kubeadm::write(&self.state, reply, &text, flags)?;
-                } else {
-                    files::write(&self.bootstrap_kubeconfig, &text, PRIVATE)?;
-                }
-                let now = Timestamp::now();
-                let wait = reply.expires_at.duration_since(now).clamp(SHORTEST_TOKEN_WAIT, LONGEST_TOKEN_WAIT);
-                files::write(&self.state.join(TOKEN_DUE), &format!("{:.0}\n", now.checked_add(wait)?), PUBLIC)
-            }
-            Credential::Certificates { client, serving } => {
-                let path = format!("{}/kubelet-client-current.pem", self.pki_reference);
-                let text = kubeconfig::with_certificate(&reply.api_server, &reply.ca_bundle, &path)?;
-                files::write(&self.kubeconfig, &text, PRIVATE)?;
-                self.install_serving(serving.as_ref())?;
-                self.store("kubelet-client", client)
-            }
-        }
     }
 
     /// `kubeadm join` writes this file, and `kubeadm reset` removes it.
@@ -252,35 +229,9 @@ impl NodeFiles {
     pub(super) fn awaits_kubeadm(&self) -> bool {
         self.layout == Layout::KubeadmJoin && !self.kubeadm_flags().exists()
     }
+}
 
-    fn install_serving(&self, pair: Option<&Secret>) -> Result<()> {
-        // Where a kubelet without serverTLSBootstrap looks, before it signs one for itself.
-        let [key, certificate] = ["kubelet.key", "kubelet.crt"].map(|name| self.pki.join(name));
-        if let Some(pair) = pair {
-            self.store("kubelet-server", pair)?;
-            files::link(&key, "kubelet-server-current.pem")?;
-            files::link(&certificate, "kubelet-server-current.pem")?;
-        } else if let Some(stale) = self.own_serving_pair() {
-            // The rule no longer gives one. Left here, it would make every run ask again.
-            for link in [key, certificate, stale].iter().filter(|path| path.is_symlink()) {
-                fs::remove_file(link).with_context(|| format!("cannot remove {}", link.display()))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Stores a pair as the kubelet does. It can rotate only if `-current.pem` is a symbolic link.
-    fn store(&self, prefix: &str, pair: &Secret) -> Result<()> {
-        let name = format!("{prefix}-{}{OWN_SUFFIX}", Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S"));
-        files::write(&self.pki.join(&name), pair.expose(), PRIVATE)?;
-        files::link(&self.pki.join(format!("{prefix}-current.pem")), &name)?;
-        let is_earlier = |other: &str| other != name && other.starts_with(prefix) && other.ends_with(OWN_SUFFIX);
-        for entry in
-            fs::read_dir(&self.pki)?.flatten().filter(|entry| entry.file_name().to_str().is_some_and(is_earlier))
-        {
-            // An old key that stays does less harm than a run that fails here.
-            let _ = fs::remove_file(entry.path());
-        }
-        Ok(())
-    }
+/// Where an absolute path of the machine is, under `--root`.
+pub(super) fn under(root: &Path, path: &str) -> PathBuf {
+    root.join(path.trim_start_matches('/'))
 }

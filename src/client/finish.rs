@@ -10,7 +10,10 @@ use anyhow::{Context, anyhow};
 use jiff::Timestamp;
 
 use super::files::NodeFiles;
-use super::{Failure, Options, installed_credentials, kubeadm};
+use super::join::join;
+use super::options::Options;
+use super::{installed_credentials, kubeadm};
+use crate::retry::Failure;
 use crate::text::report;
 
 const PAUSE: Duration = Duration::from_secs(1);
@@ -47,7 +50,7 @@ pub fn run(options: &Options) -> Result<String, Failure> {
             (None, None, _) => return Ok("no token is waiting for the kubelet".to_owned()),
             (None, Some(true), _) => {
                 report("node-join: the kubelet has no certificate yet, so its token is being replaced");
-                report(format_args!("node-join: {}", super::join(options)?));
+                report(format_args!("node-join: {}", join(options)?));
             }
             (None, Some(false), Kubeadm::Wanted) if files.awaits_kubeadm() => {
                 kubeadm = Kubeadm::Running(kubeadm::start(&files, &options.kubeadm_args)?);

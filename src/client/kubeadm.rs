@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::check::Checked;
+use super::check_reply::Checked;
 use super::files::{DROP_INS, NodeFiles, STATE};
 use super::kubelet_flags::{KubeletArg, KubeletFlags};
 use crate::files::{self, PRIVATE};

@@ -1,15 +1,21 @@
+//! The flags of `node-join`.
+
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use clap::builder::PossibleValuesParser;
+use clap::{ArgMatches, Args, Command, CommandFactory, FromArgMatches};
 
-use super::files::Layout;
+use super::files::{BIN_DIR, Layout};
 use super::kubelet_flags::KubeletFlags;
 use super::trust::Discovery;
-use super::{Failure, proof, setup};
+use crate::authorizers::PROVERS;
 use crate::duration;
-use crate::wire::HttpsUrl;
-use crate::wire::{CredentialKind, NodeName};
+use crate::retry::Failure;
+use crate::wire::{CredentialKind, HttpsUrl, NodeName};
+
+/// The value of `--authorizer` that leaves the choice to `node-join`.
+pub const AUTO: &str = "auto";
 
 const EXIT_STATUS: &str = "Exit status: 0 joined, or already holds valid credentials; 2 wrong usage; 3 denied; \
                            4 gave up retrying; 1 anything else.";
@@ -30,12 +36,11 @@ pub struct Options {
     pub discovery: Discovery,
 
     /// How this machine proves what it is; auto takes what the server offers for this machine's platform
-    #[arg(long, value_name = "NAME", default_value = proof::AUTO, value_parser = proof::names())]
+    #[arg(long, value_name = "NAME", default_value = AUTO, value_parser = authorizer_names())]
     pub authorizer: String,
 
-    /// Whose credentials sign, with aws-sts only [default: instance-identity]
-    #[arg(long, value_enum, value_name = "ROLE")]
-    pub aws_role: Option<proof::AwsRole>,
+    #[command(flatten)]
+    pub prover_flags: ProverFlags,
 
     /// What to ask for; with --layout kubeadm-join, the default is token
     #[arg(long, value_enum, value_name = "KIND", default_value_t, default_value_if("layout", "kubeadm-join", "token"))]
@@ -89,7 +94,7 @@ pub struct Options {
     pub kubeadm_args: Vec<String>,
 
     /// For install: the folder for the program
-    #[arg(long, value_name = "DIR", default_value = setup::BIN_DIR)]
+    #[arg(long, value_name = "DIR", default_value = BIN_DIR)]
     pub bin_dir: String,
 
     /// For install: do not change how the kubelet is started
@@ -140,4 +145,33 @@ pub enum Action {
     Uninstall,
     /// After a join by token: wait until the kubelet has its certificate, and replace the token if it lapses first
     Finish,
+}
+
+/// The flags that the authorizers add. Each prover reads its own from the matches.
+#[derive(Debug)]
+pub struct ProverFlags(pub ArgMatches);
+
+impl Args for ProverFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(PROVERS.iter().flat_map(|(_, prover)| (prover.flags)()))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for ProverFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(matches.clone()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0.clone_from(matches);
+        Ok(())
+    }
+}
+
+fn authorizer_names() -> PossibleValuesParser {
+    PossibleValuesParser::new([AUTO].into_iter().chain(PROVERS.iter().map(|(name, _)| *name)))
 }

@@ -8,13 +8,14 @@ use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::actions::{owe_restart, restart};
 use super::files::NodeFiles;
-use super::retry::{self, AttemptError, Deadline};
-use super::transport::{self, Servers};
-use super::{Failure, Options, installed_credentials};
+use super::options::Options;
+use super::transport::Servers;
+use super::{installed_credentials, restart};
+use crate::direct_http::agent_config;
 use crate::files::{self, PRIVATE};
 use crate::pki::sha256_hex;
+use crate::retry::{self, AttemptError, Deadline, Failure};
 use crate::text::report;
 use crate::wire::{KUBELET_PATH, Kubelet};
 
@@ -51,7 +52,7 @@ pub fn run(options: &Options) -> Result<String, Failure> {
 
     let kubelet = fetch()?;
     if files.is_configured(&kubelet) {
-        restart(options, &files)?;
+        restart::run_if_requested(options, &files)?;
         return Ok("the kubelet's settings are up to date".to_owned());
     }
     if !is_rejected(&files, &kubelet) {
@@ -59,10 +60,10 @@ pub fn run(options: &Options) -> Result<String, Failure> {
         if options.restart_command.is_some() && is_healthy(&files) {
             files::write(&last_good(&files), &fs::read(files.drop_in()).unwrap_or_default(), PRIVATE)?;
         }
-        owe_restart(options, &files)?;
+        restart::request(options, &files)?;
         files.configure(&kubelet)?;
         end_trial(options, &files)?;
-        restart(options, &files)?;
+        restart::run_if_requested(options, &files)?;
         if files.is_configured(&kubelet) {
             return Ok("the kubelet's settings have changed".to_owned());
         }
@@ -99,15 +100,16 @@ fn end_trial(options: &Options, files: &NodeFiles) -> Result<()> {
         return Ok(());
     }
     // A restart command that waits for the kubelet fails if the kubelet dies.
-    let has_restarted =
-        restart(options, files).inspect_err(|error| report(format_args!("node-join: {error:#}"))).is_ok();
+    let has_restarted = restart::run_if_requested(options, files)
+        .inspect_err(|error| report(format_args!("node-join: {error:#}")))
+        .is_ok();
     if !has_restarted || !becomes_healthy(files, options.timeout.clamp(2 * STEADY, LONGEST_TRIAL)) {
         let tried = fs::read(files.drop_in()).unwrap_or_default();
         // They are the same if an earlier run was cut short on its way back.
         if tried != earlier {
             files::write(&rejected(files), &tried, PRIVATE)?;
         }
-        owe_restart(options, files)?;
+        restart::request(options, files)?;
         if earlier.is_empty() {
             files.configure(&Kubelet::default())
         } else {
@@ -115,17 +117,17 @@ fn end_trial(options: &Options, files: &NodeFiles) -> Result<()> {
         }?;
     }
     files::remove(&last_good(files))?;
-    restart(options, files)
+    restart::run_if_requested(options, files)
 }
 
-fn becomes_healthy(files: &NodeFiles, patience: Duration) -> bool {
+fn becomes_healthy(files: &NodeFiles, timeout: Duration) -> bool {
     let start = Instant::now();
     let mut last_failure = start;
     // Settings that turn the health port off cannot be judged.
     while health_url(files).is_some() && last_failure.elapsed() < STEADY {
         if !is_healthy(files) {
             last_failure = Instant::now();
-            if start.elapsed() > patience {
+            if start.elapsed() > timeout {
                 return false;
             }
         }
@@ -136,7 +138,7 @@ fn becomes_healthy(files: &NodeFiles, patience: Duration) -> bool {
 
 /// Under `--root`, the kubelet that answers would not be the one that these files are for.
 fn is_healthy(files: &NodeFiles) -> bool {
-    let agent: ureq::Agent = transport::direct().timeout_global(Some(Duration::from_secs(3))).build().into();
+    let agent: ureq::Agent = agent_config().timeout_global(Some(Duration::from_secs(3))).build().into();
     files.root() == Path::new("/")
         && health_url(files).is_some_and(|url| agent.get(url).call().is_ok_and(|reply| reply.status().is_success()))
 }

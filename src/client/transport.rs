@@ -10,21 +10,19 @@ use rustls::CertificateError;
 use rustls::pki_types::UnixTime;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use ureq::config::ConfigBuilder;
 use ureq::http::Response;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
-use ureq::typestate::AgentScope;
 use ureq::{Agent, Body};
 
 use super::installed_credentials::InstalledCertificate;
-use super::retry::{AttemptError, Deadline};
+use super::options::Options;
 use super::trust::Discovery;
-use super::{Failure, Options};
+use crate::direct_http::agent_config;
 use crate::files;
 use crate::pki;
+use crate::retry::{AttemptError, Deadline, Failure};
 use crate::text::{causes, printable};
-use crate::wire::HttpsUrl;
-use crate::wire::{INFO_PATH, Info, Outcome, Problem};
+use crate::wire::{HttpsUrl, INFO_PATH, Info, Outcome, Problem, Reason};
 
 /// Covers the TLS handshake, so a host that accepts and then hangs costs no more than this.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -33,17 +31,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(25);
 
 const LARGEST_REPLY: u64 = 1 << 20;
-
-/// Settings for every call: a proof goes to the address that was named, and not by way of a proxy or redirect.
-/// With no pool, each attempt looks the name up afresh.
-pub fn direct() -> ConfigBuilder<AgentScope> {
-    Agent::config_builder()
-        .proxy(None)
-        .max_redirects(0)
-        .max_idle_connections(0)
-        .http_status_as_error(false)
-        .user_agent(concat!("node-join/", env!("CARGO_PKG_VERSION")))
-}
 
 pub struct Servers<'a> {
     urls: &'a [HttpsUrl],
@@ -92,7 +79,8 @@ impl<'a> Servers<'a> {
         deadline: &Deadline,
         mut ask: impl FnMut(&Server<'_>) -> Result<T, AttemptError>,
     ) -> Result<T, AttemptError> {
-        let (mut whys, mut wait) = (Vec::new(), Duration::ZERO);
+        let mut whys = Vec::new();
+        let mut wait = Duration::ZERO;
         for url in self.urls {
             let (why, at_least) = match self.verified(url, deadline).and_then(|server| ask(&server)) {
                 Ok(answer) => return Ok(answer),
@@ -113,16 +101,16 @@ impl<'a> Servers<'a> {
     pub fn verified<'b>(&self, url: &'b HttpsUrl, deadline: &'b Deadline) -> Result<Server<'b>, AttemptError> {
         let tls = || TlsConfig::builder().unversioned_rustls_crypto_provider(pki::provider());
         let server = |tls: TlsConfig, roots: Vec<pki::Certificate>| {
-            let agent =
-                direct().tls_config(tls).timeout_resolve(Some(CONNECT_TIMEOUT)).timeout_connect(Some(CONNECT_TIMEOUT));
+            let agent = agent_config()
+                .tls_config(tls)
+                .timeout_resolve(Some(CONNECT_TIMEOUT))
+                .timeout_connect(Some(CONNECT_TIMEOUT));
             Server { url, agent: agent.build().into(), deadline, roots, info: OnceCell::new() }
         };
         let mut roots = self.roots.clone();
         if let Some(pins) = self.pins {
             let unverified = server(tls().disable_verification(true).build(), Vec::new());
-            let info = unverified.info().map_err(|error| {
-                AttemptError::retry(error.into_retry().map_or_else(|end| end.to_string(), |(why, _)| why))
-            })?;
+            let info = unverified.info().map_err(|error| AttemptError::retry(error.into_message()))?;
             roots.extend(pins.pinned(&info.ca_bundle));
             if roots.is_empty() {
                 return Err(AttemptError::retry(format!(
@@ -197,11 +185,15 @@ impl Server<'_> {
         };
         let why = printable(&format!("{}: {} (request {})", problem.reason, problem.detail, problem.request_id));
         Err(match Outcome::of_status(status.as_u16()) {
-            Outcome::Deny => AttemptError::Final(Failure::Denied(why)),
+            Outcome::Deny => {
+                AttemptError::Final(Failure::Denied { reason: Reason::from_name(&problem.reason), message: why })
+            }
             Outcome::Malformed => anyhow!("{url} cannot use the request: {why}").into(),
-            Outcome::Retry => problem
-                .expected
-                .map_or(AttemptError::Retry { why: format!("{url}: {why}"), at_least }, AttemptError::Mismatch),
+            Outcome::Retry => match (problem.expected, problem.challenge) {
+                (Some(expected), _) => AttemptError::Mismatch(expected),
+                (_, Some(challenge)) => AttemptError::Challenge(challenge),
+                (None, None) => AttemptError::Retry { why: format!("{url}: {why}"), at_least },
+            },
         })
     }
 }

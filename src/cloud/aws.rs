@@ -15,7 +15,7 @@ use aws_sdk_kms::config::interceptors::FinalizerInterceptorContextRef;
 use aws_sdk_kms::config::{ConfigBag, Intercept, RuntimeComponents};
 use aws_sdk_kms::error::{BoxError, ProvideErrorMetadata};
 
-use crate::telemetry::metrics::count_call;
+use crate::telemetry::metrics::METRICS;
 use crate::text::{causes, printable};
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -67,7 +67,7 @@ impl Intercept for Meter {
         _: &mut ConfigBag,
     ) -> Result<(), BoxError> {
         let reply = context.response().map(|reply| (reply.status().as_u16(), reply.body().bytes().unwrap_or_default()));
-        count_call(self.0, reply);
+        METRICS.count_cloud_call(self.0, reply);
         Ok(())
     }
 }

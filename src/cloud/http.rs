@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use reqwest::redirect::Policy;
 use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
 
-use crate::telemetry::metrics::count_call;
+use crate::telemetry::metrics::METRICS;
 
 /// Honours the proxy variables. It follows no redirect, since the host is what makes an answer believable.
 pub fn client() -> ClientBuilder {
@@ -30,7 +30,7 @@ pub async fn call(api: &'static str, request: RequestBuilder, limit: usize) -> R
         anyhow::Ok((response.status(), text(response, limit).await?))
     };
     let reply = reply.await;
-    count_call(api, reply.as_ref().ok().map(|(status, body)| (status.as_u16(), body.as_bytes())));
+    METRICS.count_cloud_call(api, reply.as_ref().ok().map(|(status, body)| (status.as_u16(), body.as_bytes())));
     reply
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
+use super::yaml::from_yaml;
 use crate::text::{quoted, suggest};
 
 /// The chart's ConfigMap. Those of the AWS certificates add `-aws-` and their form.
@@ -33,7 +34,7 @@ impl Deployed {
         let Ok(documents) = serde_saphyr::from_multiple::<Value>(text) else {
             // The config's parser would stop at the first key of the values, and not at the broken line.
             let looks_like_values = text.lines().any(|line| line.starts_with("config:"));
-            return if looks_like_values { super::from_yaml::<Value>(text).map(|_| None) } else { Ok(None) };
+            return if looks_like_values { from_yaml::<Value>(text).map(|_| None) } else { Ok(None) };
         };
         let is_config = |document: &Value| document.get("kind").is_some_and(|kind| kind == "Config");
         match documents.as_slice() {
@@ -65,7 +66,7 @@ impl Deployed {
     fn from_values(mut values: Map<String, Value>, text: &str) -> Result<Self> {
         let config = values.remove("config").unwrap_or_default();
         let values = Value::Object(values);
-        refuse_leading_zeros(super::from_yaml::<Value>(text)?.get("config"), &config, "config")?;
+        refuse_leading_zeros(from_yaml::<Value>(text)?.get("config"), &config, "config")?;
         refuse_unknown_keys(&values, &serde_json::from_str(VALUES_SCHEMA)?, "")?;
         let config = with_defaults(config.as_object().cloned().unwrap_or_default(), &values)?;
         let mut deployed = Self { config: format!("{config:#}"), is_generated: true, files: BTreeMap::new() };

@@ -1,10 +1,14 @@
 //! JSON Schemas: of the config file, for editors, and of the chart's values, for Helm.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
-use super::{Config, helm};
+use super::file::Config;
+use super::helm;
 use crate::authorizers;
+use crate::machine::FactSchema;
 
 pub fn of_config() -> Value {
     let mut schema = schemars::schema_for!(Config).to_value();
@@ -27,14 +31,14 @@ pub fn of_values() -> Result<Value> {
 
 /// For each authorizer, the keys that a rule for it may have under `match`.
 fn match_keys() -> Vec<Value> {
-    let condition = |(name, schema): &(&str, &authorizers::FactSchema)| {
-        let keys: Map<String, Value> = schema.keys.iter().map(|key| (key.name.to_owned(), json!({}))).collect();
+    let condition = |(name, schema): &(&str, Arc<FactSchema>)| {
+        let keys: Map<String, Value> = schema.keys.iter().map(|key| (key.name.clone(), json!({}))).collect();
         json!({
             "if": { "type": "object", "required": ["authorizer"], "properties": { "authorizer": { "const": name } } },
             "then": { "properties": { "match": { "additionalProperties": false, "properties": keys } } },
         })
     };
-    authorizers::Settings::whole_catalog().entries().iter().map(condition).collect()
+    authorizers::whole_catalog().0.iter().map(condition).collect()
 }
 
 /// A schema that checks the names of keys, and nothing else. The chart fills in required keys, and the server takes

@@ -10,7 +10,8 @@ use kube::{Client, ResourceExt};
 use crate::clock::{Clocks, NOTICEABLE};
 use crate::kube::watch::{self, Event};
 use crate::ledger::Ledger;
-use crate::server::journal::{self, DecisionLog};
+use crate::telemetry::decision_log::{self, DecisionLog};
+use crate::telemetry::metrics::METRICS;
 
 const PAUSE: Duration = Duration::from_secs(5);
 
@@ -41,11 +42,15 @@ pub async fn keep_probing(ledger: &Ledger, clocks: &Clocks) {
 
 /// Reads the other replicas' clocks from their decision logs. Only a log that has just changed shows the present time.
 pub async fn follow_replicas(client: &Client, own_log: &str, clocks: &Clocks) {
-    let mut events = std::pin::pin!(watch::follow::<PartialObjectMeta<DecisionLog>>(client, "decisionlogs", None));
+    let mut events = std::pin::pin!(watch::follow::<PartialObjectMeta<DecisionLog>>(
+        client,
+        None,
+        METRICS.watch_broken("decisionlogs")
+    ));
     while let Some(event) = events.next().await {
         if let Event::Changed(Ok(log)) = event
             && log.name_any() != own_log
-            && let Some(time) = journal::written_at(&log.metadata)
+            && let Some(time) = decision_log::written_at(&log.metadata)
         {
             clocks.note_replica(log.name_any(), time);
         }

@@ -13,6 +13,7 @@ use crate::admission::Admission;
 use crate::kube::call;
 use crate::kube::watch::{self, Event};
 use crate::ledger::StoreError;
+use crate::telemetry::metrics::METRICS;
 
 const MANAGER: &str = "node-authorizer";
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
@@ -20,18 +21,21 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 type Meta = PartialObjectMeta<Node>;
 
 pub async fn run(client: &Client, admission: &Admission) {
-    let (nodes, mut last_failure) = (Api::<Meta>::all(client.clone()), String::new());
+    let nodes = Api::<Meta>::all(client.clone());
+    let mut last_failure = String::new();
     // After any failure it starts again from a list, which is also how a Node that failed is tried again.
     loop {
         // With no label to keep, one list takes off any that an earlier config gave, and nothing is watched.
         let goes_on = |event: &Event<Meta>| {
             std::future::ready(admission.policy.has_labels() || !matches!(event, Event::ListFinished))
         };
-        let outcomes = watch::follow(client, "nodes", None).take_while(goes_on).map(async |event| match event {
-            Event::Listed(Ok(node)) | Event::Changed(Ok(node)) => label(&nodes, admission, &node).await,
-            Event::Broken(failure) => Err(anyhow::anyhow!(failure.cause)),
-            _ => Ok(()),
-        });
+        let outcomes = watch::follow(client, None, METRICS.watch_broken("nodes")).take_while(goes_on).map(
+            async |event| match event {
+                Event::Listed(Ok(node)) | Event::Changed(Ok(node)) => label(&nodes, admission, &node).await,
+                Event::Broken(failure) => Err(anyhow::anyhow!(failure.cause)),
+                _ => Ok(()),
+            },
+        );
         let mut failures =
             std::pin::pin!(outcomes.buffer_unordered(16).filter_map(|outcome| std::future::ready(outcome.err())));
         let Some(cause) = failures.next().await.map(|error| format!("{error:#}")) else { return };
@@ -48,12 +52,15 @@ async fn label(nodes: &Api<Meta>, admission: &Admission, node: &Meta) -> anyhow:
     let name = node.name_any();
     let record = match admission.ledger.last_seen(&name).await {
         Err(StoreError::Unreadable { .. }) => None,
-        record => record?.filter(|record| record.spec.has_live_owner()),
+        record => record?,
     };
     // A node whose rule has left the config keeps what it has, until its next join.
-    let Some(kubelet) = record.and_then(|record| admission.policy.kubelet_of(&record.spec.rule)) else { return Ok(()) };
+    let owner = record.as_ref().and_then(|record| record.state().live_owner());
+    let Some(kubelet) = owner.and_then(|owner| admission.policy.kubelet_of(&owner.details().rule)) else {
+        return Ok(());
+    };
     let is_set = kubelet.labels.iter().all(|(key, value)| node.labels().get(key) == Some(value));
-    if is_set && ours(node).iter().all(|key| kubelet.labels.contains_key(*key)) {
+    if is_set && our_labels(node).iter().all(|key| kubelet.labels.contains_key(*key)) {
         return Ok(());
     }
     // An apply also removes the labels that we set before and no longer name. With the UID, it cannot create a Node.
@@ -65,7 +72,7 @@ async fn label(nodes: &Api<Meta>, admission: &Admission, node: &Meta) -> anyhow:
 }
 
 /// The keys of the labels that we have set.
-fn ours(node: &Meta) -> BTreeSet<&str> {
+fn our_labels(node: &Meta) -> BTreeSet<&str> {
     let entries = node.managed_fields().iter().filter(|entry| entry.manager.as_deref() == Some(MANAGER));
     let labels = entries.filter_map(|entry| entry.fields_v1.as_ref()?.0.pointer("/f:metadata/f:labels")?.as_object());
     labels.flat_map(|labels| labels.keys()).filter_map(|key| key.strip_prefix("f:")).collect()

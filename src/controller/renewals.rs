@@ -2,14 +2,12 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
-use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessReviewSpec};
-use kube::api::PostParams;
-use kube::{Api, Client};
+use kube::Client;
 
-use crate::kube::call;
-use crate::ledger::{CertificateEntry, Ledger, NodeState};
-use crate::server::rights::{self, CSRS};
-use crate::telemetry::metrics::{EARLIEST_NODE_EXPIRY, OVERDUE_NODES, UNRECORDED_NODES, UNRENEWED_NODES};
+use crate::kube::access::Subject;
+use crate::kube::{Right, call, csr};
+use crate::ledger::{CertificateEntry, Ledger, NameState, NodeState};
+use crate::telemetry::metrics::{METRICS, set_count};
 
 /// The first minor version of Kubernetes that says which certificate asks for a renewal.
 const FIRST_MINOR_WITH_FINGERPRINTS: u32 = 32;
@@ -28,11 +26,10 @@ pub struct Survey {
 
 pub async fn measure(client: &Client, ledger: &Ledger) -> Result<()> {
     let survey = survey(client, ledger).await?;
-    let gauge = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
-    UNRECORDED_NODES.set(gauge(survey.unrecorded));
-    UNRENEWED_NODES.set(gauge(survey.unrenewed.len()));
-    OVERDUE_NODES.set(gauge(survey.overdue.len()));
-    EARLIEST_NODE_EXPIRY.set(survey.earliest_expiry.unwrap_or_default().as_second());
+    set_count(&METRICS.unrecorded_nodes, survey.unrecorded);
+    set_count(&METRICS.unrenewed_nodes, survey.unrenewed.len());
+    set_count(&METRICS.overdue_nodes, survey.overdue.len());
+    METRICS.earliest_node_expiry.set(survey.earliest_expiry.unwrap_or_default().as_second());
     Ok(())
 }
 
@@ -49,19 +46,20 @@ pub async fn survey(client: &Client, ledger: &Ledger) -> Result<Survey> {
     for name in names {
         // A record that cannot be read has an alert of its own.
         let Ok(record) = ledger.last_seen(&name).await else { continue };
-        let record = record.as_ref().map(|record| &record.spec);
-        survey.unrecorded += usize::from(record.is_none_or(|record| record.machine.is_empty()));
-        let is_ours = we_judge && record.is_some_and(|record| record.has_live_owner());
-        let is_cut_off =
-            record.is_some_and(|record| record.denial(Some(""), now).is_some() && !record.has_live_owner());
+        let state = record.as_ref().map(|record| record.state());
+        let owner = state.and_then(NameState::owner);
+        let has_live_owner = state.and_then(NameState::live_owner).is_some();
+        survey.unrecorded += usize::from(owner.is_none());
+        let is_ours = we_judge && has_live_owner;
+        let is_cut_off = !has_live_owner && state.is_some_and(|state| state.denies_unknown_certificates(now));
         if !(is_ours || is_cut_off || all_may_renew || may_renew_itself(client, &name).await?) {
             survey.unrenewed.push(name.clone());
         }
-        let Some(certificate) = record.and_then(|record| record.latest_certificate()) else { continue };
+        let Some(certificate) = owner.and_then(|owner| owner.latest_certificate()) else { continue };
         if certificate.expires_at > now && survey.earliest_expiry.is_none_or(|first| certificate.expires_at < first) {
             survey.earliest_expiry = Some(certificate.expires_at);
         }
-        let valid_from = certificate.valid_from.or(record.and_then(|record| record.last_join_at));
+        let valid_from = certificate.valid_from.or(state.and_then(NameState::last_join_at));
         if is_overdue(certificate, valid_from, now)
             && matches!(ledger.node_state(&name).await?, NodeState::Running | NodeState::ControlPlane)
         {
@@ -86,14 +84,6 @@ pub async fn has_fingerprints(client: &Client) -> Result<bool> {
 
 /// Whether a binding lets the controller manager approve this node's renewals.
 async fn may_renew_itself(client: &Client, node: &str) -> Result<bool> {
-    let spec = SubjectAccessReviewSpec {
-        user: Some(format!("system:node:{node}")),
-        groups: Some(vec!["system:nodes".to_owned(), "system:authenticated".to_owned()]),
-        resource_attributes: Some(rights::attributes("create", &format!("{CSRS}/selfnodeclient"))),
-        ..SubjectAccessReviewSpec::default()
-    };
-    let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
-    let review =
-        call("review a node's access", Api::all(client.clone()).create(&PostParams::default(), &review)).await?;
-    Ok(review.status.is_some_and(|status| status.allowed))
+    let user = format!("system:node:{node}");
+    Ok(Right::new("create", csr::RENEWAL_APPROVAL).review(client, Subject::node(&user)).await?.allowed)
 }

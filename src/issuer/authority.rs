@@ -1,71 +1,27 @@
-//! A CA whose key we can sign with.
+//! A CA whose key we can sign with. This builds the certificates, and checks that the CA is fit to sign them.
 
-use std::collections::BTreeSet;
-use std::path::Path;
+use std::cell::RefCell;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use async_trait::async_trait;
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use rcgen::{
-    CertificateParams, ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose, PublicKeyData, SanType, SerialNumber,
+    CertificateParams, IsCa, KeyPair, KeyUsagePurpose, PublicKeyData, SerialNumber, SignatureAlgorithm, SigningKey,
     SubjectPublicKeyInfo,
 };
 use time::OffsetDateTime;
 use tokio::sync::OnceCell;
 use x509_parser::prelude::X509Certificate;
 
-use crate::authorizers::HostName;
-use crate::ledger::CertificateEntry;
-use crate::pki::random;
-use crate::pki::{self, Certificate, ClientTrust};
-use crate::wire::NodeName;
+use super::profile::{Profile, Signed};
+use crate::pki::{self, Certificate, ClientTrust, last_to_expire, random};
+use crate::signers::{CaKey, KeyOutage, OwnCa};
 
-/// So that a certificate is valid at once on a machine whose clock is a little behind.
+/// Makes a certificate valid at once on a machine whose clock is a little behind.
 const BACKDATE: Duration = Duration::from_mins(5);
 
 /// The longest path from the signing CA to a root.
 const LONGEST_CHAIN: usize = 6;
-
-/// What a certificate is for. With the lifetime, this is all that varies between two of ours.
-pub enum Profile<'a> {
-    KubeletClient(&'a NodeName),
-    KubeletServing(&'a NodeName, &'a BTreeSet<HostName>),
-    /// This server's own.
-    Server(&'a [HostName]),
-}
-
-pub struct Signed {
-    /// The certificate, then any intermediates.
-    pub chain: Vec<Certificate>,
-    pub entry: CertificateEntry,
-}
-
-impl Signed {
-    pub fn new(chain: Vec<Certificate>, profile: &Profile<'_>) -> Result<Self> {
-        let usage = if matches!(profile, Profile::KubeletClient(_)) { "client" } else { "serving" };
-        Ok(Self { entry: CertificateEntry::of(chain.first().context("there is no certificate")?, usage)?, chain })
-    }
-}
-
-/// A CA's private key, wherever it is kept.
-#[async_trait]
-pub trait CaKey: Send + Sync {
-    async fn sign(&self, params: &CertificateParams, key: &SubjectPublicKeyInfo) -> Result<Certificate>;
-}
-
-#[async_trait]
-impl CaKey for rcgen::Issuer<'static, KeyPair> {
-    async fn sign(&self, params: &CertificateParams, key: &SubjectPublicKeyInfo) -> Result<Certificate> {
-        Ok(params.signed_by(key, self).context("cannot sign")?.into())
-    }
-}
-
-/// A key that is kept elsewhere could not be used. This says nothing about the CA, and may pass.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-#[cfg_attr(not(feature = "aws"), allow(dead_code))]
-pub struct KeyOutage(pub String);
 
 pub struct Authority {
     key: Box<dyn CaKey>,
@@ -80,43 +36,27 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// `bundle` is what nodes trust. `cert_file` holds the key's certificate, and any others up to one of the bundle.
-    pub async fn from_files(cert_file: &Path, key_file: &Path, bundle: &[Certificate]) -> Result<Self> {
-        let key = KeyPair::try_from(&pki::read_private_key(key_file)?).map_err(|_| {
-            anyhow!(
-                "{}: the key must be RSA of at least 2048 bits, ECDSA P-256 or P-384, or Ed25519",
-                key_file.display()
-            )
-        })?;
-        let (certificates, name) = (pki::read_certificates(cert_file)?, cert_file.display());
-        let has_key = |der: &&Certificate| {
-            pki::parse(der).is_ok_and(|ca| *ca.public_key().subject_public_key.data == *key.der_bytes())
-        };
-        let own = latest(certificates.iter().filter(has_key));
-        let own = own.with_context(|| format!("{name}: no certificate in it is for the signing key"))?;
-        let issuer = || Ok(rcgen::Issuer::from_ca_cert_der(own, key)?);
-        Self::new(own, &certificates, bundle, issuer).await.with_context(|| name.to_string())
+    /// `bundle` is what nodes trust. The CA must be in it, or chain to it.
+    pub async fn new(ca: OwnCa, bundle: &[Certificate]) -> Result<Self> {
+        let file = ca.file.display().to_string();
+        Self::check_and_try(ca, bundle).await.context(file)
     }
 
-    /// `key` is called only once `own` is known to be sound.
-    pub async fn new<K: CaKey + 'static>(
-        own: &Certificate,
-        others: &[Certificate],
-        bundle: &[Certificate],
-        key: impl FnOnce() -> Result<K>,
-    ) -> Result<Self> {
-        let (mut expires_at, mut intermediates, mut has_name_constraints) = (Timestamp::MAX, Vec::new(), false);
-        for (below, der) in (0..).zip(path_to_root(own, others, bundle)?) {
+    async fn check_and_try(OwnCa { key, certificate: own, others, .. }: OwnCa, bundle: &[Certificate]) -> Result<Self> {
+        let mut expires_at = Timestamp::MAX;
+        let mut intermediates = Vec::new();
+        let mut has_name_constraints = false;
+        for (below, der) in (0..).zip(path_to_root(&own, &others, bundle)?) {
             let ca = pki::parse(der)?;
             check_ca(&ca, below).with_context(|| format!("the CA \"{}\"", ca.subject()))?;
             expires_at = expires_at.min(pki::validity(&ca).1);
             has_name_constraints |= ca.name_constraints()?.is_some();
-            // Not by name alone: kubeadm calls every CA "kubernetes", and one of them can sign the next.
+            // Compare signatures and not names, because kubeadm calls every CA "kubernetes", and one of them can sign the next.
             if !pki::has_signed(&ca, &ca) {
                 intermediates.push(der.clone());
             }
         }
-        let (key, own, bundle) = (Box::new(key()?), own.clone(), bundle.to_vec());
+        let bundle = bundle.to_vec();
         let authority =
             Self { key, own, intermediates, expires_at, has_name_constraints, bundle, proven: OnceCell::new() };
         match authority.prove().await {
@@ -128,7 +68,8 @@ impl Authority {
         Ok(authority)
     }
 
-    /// Why nothing can be issued. A key that has worked once counts, or its outage would take every replica out.
+    /// Why nothing can be issued, if that is so. A key that has worked once counts as ready, because its outage would
+    /// otherwise make every replica unready at once.
     pub async fn unreadiness(&self) -> Option<&'static str> {
         if self.check_expiry(Timestamp::now()).is_err() {
             return Some("the CA has expired");
@@ -145,7 +86,12 @@ impl Authority {
         Ok(())
     }
 
-    pub async fn sign(&self, profile: &Profile<'_>, key: &SubjectPublicKeyInfo, ttl: Duration) -> Result<Signed> {
+    pub(super) async fn sign(
+        &self,
+        profile: &Profile<'_>,
+        key: &SubjectPublicKeyInfo,
+        ttl: Duration,
+    ) -> Result<Signed> {
         self.prove().await?;
         let signed = self.sign_unproven(profile, key, ttl).await?;
         // No trial can show this in advance, since it depends on the SANs.
@@ -156,15 +102,17 @@ impl Authority {
         Ok(signed)
     }
 
-    /// For a key that was made in this process.
-    pub async fn sign_pair(&self, profile: &Profile<'_>, key: &KeyPair, ttl: Duration) -> Result<Signed> {
+    /// Signs a certificate that is on no record, for a key that was made in this process.
+    ///
+    /// This is the only way around the ledger. `clippy.toml` bans it, so that each use must state its reason.
+    pub async fn sign_without_claim(&self, profile: &Profile<'_>, key: &KeyPair, ttl: Duration) -> Result<Signed> {
         self.sign(profile, &public_half(key)?, ttl).await
     }
 
     async fn sign_unproven(&self, profile: &Profile<'_>, key: &SubjectPublicKeyInfo, ttl: Duration) -> Result<Signed> {
         let now = Timestamp::now();
         self.check_expiry(now)?;
-        // Positive and of full length; rcgen's own would repeat for a key.
+        // The serial is random, positive and of full length. rcgen's default would repeat for the same key.
         let mut serial = random::<16>()?;
         serial[0] = serial[0] & 0x3f | 0x40;
 
@@ -176,13 +124,32 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         profile.apply(&mut params)?;
-        Signed::new([&[self.key.sign(&params, key).await?], self.intermediates.as_slice()].concat(), profile)
+        // rcgen signs synchronously, so it runs twice: once to learn the bytes, and once with their signature. No
+        // thread has to wait for a remote key in between.
+        let (_, message) = self.assemble(&params, key, Vec::new())?;
+        #[expect(clippy::disallowed_methods, reason = "this is the one place that uses a CA's key")]
+        let signature = self.key.sign(message).await?;
+        let (certificate, _) = self.assemble(&params, key, signature)?;
+        Signed::new([&[certificate], self.intermediates.as_slice()].concat(), profile.usage())
+    }
+
+    /// Returns the certificate with this signature, and the bytes that the signature must be for.
+    fn assemble(
+        &self,
+        params: &CertificateParams,
+        key: &SubjectPublicKeyInfo,
+        signature: Vec<u8>,
+    ) -> Result<(Certificate, Vec<u8>)> {
+        let prepared = PreparedSignature { key: self.key.as_ref(), signature, message: RefCell::default() };
+        let certificate = params.signed_by(key, &rcgen::Issuer::from_ca_cert_der(&self.own, &prepared)?)?;
+        Ok((certificate.into(), prepared.message.take()))
     }
 
     /// Proves that what we issue chains, before any node depends on it.
     async fn prove(&self) -> Result<()> {
         let trial = async || {
-            let (name, key) = ("trial".parse().map_err(anyhow::Error::msg)?, public_half(&pki::new_key()?)?);
+            let name = "trial".parse().map_err(anyhow::Error::msg)?;
+            let key = public_half(&pki::new_key()?)?;
             let trial = self.sign_unproven(&Profile::KubeletClient(&name), &key, Duration::from_mins(1)).await?;
             let leaf = pki::parse(trial.chain.first().context("nothing was signed")?)?;
             ensure!(
@@ -197,25 +164,27 @@ impl Authority {
     }
 }
 
-impl Profile<'_> {
-    /// Sets subject, SANs and extended usage.
-    fn apply(&self, params: &mut CertificateParams) -> Result<()> {
-        let (node, usage, hosts): (_, _, Vec<&HostName>) = match *self {
-            Self::KubeletClient(name) => (Some(name), ExtendedKeyUsagePurpose::ClientAuth, Vec::new()),
-            Self::KubeletServing(name, hosts) => {
-                (Some(name), ExtendedKeyUsagePurpose::ServerAuth, hosts.iter().collect())
-            }
-            Self::Server(hosts) => (None, ExtendedKeyUsagePurpose::ServerAuth, hosts.iter().collect()),
-        };
-        params.distinguished_name = pki::subject_for(node.map(NodeName::as_str), "node-authorizer");
-        params.extended_key_usages = vec![usage];
-        for host in hosts {
-            params.subject_alt_names.push(match host {
-                HostName::Dns(name) => SanType::DnsName(name.as_str().try_into()?),
-                HostName::Address(address) => SanType::IpAddress(*address),
-            });
-        }
-        Ok(())
+/// Acts as the key for rcgen. It notes the message, and answers with a signature that was made elsewhere.
+struct PreparedSignature<'a> {
+    key: &'a dyn CaKey,
+    signature: Vec<u8>,
+    message: RefCell<Vec<u8>>,
+}
+
+impl PublicKeyData for PreparedSignature<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        self.key.der_bytes()
+    }
+
+    fn algorithm(&self) -> &'static SignatureAlgorithm {
+        self.key.algorithm()
+    }
+}
+
+impl SigningKey for PreparedSignature<'_> {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
+        self.message.replace(message.to_vec());
+        Ok(self.signature.clone())
     }
 }
 
@@ -233,7 +202,8 @@ fn path_to_root<'a>(
     let mut child = pki::parse(own)?;
     while path.len() < LONGEST_CHAIN && !pki::has_signed(&child, &child) {
         let signed_it = |der: &&Certificate| pki::parse(der).is_ok_and(|parent| pki::has_signed(&parent, &child));
-        let Some(parent) = latest(bundle.iter().filter(signed_it)).or_else(|| latest(others.iter().filter(signed_it)))
+        let Some(parent) =
+            last_to_expire(bundle.iter().filter(signed_it)).or_else(|| last_to_expire(others.iter().filter(signed_it)))
         else {
             break;
         };
@@ -243,12 +213,7 @@ fn path_to_root<'a>(
     Ok(path)
 }
 
-/// A CA that was renewed can appear twice, with one key.
-fn latest<'a>(certificates: impl Iterator<Item = &'a Certificate>) -> Option<&'a Certificate> {
-    certificates.max_by_key(|der| pki::parse(der).ok().map(|certificate| pki::validity(&certificate).1))
-}
-
-/// What the API server checks of a root, and webpki does not. `below` counts the CAs under this one.
+/// Checks what the API server checks of a root and webpki does not. `below` counts the CAs under this one.
 fn check_ca(ca: &X509Certificate<'_>, below: u32) -> Result<()> {
     // rcgen panics on an empty part.
     ensure!(ca.subject().iter().all(|part| part.iter().count() == 1), "its subject has an empty or multi-valued part");
@@ -260,7 +225,8 @@ fn check_ca(ca: &X509Certificate<'_>, below: u32) -> Result<()> {
         .extended_key_usage()?
         .is_none_or(|usage| usage.value.any || (usage.value.client_auth && usage.value.server_auth));
     ensure!(allows_both, "its extended key usage does not allow both clientAuth and serverAuth");
-    let ((from, until), now) = (pki::validity(ca), Timestamp::now());
+    let (from, until) = pki::validity(ca);
+    let now = Timestamp::now();
     ensure!(now < until, "it expired at {until}");
     ensure!(from <= now, "it is not valid until {from}, and this machine's clock says {now:.0}");
     Ok(())

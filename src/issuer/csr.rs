@@ -11,9 +11,8 @@ use x509_parser::oid_registry::{
 use x509_parser::prelude::{FromDer, ParsedCriAttribute, ParsedExtension};
 use x509_parser::public_key::PublicKey;
 
-use crate::authorizers::HostName;
-use crate::pki;
-use crate::pki::sha256_hex;
+use crate::machine::HostName;
+use crate::pki::{self, sha256_hex};
 
 const LARGEST: usize = 16 << 10;
 
@@ -100,7 +99,8 @@ fn hosts(request: &X509CertificationRequest<'_>) -> Option<BTreeSet<HostName>> {
     names.general_names.iter().map(HostName::of).collect()
 }
 
-/// Our own list, because x509-parser also accepts SHA-1 and RSA-1024. It comes before the costly signature check.
+/// Checks against our own list, because x509-parser also accepts SHA-1 and RSA-1024. This runs before the signature
+/// check, which costs more.
 fn check_algorithms(request: &X509CertificationRequest<'_>) -> Result<(), CsrError> {
     let key = &request.certification_request_info.subject_pki;
     let curve = key.algorithm.parameters.as_ref().and_then(|parameters| parameters.as_oid().ok());
@@ -133,7 +133,8 @@ mod tests {
     #[test]
     fn no_damage_panics_or_yields_another_key() {
         let text = keys::csr(&pki::new_key().unwrap(), None, &["a.example".into()]).unwrap();
-        let (sound, der) = (Csr::parse(text.as_bytes()).unwrap(), pem::parse(&text).unwrap().into_contents());
+        let sound = Csr::parse(text.as_bytes()).unwrap();
+        let der = pem::parse(&text).unwrap().into_contents();
         let damage = (prop::collection::vec((0..der.len(), any::<u8>()), 1..4), 0..4 * der.len());
         let config =
             Config { cases: 3000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };

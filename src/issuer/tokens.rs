@@ -3,31 +3,29 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret as KubeSecret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, ObjectMeta, PostParams};
 use kube::{Api, Client, Resource};
 
+use crate::clock::now_to_the_second;
+use crate::kube::csr::TOKEN_GROUP;
 use crate::kube::{CallError, call};
-use crate::ledger::{Claim, TokenEntry, whole_second};
+use crate::ledger::{Claim, TokenEntry};
 use crate::pki::random;
 use crate::wire::Secret;
 
-/// Nothing but our own approver should act on a CSR from this group.
-pub const GROUP: &str = "system:bootstrappers:node-authorizer";
-
-/// A token that nothing knows of yet.
+/// A token that has no Secret and is on no record yet.
 pub struct NewToken {
     entry: TokenEntry,
     secret: Secret,
 }
 
 impl NewToken {
-    pub fn generate(ttl: Duration, now: Timestamp) -> anyhow::Result<Self> {
+    pub fn generate(ttl: Duration) -> anyhow::Result<Self> {
         let entry = TokenEntry {
             id: random_text(6)?,
-            expires_at: whole_second(now.checked_add(ttl)?),
+            expires_at: now_to_the_second().checked_add(Duration::from_secs(ttl.as_secs()))?,
             ..TokenEntry::default()
         };
         Ok(Self { entry, secret: random_text(16)?.into() })
@@ -54,7 +52,7 @@ impl TokenSecrets {
             ("token-secret", token.secret.expose().to_owned()),
             ("expiration", expires_at.to_string()),
             ("usage-bootstrap-authentication", "true".to_owned()),
-            ("auth-extra-groups", GROUP.to_owned()),
+            ("auth-extra-groups", TOKEN_GROUP.to_owned()),
             ("description", format!("node-authorizer: good for the node {} alone", claim.name())),
         ];
         // The garbage collector then removes the Secret of a record that the admin deletes.
@@ -89,7 +87,7 @@ fn secret_name(id: &str) -> String {
     format!("bootstrap-token-{id}")
 }
 
-/// Uniform over `[a-z0-9]`: bytes that would favour some characters are thrown away.
+/// Returns text that is uniform over `[a-z0-9]`. Bytes that would favour some characters are thrown away.
 fn random_text(length: usize) -> anyhow::Result<String> {
     let mut text = String::new();
     while text.len() < length {

@@ -18,8 +18,9 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(8);
 /// Each call has a connection of its own, and more would only queue within the API server.
 static CALLS_IN_FLIGHT: Semaphore = Semaphore::const_new(32);
 
-/// Apart from the call's own time. Or under load, every call would be given up just after it was sent.
-const TURN_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a call may wait for a slot. If this came out of the call's own time, then under load every call would time
+/// out just after it was sent.
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
 pub const WATCH_SECONDS: u32 = 50;
@@ -81,6 +82,10 @@ impl CallError {
         self.status == Some(404)
     }
 
+    pub fn is_forbidden(&self) -> bool {
+        self.status == Some(403)
+    }
+
     pub fn is_conflict(&self) -> bool {
         self.status == Some(409)
     }
@@ -109,8 +114,8 @@ pub async fn probe(client: &Client, path: &str) -> ProbeAnswer {
 
 /// Runs one API call under a deadline. `action` completes "cannot …".
 pub async fn call<T>(action: &'static str, call: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
-    let Ok(_slot) = tokio::time::timeout(TURN_TIMEOUT, CALLS_IN_FLIGHT.acquire()).await else {
-        let cause = format!("the API server is slow, and other calls were ahead for {TURN_TIMEOUT:?}");
+    let Ok(_slot) = tokio::time::timeout(QUEUE_TIMEOUT, CALLS_IN_FLIGHT.acquire()).await else {
+        let cause = format!("the API server is slow, and other calls were ahead for {QUEUE_TIMEOUT:?}");
         return Err(CallError { action, cause, status: None });
     };
     let (cause, status) = match tokio::time::timeout(CALL_TIMEOUT, call).await {

@@ -1,6 +1,11 @@
 //! Talks to the Kubernetes API server.
 
+pub mod access;
 mod client;
+pub mod csr;
+#[cfg(test)]
+pub mod definitions;
 pub mod watch;
 
-pub use self::client::*;
+pub use self::access::Right;
+pub use self::client::{CallError, call, certificate_fingerprint, client, connect, probe, user_config};

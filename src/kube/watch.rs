@@ -11,13 +11,13 @@ use futures::{Stream, StreamExt};
 use kube::api::{ListMeta, ListParams, WatchEvent, WatchParams};
 use kube::core::Request;
 use kube::{Client, Resource};
+use prometheus_client::metrics::gauge::Gauge;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::kube::WATCH_SECONDS;
-use crate::telemetry::metrics::BROKEN_WATCHES;
+use super::client::WATCH_SECONDS;
 use crate::text::{causes, printable};
 
 const PAUSE_AFTER_BREAK: Duration = Duration::from_secs(1);
@@ -52,15 +52,16 @@ pub struct Break {
     pub is_not_found: bool,
 }
 
-/// Follows every object of a cluster-scoped resource, or those that a field selector picks. `name` labels its metric.
-pub fn follow<K>(client: &Client, name: &'static str, fields: Option<String>) -> impl Stream<Item = Event<K>> + use<K>
+/// Follows every object of a cluster-scoped resource, or those that a field selector picks. The gauge `is_broken` is 1
+/// from a failure until the next whole list.
+pub fn follow<K>(client: &Client, fields: Option<String>, is_broken: Gauge) -> impl Stream<Item = Event<K>> + use<K>
 where
     K: Resource<DynamicType = ()> + DeserializeOwned,
 {
     let follower = Follower {
         client: client.clone(),
         request: Request::new(K::url_path(&(), None)),
-        name,
+        is_broken,
         fields,
         phase: Phase::Start,
         ready: VecDeque::new(),
@@ -79,7 +80,7 @@ enum Phase {
 struct Follower<K> {
     client: Client,
     request: Request,
-    name: &'static str,
+    is_broken: Gauge,
     fields: Option<String>,
     phase: Phase,
     ready: VecDeque<Event<K>>,
@@ -101,7 +102,7 @@ impl<K: Resource + DeserializeOwned> Follower<K> {
             match self.step(phase).await {
                 Ok(phase) => self.phase = phase,
                 Err(error) => {
-                    self.set_broken(true);
+                    self.is_broken.set(1);
                     return Event::Broken(match error {
                         kube::Error::Api(status) => Break { is_not_found: status.code == 404, cause: status.message },
                         other => Break { is_not_found: false, cause: causes(&other) },
@@ -156,7 +157,7 @@ impl<K: Resource + DeserializeOwned> Follower<K> {
         if let Some(page) = metadata.continue_.filter(|token| !token.is_empty()) {
             return Ok(Phase::Listing { page: Some(page) });
         }
-        self.set_broken(false);
+        self.is_broken.set(0);
         self.ready.push_back(Event::ListFinished);
         Ok(Phase::Connecting { version: metadata.resource_version.unwrap_or_default() })
     }
@@ -170,10 +171,6 @@ impl<K: Resource + DeserializeOwned> Follower<K> {
         };
         let events = self.client.request_events(request.map_err(kube::Error::BuildRequest)?).await?.boxed();
         Ok(Phase::Watching { version, since: Instant::now(), events })
-    }
-
-    fn set_broken(&self, is_broken: bool) {
-        BROKEN_WATCHES.get_or_create(&[("resource", self.name)]).set(is_broken.into());
     }
 }
 

@@ -1,30 +1,174 @@
-//! Puts a join on record.
+//! A join's two steps in the ledger: find the machine's name, and then record its credentials under that name.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
 
-use jiff::Timestamp;
+use super::object::NodeJoin;
+use super::records::Ledger;
+use super::state::{Details, Effect, Event, Issuance, Join, NodeSummary, Rejection, TokenEntry, Transition, apply};
+use super::store::StoreError;
+use crate::clock::now_to_the_second;
+use crate::machine::Machine;
+use crate::policy::{Assessment, Grant};
+use crate::wire::{CredentialKind, NodeName, Reason, Refusal};
 
-use super::{CertificateEntry, Ledger, NodeJoin, Offer, Record, StoreError, TokenEntry, whole_second};
-use crate::policy::Grant;
-use crate::wire::{NodeName, Reason, Refusal};
-
-/// A record keeps every live credential. Past this many, a machine gets no more than [`SLOW_JOINS_PER_TTL`] in one
-/// lifetime, which keeps the record far below etcd's size limit and never locks the machine out.
-const FREE_CREDENTIALS: usize = 128;
-const SLOW_JOINS_PER_TTL: u32 = 512;
-
-/// What a join is about to hand out, as the ledger will record it.
-pub enum Issuance {
-    /// Empty if another signer is about to be asked. [`Ledger::add_certificates`] then follows the claim.
-    Certificates(Vec<CertificateEntry>),
-    Token(TokenEntry),
+/// The name that a machine will have, if its record does not change before it is claimed.
+pub struct Offer<'a> {
+    grant: &'a Grant<'a>,
+    name: NodeName,
+    current: Option<Arc<NodeJoin>>,
+    node: Option<NodeSummary>,
 }
 
 /// Proof that a join is on record. Only [`Ledger::claim`] makes one.
 pub struct Claim {
     name: NodeName,
     record: NodeJoin,
-    replaced_token: Option<String>,
+    ended_token: Option<String>,
+}
+
+impl Ledger {
+    /// Works out the machine's name, and whether it may have it. This changes nothing.
+    ///
+    /// With `may_use_cache`, an offer can come from the cache, since the write that follows is conditional. A refusal
+    /// never does.
+    pub async fn offer<'a>(&self, grant: &'a Grant<'a>, may_use_cache: bool) -> Result<Offer<'a>, Refusal> {
+        let facts = grant.machine().facts();
+        let proposed = grant.assessment().proposed_name();
+        let proposed_name = proposed.as_ref().ok().map(|name| name.as_str());
+        let cached = self.store.find(&facts.id, proposed_name).await?;
+        if may_use_cache {
+            match self.offer_from(grant, cached.clone()).await {
+                // Without a record that could be stale, this is an outage, and more calls would only make it worse.
+                Err(refusal) if refusal.reason != Reason::LedgerUnavailable || cached.is_some() => {}
+                outcome => return outcome,
+            }
+        }
+        // The cache may lack a record that another replica has just made, under a name that another rule gives.
+        let names = cached.iter().map(|record| record.name()).chain(facts.names.values().map(String::as_str));
+        let names: BTreeSet<&str> =
+            names.filter(|name| Some(*name) != proposed_name && name.parse::<NodeName>().is_ok()).collect();
+        for name in names {
+            if let Some(own) = self.store.get(name).await?.filter(|it| it.state().machine() == Some(&facts.id)) {
+                return self.offer_from(grant, Some(own)).await;
+            }
+        }
+        self.offer_from(grant, self.store.get(proposed?.as_str()).await?).await
+    }
+
+    /// Records the owner and its credentials in one write. `None` means that another write came first.
+    pub async fn claim(&self, offer: Offer<'_>, issuance: Issuance) -> Result<Option<Claim>, Refusal> {
+        let transition = self.decide(&offer, issuance)?;
+        let mut ended_token = None;
+        for effect in transition.effects() {
+            match effect {
+                Effect::DeleteNode { uid } if !self.delete_stale_node(&offer, uid.clone()).await? => return Ok(None),
+                Effect::DeleteTokenSecret(id) => ended_token = Some(id.clone()),
+                Effect::DeleteNode { .. } | Effect::DeleteRecord => {}
+            }
+        }
+        let Offer { grant, name, current, .. } = offer;
+        let record = match self.write(name.as_str(), current.as_deref(), transition).await {
+            Err(StoreError::Conflict) => return Ok(None),
+            written => written?,
+        };
+        if let Some(proposed) = grant.assessment().proposed_name().ok().filter(|proposed| **proposed != name) {
+            let machine = &grant.machine().facts().id;
+            tracing::warn!(node = name.as_str(), %proposed, machine, "the machine keeps its name, though it would now get another");
+        }
+        Ok(Some(Claim { name, record, ended_token }))
+    }
+
+    /// Tries the join on this record, with credentials that are not made yet.
+    async fn offer_from<'a>(&self, grant: &'a Grant<'a>, current: Option<Arc<NodeJoin>>) -> Result<Offer<'a>, Refusal> {
+        let name = match &current {
+            Some(record) => record.name().parse().map_err(StoreError::Unavailable)?,
+            None => grant.assessment().proposed_name()?.clone(),
+        };
+        grant.assessment().check_name(&name)?;
+        let placeholder = match grant.machine().evidence().request.credential {
+            CredentialKind::Certificate => Issuance::Certificates(Vec::new()),
+            CredentialKind::Token => Issuance::Token(TokenEntry::default()),
+        };
+        let is_owner = current.as_ref().is_some_and(|it| it.state().machine() == Some(&grant.machine().facts().id));
+        let mut offer = Offer { grant, name, current, node: None };
+        self.decide(&offer, placeholder.clone())?;
+        // These cost calls, so they are left until nothing else stands in a newcomer's way.
+        if !is_owner {
+            self.check_not_revoked_elsewhere(grant).await?;
+            offer.node = self.node(offer.name.as_str()).await?;
+            self.decide(&offer, placeholder)?;
+        }
+        Ok(offer)
+    }
+
+    fn decide(&self, offer: &Offer<'_>, issuance: Issuance) -> Result<Transition, Refusal> {
+        let machine = offer.grant.machine();
+        let assessment = offer.grant.assessment();
+        let evidence = machine.evidence();
+        let join = Join {
+            machine: machine.facts().id.clone(),
+            details: details_of(machine, assessment, Some(evidence.caller)),
+            secret: evidence.request.join_secret.clone(),
+            is_within_join_window: assessment.is_within_join_window(),
+            allows_new_secret_after_restart: assessment.allows_new_secret_after_restart(),
+            issuance,
+            lifetime: assessment.lifetime(evidence.request.credential),
+            node: offer.node.clone(),
+            may_delete_stale_node: self.deletes_stale_nodes,
+        };
+        let state = offer.current.as_deref().map(NodeJoin::state);
+        apply(state, &Event::Join(join), now_to_the_second()).map_err(|rejection| rejection.into_refusal(&offer.name))
+    }
+
+    /// Refuses a machine whose Node was revoked under another name, with no owner on record.
+    async fn check_not_revoked_elsewhere(&self, grant: &Grant<'_>) -> Result<(), Refusal> {
+        let facts = grant.machine().facts();
+        if facts.provider_id.as_str().is_empty() {
+            return Ok(());
+        }
+        let short_names = facts.names.values().filter_map(|name| name.split('.').next());
+        let names: Vec<String> =
+            short_names.chain([facts.provider_id.as_str()]).flat_map(|alias| self.store.revoked_as(alias)).collect();
+        for name in names {
+            if let Some(change) = self.store.get(&name).await?.as_ref().and_then(|it| it.state().revocation()) {
+                let name = name.parse().map_err(StoreError::Unavailable)?;
+                return Err(Rejection::Revoked { note: change.note.clone() }.into_refusal(&name));
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes the Node that the earlier owner left. Returns false, and deletes nothing, if the record has changed.
+    async fn delete_stale_node(&self, offer: &Offer<'_>, uid: Option<String>) -> Result<bool, Refusal> {
+        let name = offer.name.as_str();
+        let Some((nodes, earlier)) = self.nodes().zip(offer.current.as_ref()) else { return Ok(false) };
+        // The record is read after the Node. If it has not changed, that Node cannot be a successor's.
+        let latest = self.store.get(name).await?;
+        if latest.is_none_or(|latest| latest.metadata.resource_version != earlier.metadata.resource_version) {
+            return Ok(false);
+        }
+        nodes.delete(name, uid).await?;
+        let machine = earlier.state().machine().unwrap_or_default();
+        let successor = &offer.grant.machine().facts().id;
+        tracing::info!(target: "audit", node = name, machine, successor, action = "delete-node", "lifecycle");
+        if nodes.get(name).await?.is_some() {
+            let why = "its earlier owner's Node is still being deleted".to_owned();
+            return Err(Rejection::NameInUse { why }.into_refusal(&offer.name));
+        }
+        Ok(true)
+    }
+}
+
+impl Offer<'_> {
+    pub fn grant(&self) -> &Grant<'_> {
+        self.grant
+    }
+
+    pub fn name(&self) -> &NodeName {
+        &self.name
+    }
 }
 
 impl Claim {
@@ -36,82 +180,30 @@ impl Claim {
         &self.record
     }
 
-    /// The ID of the token that this join put an end to.
-    pub fn replaced_token(&self) -> Option<&str> {
-        self.replaced_token.as_deref()
+    /// The ID of the token that this join has replaced, whose Secret should now be deleted.
+    pub fn ended_token(&self) -> Option<&str> {
+        self.ended_token.as_deref()
     }
 
+    /// Whether the record, as the store returned it, lists these credentials.
     pub fn covers(&self, issuance: &Issuance) -> bool {
-        let record = &self.record.spec;
+        let state = self.record.state();
         match issuance {
-            Issuance::Certificates(entries) => entries.iter().all(|entry| record.certificates.contains(entry)),
-            Issuance::Token(entry) => record.token.as_ref() == Some(entry),
+            Issuance::Certificates(entries) => entries.iter().all(|entry| state.certificates().contains(entry)),
+            Issuance::Token(entry) => state.token() == Some(entry),
         }
     }
 }
 
-impl Ledger {
-    /// Records the owner and the credentials in one write. `None` means that another write came first.
-    pub async fn claim(&self, offer: Offer<'_>, issuance: &Issuance) -> Result<Option<Claim>, Refusal> {
-        let now = whole_second(Timestamp::now());
-        let Offer { grant, name, secret, current } = offer;
-        let mut spec = current.as_ref().map(|current| current.spec.clone()).unwrap_or_default();
-        let replaced_token = spec.token.as_ref().map(|token| token.id.clone());
-        let machine = &grant.machine().facts().id;
-        if spec.machine != *machine || !secret.is_some_and(|secret| spec.has_secret(secret)) {
-            spec.hand_to(machine, secret, now);
-        }
-        enter(&mut spec, grant, issuance, now)?;
-        let record = match self.write(&name, current.as_deref(), spec).await {
-            Err(StoreError::Conflict) => return Ok(None),
-            written => written?,
-        };
-        if let Some(proposed) = grant.proposed_name().ok().filter(|proposed| **proposed != name) {
-            tracing::warn!(node = name.as_str(), %proposed, machine, "the machine keeps its name, though it would now get another");
-        }
-        Ok(Some(Claim { name, record, replaced_token }))
+/// What a record keeps about a machine.
+pub fn details_of<How>(machine: &Machine<How>, assessment: &Assessment, source_address: Option<IpAddr>) -> Details {
+    let facts = machine.facts();
+    Details {
+        authorizer: machine.authorizer().to_owned(),
+        rule: assessment.rule().to_owned(),
+        provider_id: Some(facts.provider_id.to_string()).filter(|id| !id.is_empty()),
+        source_address,
+        proven: machine.proven().clone(),
+        started_at: facts.started_at,
     }
-
-    /// Records certificates that were signed after their claim, if the claim still holds.
-    pub async fn add_certificates(&self, claim: &Claim, entries: &[CertificateEntry]) -> Result<(), StoreError> {
-        let owner = &claim.record.spec;
-        let add = |record: &mut Record| {
-            let holds = record.machine == owner.machine && record.secret_hash == owner.secret_hash;
-            if holds { &mut record.certificates } else { &mut record.cut_off }.extend_from_slice(entries);
-            holds
-        };
-        self.amend(&claim.name, add).await?.filter(|holds| *holds).map(drop).ok_or(StoreError::Conflict)
-    }
-}
-
-/// Adds a join to a record.
-fn enter(record: &mut Record, grant: &Grant, issuance: &Issuance, now: Timestamp) -> Result<(), Refusal> {
-    record.drop_expired(now);
-    let (live, ttl) = match issuance {
-        Issuance::Certificates(_) => (record.certificates.len(), grant.certificate_ttl()),
-        Issuance::Token(_) => (record.replaced_tokens.len(), grant.token_ttl()),
-    };
-    let since_last =
-        Duration::try_from(now.duration_since(record.last_join_at.unwrap_or_default())).unwrap_or_default();
-    let wait = (ttl / SLOW_JOINS_PER_TTL).saturating_sub(since_last);
-    if live >= FREE_CREDENTIALS && !wait.is_zero() {
-        let detail =
-            format!("This machine already has {live} live credentials. Find out why it keeps asking for more.");
-        return Err(Refusal::new(Reason::RateLimited, detail).after(wait));
-    }
-
-    record.end_token();
-    record.credential = match issuance {
-        Issuance::Certificates(entries) => {
-            record.certificates.extend_from_slice(entries);
-            "certificate".to_owned()
-        }
-        Issuance::Token(entry) => {
-            record.token = Some(entry.clone());
-            "token".to_owned()
-        }
-    };
-    record.describe(grant);
-    (record.last_join_at, record.released_until) = (Some(now), None);
-    Ok(())
 }

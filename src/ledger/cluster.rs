@@ -9,10 +9,11 @@ use jiff::Timestamp;
 use kube::api::{ApiResource, DeleteParams, DynamicObject, ObjectMeta, PostParams, Preconditions};
 use kube::{Api, Client};
 
-use super::ATTEMPTS;
-use super::index::{Index, LedgerCache, is_settled};
-use super::record::{NodeJoin, Record};
-use super::store::{Store, StoreError};
+use super::cache::{Index, LedgerCache};
+use super::object::NodeJoin;
+use super::state::{Event, NameState, apply};
+use super::store::{ATTEMPTS, Store, StoreError};
+use crate::clock::now_to_the_second;
 use crate::kube::watch;
 use crate::kube::{self as api, call};
 
@@ -41,23 +42,24 @@ impl ClusterStore {
         }
     }
 
-    /// Conflicts unless the record's owner stands. Once the watch has delivered the write that named the owner, it has
-    /// delivered every earlier one too, and if one of those names the same machine, this one is withdrawn. Every
-    /// reader asks, not just the writer, which may have died after its write.
+    /// Withdraws this record, and conflicts, if an older one names the same machine.
+    ///
+    /// Once the watch has delivered the write that named the owner, it has delivered every earlier write too. Every
+    /// reader checks, because the writer may have died just after its write.
     async fn check(&self, record: &NodeJoin) -> Result<(), StoreError> {
-        if is_settled(record) {
+        let Some(machine) = record.state().machine().filter(|_| !record.is_settled()) else {
             return Ok(());
-        }
+        };
         let ObjectMeta { uid, generation, .. } = &record.metadata;
         let delivered = self.cache.wait_for(|index| {
             index.of_name(record.name()).filter(|seen| seen.uid == *uid && seen.generation >= *generation)?;
-            Some(index.of_machine(&record.spec.machine).is_some_and(|earliest| earliest.uid == *uid))
+            Some(index.of_machine(machine).is_some_and(|earliest| earliest.uid == *uid))
         });
         match tokio::time::timeout(WATCH_TIMEOUT, delivered).await.ok().flatten() {
             Some(true) => Ok(()),
             Some(false) => {
                 self.withdraw(record).await?;
-                tracing::warn!(node = record.name(), machine = record.spec.machine, "withdrew a machine's second name");
+                tracing::warn!(node = record.name(), machine, "withdrew a machine's second name");
                 Err(StoreError::Conflict)
             }
             None => Err(StoreError::Unavailable(format!(
@@ -79,12 +81,12 @@ impl ClusterStore {
 
     /// A record that has had an earlier owner stays, for that owner's fingerprints.
     async fn withdraw(&self, record: &NodeJoin) -> Result<(), StoreError> {
-        if record.spec.owned_since_generation.is_none() {
+        if record.owned_since_generation().is_none() {
             return self.delete(record).await;
         }
-        let mut vacant = record.clone();
-        vacant.spec.vacate(Timestamp::now());
-        self.put(&vacant).await.map(drop)
+        let vacated =
+            apply(Some(record.state()), &Event::Withdraw, now_to_the_second()).map_err(|_| StoreError::Conflict)?;
+        self.put(&record.next(vacated)).await.map(drop)
     }
 
     async fn put(&self, record: &NodeJoin) -> Result<NodeJoin, StoreError> {
@@ -97,7 +99,8 @@ impl ClusterStore {
 
 #[async_trait]
 impl Store for ClusterStore {
-    async fn recall(&self, machine: &str, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+    async fn find(&self, machine: &str, name: Option<&str>) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+        let name = name.unwrap_or_default();
         let find = |index: &Index| match index.of_machine(machine) {
             Some(entry) => Ok(Some(Arc::clone(entry))),
             None => index.check_readable(name, machine).map(|()| index.of_name(name).cloned()),
@@ -123,11 +126,11 @@ impl Store for ClusterStore {
         self.cache.read_last(find)??.map(|entry| entry.record()).transpose()
     }
 
-    async fn select(&self, wanted: for<'a> fn(&'a Record) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
+    async fn select(&self, wanted: for<'a> fn(&'a NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
         let all: Vec<_> = self.cache.read(|index| index.all().cloned().collect())?;
         all.iter()
             .map(|entry| entry.record())
-            .filter(|record| record.as_ref().map_or(true, |record| wanted(&record.spec)))
+            .filter(|record| record.as_ref().map_or(true, |record| wanted(record.state())))
             .collect()
     }
 
@@ -150,7 +153,7 @@ impl Store for ClusterStore {
         let written = self.put(&record).await?;
         // Not by `is_settled` alone: a restored object's generation starts again, and its owner is no newcomer.
         let is_new_owner =
-            written.spec.owned_since_generation == generation.map(|generation| generation.saturating_add(1));
+            written.owned_since_generation() == generation.map(|generation| generation.saturating_add(1));
         if is_new_owner { self.check_own(written).await } else { Ok(written) }
     }
 
@@ -163,8 +166,8 @@ impl Store for ClusterStore {
         }
     }
 
-    fn contested(&self) -> Vec<String> {
-        self.cache.read(Index::contested).unwrap_or_default()
+    fn names_sharing_a_machine(&self) -> Vec<String> {
+        self.cache.read(Index::names_sharing_a_machine).unwrap_or_default()
     }
 
     fn unreadable(&self) -> Vec<String> {

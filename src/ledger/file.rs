@@ -1,15 +1,17 @@
 //! The ledger as an embedded redb file, for one standalone server.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use jiff::Timestamp;
+use parking_lot::RwLock;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
-use super::record::{NodeJoin, Record};
+use super::object::NodeJoin;
+use super::state::NameState;
 use super::store::{Store, StoreError};
 use crate::files;
 use crate::pki::random;
@@ -37,16 +39,14 @@ struct Handle {
 
 impl Handle {
     fn with<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
-        let write = || self.database.write().unwrap_or_else(PoisonError::into_inner);
-        let read = || self.database.read().unwrap_or_else(PoisonError::into_inner);
-        if read().is_none()
-            && let mut database = write()
+        if self.database.read().is_none()
+            && let mut database = self.database.write()
             && database.is_none()
         {
             *database = Some(open(&self.path)?);
         }
-        let outcome = work(read().as_ref().context("it has just failed")?);
-        outcome.inspect_err(|_| drop(write().take()))
+        let outcome = work(self.database.read().as_ref().context("it has just failed")?);
+        outcome.inspect_err(|_| drop(self.database.write().take()))
     }
 }
 
@@ -76,24 +76,26 @@ impl FileStore {
         let written = self.run(move |database| {
             let transaction = begin_write(database)?;
             {
-                let (mut records, mut machines) = (transaction.open_table(RECORDS)?, transaction.open_table(MACHINES)?);
+                let mut records = transaction.open_table(RECORDS)?;
+                let mut machines = transaction.open_table(MACHINES)?;
                 let current = read(&records, record.name())?;
                 let version = current.as_ref().and_then(|current| current.metadata.resource_version.as_ref());
-                let has_other_name =
-                    machines.get(record.spec.machine.as_str())?.is_some_and(|name| name.value() != record.name());
+                let has_other_name = machines
+                    .get(record.state().machine().unwrap_or_default())?
+                    .is_some_and(|name| name.value() != record.name());
                 if version != record.metadata.resource_version.as_ref() || has_other_name {
                     return Ok(None);
                 }
                 if let Some(current) = current {
-                    machines.remove(current.spec.machine.as_str())?;
+                    machines.remove(current.state().machine().unwrap_or_default())?;
                     records.remove(current.name())?;
                 }
                 if !remove {
                     // Not a count, which would start again for a name that is collected and then reused.
                     record.metadata.resource_version = Some(hex::encode(random::<8>()?));
                     records.insert(record.name(), serde_json::to_vec(&record)?.as_slice())?;
-                    if !record.spec.machine.is_empty() {
-                        machines.insert(record.spec.machine.as_str(), record.name())?;
+                    if let Some(machine) = record.state().machine() {
+                        machines.insert(machine, record.name())?;
                     }
                 }
             }
@@ -110,8 +112,9 @@ impl FileStore {
 
 #[async_trait]
 impl Store for FileStore {
-    async fn recall(&self, machine: &str, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        let (machine, name) = (machine.to_owned(), name.to_owned());
+    async fn find(&self, machine: &str, name: Option<&str>) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+        let machine = machine.to_owned();
+        let name = name.unwrap_or_default().to_owned();
         self.run(move |database| {
             let transaction = database.begin_read()?;
             let pinned = transaction.open_table(MACHINES)?.get(machine.as_str())?.map(|name| name.value().to_owned());
@@ -132,12 +135,12 @@ impl Store for FileStore {
         .await
     }
 
-    async fn select(&self, wanted: for<'a> fn(&'a Record) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
+    async fn select(&self, wanted: for<'a> fn(&'a NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
         self.run(move |database| {
             let mut found = Vec::new();
             for entry in database.begin_read()?.open_table(RECORDS)?.iter()? {
                 let record: NodeJoin = serde_json::from_slice(entry?.1.value()).context("a record is damaged")?;
-                found.extend(wanted(&record.spec).then(|| Arc::new(record)));
+                found.extend(wanted(record.state()).then(|| Arc::new(record)));
             }
             Ok(found)
         })

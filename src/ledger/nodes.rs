@@ -1,4 +1,4 @@
-//! What a Node object can tell us. It is always read afresh: a stale "no such Node" would give a name away.
+//! Reads and deletes Node objects. They are never cached, because a stale "no such Node" would give a name away.
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
@@ -6,9 +6,9 @@ use k8s_openapi::api::core::v1::Node;
 use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 
-use super::{Record, StoreError};
+use super::state::NodeSummary;
+use super::store::StoreError;
 use crate::kube::call;
-use crate::wire::ProviderId;
 
 const CONTROL_PLANE_LABELS: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
@@ -47,9 +47,13 @@ impl Nodes {
         Ok(call("get a Node", self.0.get_opt(name)).await?)
     }
 
+    pub(super) async fn summary(&self, name: &str) -> Result<Option<NodeSummary>, StoreError> {
+        Ok(self.get(name).await?.as_ref().map(summarize))
+    }
+
     pub(super) async fn state(&self, name: &str) -> Result<NodeState, StoreError> {
-        let node = self.get(name).await?;
-        if node.as_ref().is_some_and(is_control_plane) {
+        let node = self.summary(name).await?;
+        if node.as_ref().is_some_and(|node| node.is_control_plane) {
             return Ok(NodeState::ControlPlane);
         }
         let leases: Api<Lease> = Api::namespaced(self.0.clone().into_client(), "kube-node-lease");
@@ -63,7 +67,8 @@ impl Nodes {
 
     /// Every Node's name. It goes by pages of metadata, so that no whole Node is held.
     pub async fn names(&self) -> Result<Vec<String>, StoreError> {
-        let (mut names, mut params) = (Vec::new(), ListParams::default().limit(100));
+        let mut names = Vec::new();
+        let mut params = ListParams::default().limit(100);
         loop {
             let page = call("list Nodes", self.0.list_metadata(&params)).await?;
             names.extend(page.items.iter().map(ResourceExt::name_any));
@@ -74,49 +79,25 @@ impl Nodes {
         }
     }
 
-    /// Deletes this very Node, and not a later one of its name.
-    pub(super) async fn delete(&self, node: &Node) -> Result<(), StoreError> {
-        let params = DeleteParams::default().preconditions(Preconditions { uid: node.uid(), resource_version: None });
-        match call("delete a Node", self.0.delete(&node.name_any(), &params)).await {
+    /// Deletes the Node with this UID, and not a later one of the same name.
+    pub(super) async fn delete(&self, name: &str, uid: Option<String>) -> Result<(), StoreError> {
+        let params = DeleteParams::default().preconditions(Preconditions { uid, resource_version: None });
+        match call("delete a Node", self.0.delete(name, &params)).await {
             Err(error) if !error.is_not_found() => Err(error.into()),
             _ => Ok(()),
         }
     }
 }
 
-/// Why this Node's name must not go to a newcomer with this provider ID.
-pub fn objection(node: &Node, newcomer: &ProviderId) -> Option<&'static str> {
+pub fn summarize(node: &Node) -> NodeSummary {
     let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
-    if info.is_some_and(|info| !info.kubelet_version.is_empty()) || heartbeat(node).is_some() {
-        Some("a Node of that name has had a kubelet, and did not join through us")
-    } else if is_control_plane(node) {
-        Some("a Node of that name is labelled as part of the control plane")
-    } else if provider_id(node) != Some(newcomer.as_str()) {
-        Some("a Node of that name exists, without this machine's provider ID")
-    } else {
-        None
+    NodeSummary {
+        uid: node.uid(),
+        created_at: node.creation_timestamp().map(|time| time.0),
+        provider_id: node.spec.as_ref().and_then(|spec| spec.provider_id.clone()).filter(|id| !id.is_empty()),
+        is_control_plane: CONTROL_PLANE_LABELS.iter().any(|label| node.labels().contains_key(*label)),
+        has_had_kubelet: info.is_some_and(|info| !info.kubelet_version.is_empty()) || heartbeat(node).is_some(),
     }
-}
-
-/// Whether the Node is that of the record's owner. A record outlives its machine, and meanwhile a control-plane node
-/// can come to have the name. A kubelet writes its own provider ID, so this can save a Node but never proves one ours.
-pub fn is_left_by(node: &Node, record: &Record) -> bool {
-    let had_owner = !record.machine.is_empty() || record.gone_at.is_some();
-    let is_later = node.creation_timestamp().zip(record.gone_at).is_some_and(|(created, gone)| created.0 > gone);
-    had_owner
-        && !is_control_plane(node)
-        && match provider_id(node) {
-            Some(id) if !record.provider_id.is_empty() => id == record.provider_id,
-            _ => !is_later,
-        }
-}
-
-pub fn is_control_plane(node: &Node) -> bool {
-    CONTROL_PLANE_LABELS.iter().any(|label| node.labels().contains_key(*label))
-}
-
-fn provider_id(node: &Node) -> Option<&str> {
-    node.spec.as_ref()?.provider_id.as_deref().filter(|id| !id.is_empty())
 }
 
 fn heartbeat(node: &Node) -> Option<Timestamp> {

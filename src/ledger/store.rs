@@ -1,18 +1,24 @@
+//! What the ledger needs from its storage.
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use super::record::{NodeJoin, Record};
+use super::object::NodeJoin;
+use super::state::NameState;
 use crate::kube::CallError;
 use crate::kube::watch::Unreadable;
 use crate::wire::{Reason, Refusal};
+
+/// How many times a write is tried while others keep coming first.
+pub const ATTEMPTS: usize = 5;
 
 /// Storage with one record for each name and for each machine. It knows nothing of secrets or policy.
 #[async_trait]
 pub trait Store: Send + Sync {
     /// The machine's record, or else the name's. This may lag, so it can steer a write but never justify a denial.
-    async fn recall(&self, machine: &str, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError>;
+    async fn find(&self, machine: &str, name: Option<&str>) -> Result<Option<Arc<NodeJoin>>, StoreError>;
 
     /// The name's record as it is now.
     async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError>;
@@ -31,7 +37,7 @@ pub trait Store: Send + Sync {
     }
 
     /// The records that `wanted` picks. This may lag.
-    async fn select(&self, wanted: for<'a> fn(&'a Record) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError>;
+    async fn select(&self, wanted: for<'a> fn(&'a NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError>;
 
     /// Conflicts if the name or the machine has a record.
     async fn create(&self, record: NodeJoin) -> Result<NodeJoin, StoreError>;
@@ -42,8 +48,8 @@ pub trait Store: Send + Sync {
     /// Conflicts if the record has changed since it was read.
     async fn delete(&self, record: &NodeJoin) -> Result<(), StoreError>;
 
-    /// The names whose machines have another, which reading them settles.
-    fn contested(&self) -> Vec<String> {
+    /// The names whose machine also has another. Reading such a record withdraws the later of the two.
+    fn names_sharing_a_machine(&self) -> Vec<String> {
         Vec::new()
     }
 

@@ -1,7 +1,8 @@
 //! A bound on how much of something one party may have at once.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+
+use parking_lot::Mutex;
 
 #[derive(Default)]
 pub struct ConcurrencyLimiter(Mutex<HashMap<String, usize>>);
@@ -11,7 +12,7 @@ pub struct Permit<'a>(&'a ConcurrencyLimiter, String);
 
 impl ConcurrencyLimiter {
     pub fn take(&self, party: &str, most: usize) -> Option<Permit<'_>> {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.0.lock();
         let held = all.entry(party.to_owned()).or_default();
         (*held < most).then(|| {
             *held += 1;
@@ -22,7 +23,7 @@ impl ConcurrencyLimiter {
 
 impl Drop for Permit<'_> {
     fn drop(&mut self) {
-        let mut all = self.0.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.0.0.lock();
         match all.get_mut(&self.1) {
             Some(held @ 2..) => *held -= 1,
             _ => _ = all.remove(&self.1),

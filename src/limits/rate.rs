@@ -1,7 +1,8 @@
 //! A bound on how often something may happen.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
 
 pub struct RateLimiter {
     cost: Duration,
@@ -43,7 +44,7 @@ impl RateLimiter {
     }
 
     fn full_at(&self) -> MutexGuard<'_, Instant> {
-        self.full_at.lock().unwrap_or_else(PoisonError::into_inner)
+        self.full_at.lock()
     }
 }
 
@@ -53,7 +54,8 @@ mod tests {
 
     #[test]
     fn gives_a_burst_and_then_its_rate_and_saves_up_no_more_than_the_burst() {
-        let (bucket, start) = (RateLimiter::new(20, 100), Instant::now());
+        let bucket = RateLimiter::new(20, 100);
+        let start = Instant::now();
         for (seconds, expected) in [(0, 100), (1, 20), (3600, 100)] {
             let now = start + Duration::from_secs(seconds);
             assert_eq!((0..1000).filter(|_| bucket.take(now)).count(), expected);

@@ -85,6 +85,12 @@ pub fn pem_block(label: &str, der: &[u8]) -> String {
     pem::encode_config(&pem::Pem::new(label, der), pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF))
 }
 
+/// The certificate that expires last. A CA that was renewed can appear twice, with one key.
+#[cfg(feature = "server")]
+pub fn last_to_expire<'a>(certificates: impl Iterator<Item = &'a Certificate>) -> Option<&'a Certificate> {
+    certificates.max_by_key(|der| parse(der).ok().map(|certificate| validity(&certificate).1))
+}
+
 /// The first and last moments at which a certificate is valid.
 pub fn validity(certificate: &X509Certificate<'_>) -> (Timestamp, Timestamp) {
     // Only the "never expires" date of RFC 5280, 9999-12-31, lies outside jiff's range.
@@ -174,7 +180,8 @@ impl ClientTrust {
 /// Checks that `chain`, leaf first, leads to one of `authorities` and is good for a TLS server.
 pub fn verify_server(chain: &[Certificate], authorities: &[Certificate], at: Timestamp) -> Result<()> {
     let (leaf, intermediates) = chain.split_first().context("there is no certificate")?;
-    let (leaf, algorithms) = (ParsedCertificate::try_from(leaf)?, provider().signature_verification_algorithms.all);
+    let leaf = ParsedCertificate::try_from(leaf)?;
+    let algorithms = provider().signature_verification_algorithms.all;
     Ok(verify_server_cert_signed_by_trust_anchor(
         &leaf,
         &*roots(authorities)?,

@@ -4,4 +4,6 @@ mod certificates;
 mod digest;
 
 pub use self::certificates::*;
-pub use self::digest::{random, sha256, sha256_hex};
+#[cfg(feature = "server")]
+pub use self::digest::sha256;
+pub use self::digest::{random, sha256_hex};

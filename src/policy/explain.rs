@@ -3,9 +3,11 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::matcher::Check;
 use super::rule::{Rule, SourceAddress};
-use super::{Ask, Policy, when};
-use crate::authorizers::Machine;
+use super::rules::Policy;
+use super::when::{self, RequestFacts};
+use crate::machine::Machine;
 
 #[derive(Serialize)]
 pub struct RuleReport {
@@ -15,21 +17,13 @@ pub struct RuleReport {
     pub checks: Vec<Check>,
 }
 
-#[derive(Serialize)]
-pub struct Check {
-    pub fact: String,
-    pub expected: String,
-    pub seen: String,
-    pub holds: bool,
-}
-
 /// A rule's name, and what is amiss with it.
 pub type Warning = (String, String);
 
 impl Policy {
     /// Every condition of every rule for the machine's authorizer, with none cut short.
-    pub fn explain(&self, machine: &Machine, ask: &Ask, now: Timestamp) -> Vec<RuleReport> {
-        let variables = when::variables(machine.schema(), machine.facts(), machine.authorizer(), ask, now);
+    pub fn explain<How>(&self, machine: &Machine<How>, request: &RequestFacts, now: Timestamp) -> Vec<RuleReport> {
+        let variables = when::variables(machine.schema(), machine.facts(), machine.authorizer(), request, now);
         let report = |rule: &Rule| {
             let mut checks = rule.matcher.checks(machine.facts());
             checks.extend(rule.when.as_ref().map(|when| {

@@ -1,83 +1,53 @@
-use std::collections::BTreeSet;
-use std::net::IpAddr;
-use std::sync::Arc;
-use std::time::Duration;
+//! Permission to join. Only a machine that has proved itself in this request can get it.
 
-use super::Reserved;
-use super::rule::Rule;
-use crate::authorizers::{HostName, Machine};
-use crate::wire::{Kubelet, NodeName, Reason, Refusal};
+use jiff::Timestamp;
 
-/// Policy's leave for a machine to join. Only [`super::Policy`] makes one.
-pub struct Grant {
-    pub(super) machine: Machine,
-    pub(super) rule: Arc<Rule>,
-    pub(super) reserved: Arc<Reserved>,
-    pub(super) name: Result<NodeName, Refusal>,
-    pub(super) caller: Option<IpAddr>,
-    pub(super) may_be_first: bool,
+use super::assessment::Assessment;
+use super::rules::Policy;
+use super::when::RequestFacts;
+use crate::gates::GatesPassed;
+use crate::machine::{Machine, Proved};
+use crate::wire::Refusal;
+
+/// A machine that the rules admit, and that still has to pass the gates.
+pub struct Candidate<'r> {
+    machine: Machine<Proved<'r>>,
+    assessment: Assessment,
 }
 
-impl Grant {
-    pub fn machine(&self) -> &Machine {
+/// Permission for a machine to claim a name. Only [`Candidate::grant`] makes one.
+pub struct Grant<'r>(Candidate<'r>);
+
+impl Policy {
+    /// Applies the rules to a machine, and to the request in which it proved itself.
+    pub fn decide<'r>(&self, machine: Machine<Proved<'r>>, now: Timestamp) -> Result<Candidate<'r>, Refusal> {
+        let request = RequestFacts::of(machine.evidence());
+        let assessment = self.assess(&machine, &request, now)?;
+        assessment.check_request(&request)?;
+        Ok(Candidate { machine, assessment })
+    }
+}
+
+impl<'r> Candidate<'r> {
+    pub fn machine(&self) -> &Machine<Proved<'r>> {
         &self.machine
     }
 
-    pub fn rule(&self) -> &str {
-        &self.rule.name
+    pub fn assessment(&self) -> &Assessment {
+        &self.assessment
     }
 
-    pub fn caller(&self) -> Option<IpAddr> {
-        self.caller
+    pub fn grant(self, _: GatesPassed) -> Grant<'r> {
+        Grant(self)
+    }
+}
+
+impl<'r> Grant<'r> {
+    pub fn machine(&self) -> &Machine<Proved<'r>> {
+        &self.0.machine
     }
 
-    /// The name for a first join. A machine that has joined before keeps the one that it has.
-    pub fn proposed_name(&self) -> Result<&NodeName, Refusal> {
-        self.name.as_ref().map_err(Refusal::clone)
-    }
-
-    /// Whether the join window is still open. It binds a first join only.
-    pub fn may_be_first(&self) -> bool {
-        self.may_be_first
-    }
-
-    /// Checks the name that the ledger settles on, whether new or pinned.
-    pub fn check_name(&self, name: &NodeName) -> Result<(), Refusal> {
-        if self.reserved.covers(name.as_str()) {
-            let detail = format!("The name {name} belongs to the control plane, and no node may have it.");
-            return Err(Refusal::new(Reason::NameNotAllowed, detail));
-        }
-        Ok(())
-    }
-
-    /// The SANs of the serving certificate, if the rule gives one.
-    pub fn serving_names(&self, name: &NodeName) -> Option<BTreeSet<HostName>> {
-        let all = self.machine.facts().serving_names.iter().cloned().chain([HostName::Dns(name.clone())]);
-        self.rule.serving_certificate.then(|| all.filter(|host| !self.reserved.covers(&host.to_string())).collect())
-    }
-
-    /// The SANs that the machine's kubelet may ask for: those, and the names and addresses that it has for now.
-    pub fn names_on_request(&self, name: &NodeName) -> Option<BTreeSet<HostName>> {
-        let facts = self.machine.facts();
-        let lent = facts.addresses.iter().copied().map(HostName::Address).chain(facts.lent_names.iter().cloned());
-        let mut names = self.serving_names(name)?;
-        names.extend(lent.filter(|host| !self.reserved.covers(&host.to_string())));
-        Some(names)
-    }
-
-    pub fn allows_new_secret_after_restart(&self) -> bool {
-        self.rule.new_secret_after_restart
-    }
-
-    pub fn kubelet(&self) -> &Kubelet {
-        &self.rule.kubelet
-    }
-
-    pub fn certificate_ttl(&self) -> Duration {
-        self.rule.certificate_ttl
-    }
-
-    pub fn token_ttl(&self) -> Duration {
-        self.rule.token_ttl
+    pub fn assessment(&self) -> &Assessment {
+        &self.0.assessment
     }
 }

@@ -5,12 +5,11 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
 
-use super::Check;
-use crate::authorizers::{FactSchema, Facts, Key};
+use crate::machine::{FactSchema, Facts, Key};
 use crate::settings::{List, ListVisitor};
 use crate::text::{quoted, suggest};
 
@@ -31,24 +30,33 @@ pub enum Verdict {
     Mismatch(String),
 }
 
+/// How one condition fares for one machine, as `explain` shows it.
+#[derive(Serialize)]
+pub struct Check {
+    pub fact: String,
+    pub expected: String,
+    pub seen: String,
+    pub holds: bool,
+}
+
 struct Condition {
-    key: &'static Key,
+    key: Key,
     /// Which entry, for a map.
     entry: Option<String>,
     allowed: Vec<String>,
 }
 
 impl Matcher {
-    pub fn new(settings: &MatchSettings, schema: &'static FactSchema) -> Result<Self> {
+    pub fn new(settings: &MatchSettings, schema: &FactSchema) -> Result<Self> {
         let mut conditions = Vec::new();
         for (name, expected) in settings {
-            let key = schema.keys.iter().find(|key| key.name == name).ok_or_else(|| {
-                let known: Vec<&str> = schema.keys.iter().map(|key| key.name).collect();
+            let key = schema.key(name).ok_or_else(|| {
+                let known: Vec<&str> = schema.keys.iter().map(|key| key.name.as_str()).collect();
                 let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
                 anyhow!(
                     "unknown key {} (this authorizer's are {known}){}",
                     quoted(name),
-                    suggest(name, schema.keys.iter().map(|key| key.name))
+                    suggest(name, schema.keys.iter().map(|key| &key.name))
                 )
             })?;
             match (expected, key.is_map) {
@@ -61,12 +69,16 @@ impl Matcher {
                 _ => bail!("{name}: write it like {}", key.example),
             }
         }
-        for group in schema.required {
+        for group in &schema.required {
             let is_met = conditions.iter().any(|condition| group.contains(&condition.key.name));
             ensure!(is_met, "{} is required, or machines that are not yours would match", group.join(" or "));
         }
-        for key in schema.keys.iter().filter(|key| !settings.contains_key(key.name)) {
-            conditions.extend(key.default.map(|value| Condition { key, entry: None, allowed: vec![value.to_owned()] }));
+        for key in schema.keys.iter().filter(|key| !settings.contains_key(&key.name)) {
+            conditions.extend(key.default.map(|value| Condition {
+                key: key.clone(),
+                entry: None,
+                allowed: vec![value.to_owned()],
+            }));
         }
         Ok(Self(conditions))
     }
@@ -75,8 +87,8 @@ impl Matcher {
         self.0.iter().filter(move |condition| condition.key.name == key).flat_map(|condition| &condition.allowed)
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = &'static str> {
-        self.0.iter().map(|condition| condition.key.name)
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|condition| condition.key.name.as_str())
     }
 
     /// A condition that fails on the facts that are known so far.
@@ -87,8 +99,9 @@ impl Matcher {
     pub fn checks(&self, facts: &Facts) -> Vec<Check> {
         let check = |condition: &Condition| {
             let seen = condition.seen(facts).unwrap_or_default();
-            let (fact, expected, holds) =
-                (condition.to_string(), condition.allowed.join(" or "), condition.failure(seen).is_none());
+            let fact = condition.to_string();
+            let expected = condition.allowed.join(" or ");
+            let holds = condition.failure(seen).is_none();
             Check { fact, expected, holds, seen: if seen.is_empty() { "nothing".to_owned() } else { seen.join(", ") } }
         };
         self.0.iter().map(check).collect()
@@ -128,8 +141,8 @@ impl Matcher {
 }
 
 impl Condition {
-    fn new(key: &'static Key, entry: Option<String>, allowed: &[String]) -> Result<Self> {
-        let condition = Self { key, entry, allowed: allowed.to_vec() };
+    fn new(key: &Key, entry: Option<String>, allowed: &[String]) -> Result<Self> {
+        let condition = Self { key: key.clone(), entry, allowed: allowed.to_vec() };
         ensure!(!allowed.is_empty(), "{condition}: the list is empty, so nothing could match");
         if let Some(bad) = allowed.iter().find(|value| !(key.accepts)(value)) {
             bail!("{condition}: {} could never match; it should look like {}", quoted(bad), key.example);
@@ -140,8 +153,8 @@ impl Condition {
     /// `None` if the fact has not been looked up; empty if it has, and the machine has none.
     fn seen<'a>(&self, facts: &'a Facts) -> Option<&'a [String]> {
         match &self.entry {
-            None => facts.values.get(self.key.name).map(Vec::as_slice),
-            Some(entry) => Some(facts.maps.get(self.key.name)?.get(entry).map_or(&[], std::slice::from_ref)),
+            None => facts.values.get(&self.key.name).map(Vec::as_slice),
+            Some(entry) => Some(facts.maps.get(&self.key.name)?.get(entry).map_or(&[], std::slice::from_ref)),
         }
     }
 
@@ -157,7 +170,7 @@ impl Condition {
 impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.entry {
-            None => f.write_str(self.key.name),
+            None => f.write_str(&self.key.name),
             Some(entry) => write!(f, "{}.{entry}", self.key.name),
         }
     }

@@ -1,6 +1,7 @@
 //! One rule: as the admin writes it, and checked with its defaults filled in.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,8 +12,8 @@ use serde::Deserialize;
 use super::kubelet::KubeletSettings;
 use super::matcher::{MatchSettings, Matcher};
 use super::when::When;
-use crate::authorizers::{Catalog, FactSchema};
 use crate::duration;
+use crate::machine::{Catalog, FactSchema};
 use crate::settings::{GoDuration, List, given};
 use crate::text::quoted;
 use crate::wire::{CredentialKind, Kubelet};
@@ -52,7 +53,7 @@ pub struct RuleSettings {
 pub struct Rule {
     pub name: String,
     pub authorizers: Vec<&'static str>,
-    pub schema: &'static FactSchema,
+    pub schema: Arc<FactSchema>,
     pub is_shadow: bool,
     pub matcher: Matcher,
     pub when: Option<When>,
@@ -69,8 +70,8 @@ pub struct Rule {
 
 impl Rule {
     /// The `match` keys whose facts it reads.
-    pub fn keys(&self) -> impl Iterator<Item = &'static str> {
-        self.matcher.keys().chain(self.when.iter().flat_map(|when| when.keys.iter().copied()))
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.matcher.keys().chain(self.when.iter().flat_map(|when| when.keys.iter().map(String::as_str)))
     }
 
     pub fn new(
@@ -81,7 +82,7 @@ impl Rule {
     ) -> Result<Self> {
         ensure!(!settings.name.trim().is_empty(), "name: it is empty");
         let covered = authorizers.covered_by(&settings.authorizer);
-        let &(_, schema) = covered.first().ok_or_else(|| {
+        let (_, schema) = covered.first().ok_or_else(|| {
             let on = authorizers.names().join(", ");
             anyhow!("authorizer: {} is not on; those under `authorizers` are: {on}", quoted(&settings.authorizer))
         })?;
@@ -106,7 +107,7 @@ impl Rule {
             name: settings.name.clone(),
             authorizers: covered.iter().map(|(name, _)| *name).collect(),
             matcher: Matcher::new(&settings.conditions, schema).context("match")?,
-            schema,
+            schema: Arc::clone(schema),
             is_shadow: settings.shadow,
             when: settings.when.as_deref().map(|source| When::new(source, schema)).transpose().context("when")?,
             kubelet: settings.kubelet.over(kubelet).context("kubelet")?,

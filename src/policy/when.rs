@@ -1,6 +1,7 @@
 //! A rule's `when`: a CEL expression over `machine` and `request`.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -9,10 +10,10 @@ use cel::{Context, Env, ExecutionError, Program};
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use super::Ask;
 use super::mentions::Mentions;
-use crate::authorizers::{FactSchema, Facts};
+use crate::machine::{Evidence, FactSchema, Facts};
 use crate::text::{printable, suggest};
+use crate::wire::CredentialKind;
 
 const LONGEST: usize = 2048;
 
@@ -32,26 +33,40 @@ static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     Arc::new(environment)
 });
 
+/// What a rule can know of a request.
+#[derive(Clone, Copy, Default)]
+pub struct RequestFacts {
+    /// Absent for a node that was adopted, and has never asked.
+    pub source: Option<IpAddr>,
+    pub credential: CredentialKind,
+}
+
+impl RequestFacts {
+    pub fn of(evidence: &Evidence) -> Self {
+        Self { source: Some(evidence.caller), credential: evidence.request.credential }
+    }
+}
+
 pub struct When {
     pub source: String,
     program: Program,
     /// The `match` keys that it reads.
-    pub keys: Vec<&'static str>,
+    pub keys: Vec<String>,
     /// The tags and labels that it names, each with its map.
     entries: BTreeSet<(String, String)>,
 }
 
 impl When {
     /// CEL has no type checker here, so names are checked in the syntax tree, and each condition is tried on samples.
-    pub fn new(source: &str, schema: &'static FactSchema) -> Result<Self> {
+    pub fn new(source: &str, schema: &FactSchema) -> Result<Self> {
         ensure!(source.len() <= LONGEST, "it is longer than {LONGEST} bytes");
         let (program, mentions) = std::thread::scope(|scope| {
             let parser = std::thread::Builder::new().stack_size(PARSER_STACK).spawn_scoped(scope, || parse(source))?;
             parser.join().unwrap_or_else(|_| Err(anyhow!("it is not CEL")))
         })?;
 
-        let ask = Ask { source: Some([192, 0, 2, 1].into()), ..Ask::default() };
-        let mut variables = variables(schema, &Facts::default(), schema.family, &ask, Timestamp::now());
+        let asked = RequestFacts { source: Some([192, 0, 2, 1].into()), ..RequestFacts::default() };
+        let mut variables = variables(schema, &Facts::default(), schema.family, &asked, Timestamp::UNIX_EPOCH);
         for (variable, fact) in &mentions.facts {
             let known = variables.iter().filter(|(name, _)| name == variable).flat_map(|(_, facts)| facts.keys());
             ensure!(
@@ -73,19 +88,22 @@ impl When {
             }
         }
         try_parts(&mentions, &variables)?;
-        let keys =
-            schema.keys.iter().map(|key| key.name).filter(|key| mentions.facts.iter().any(|(_, fact)| fact == key));
+        let keys = schema
+            .keys
+            .iter()
+            .map(|key| key.name.clone())
+            .filter(|key| mentions.facts.iter().any(|(_, fact)| fact == key));
         Ok(Self { source: source.to_owned(), keys: keys.collect(), entries: mentions.entries, program })
     }
 
     /// Whether it reads a fact that the machine lacks, and that the cloud may yet fill in.
     pub fn reads_a_late_fact(&self, schema: &FactSchema, facts: &Facts) -> bool {
         let mut late = schema.keys.iter().filter(|key| key.arrives_late && self.keys.contains(&key.name));
-        late.any(|key| match facts.maps.get(key.name) {
+        late.any(|key| match facts.maps.get(&key.name) {
             Some(map) => {
-                map.is_empty() || self.entries.iter().any(|(of, entry)| of == key.name && !map.contains_key(entry))
+                map.is_empty() || self.entries.iter().any(|(of, entry)| *of == key.name && !map.contains_key(entry))
             }
-            None => facts.values.get(key.name).is_none_or(Vec::is_empty),
+            None => facts.values.get(&key.name).is_none_or(Vec::is_empty),
         })
     }
 
@@ -165,9 +183,15 @@ fn try_parts(mentions: &Mentions, samples: &Variables) -> Result<()> {
 
 pub type Variables = [(&'static str, Map<String, Value>); 2];
 
-pub fn variables(schema: &FactSchema, facts: &Facts, authorizer: &str, ask: &Ask, now: Timestamp) -> Variables {
-    let source = ask.source.map(|source| source.to_string()).unwrap_or_default();
-    let request = [("authorizer", authorizer), ("credential", ask.credential.as_str()), ("sourceAddress", &source)];
+pub fn variables(
+    schema: &FactSchema,
+    facts: &Facts,
+    authorizer: &str,
+    asked: &RequestFacts,
+    now: Timestamp,
+) -> Variables {
+    let source = asked.source.map(|source| source.to_string()).unwrap_or_default();
+    let request = [("authorizer", authorizer), ("credential", asked.credential.as_str()), ("sourceAddress", &source)];
     [
         ("machine", schema.view(facts, now)),
         ("request", request.into_iter().map(|(name, value)| (name.to_owned(), json!(value))).collect()),

@@ -15,11 +15,13 @@ use tokio::fs::File;
 use tokio::io::AsyncReadExt;
 use tokio::sync::{mpsc, oneshot};
 
-use super::connections::Peer;
-use super::routes::problem;
-use super::{App, audit};
-use crate::config::Limits;
-use crate::limits::{ConcurrencyLimiter, Permit};
+use super::app::App;
+use super::problem::problem;
+use super::process::Process;
+use crate::limits::Permit;
+use crate::net::Peer;
+use crate::telemetry::audit::request_id;
+use crate::telemetry::metrics::METRICS;
 use crate::wire::{Reason, Refusal};
 
 /// Each architecture as Go names it, and as `uname -m` and Rust do.
@@ -31,60 +33,16 @@ const SHARE_OF_CONNECTIONS: usize = 8;
 
 const CHUNK_BYTES: u64 = 32 << 10;
 
-/// Bounds the downloads in progress: all of them, and those of each source address.
-pub struct Downloads {
-    /// The folder of the server's own program. Absent if the system cannot tell.
-    folder: Option<PathBuf>,
-    most: usize,
-    in_progress: ConcurrencyLimiter,
-}
-
-impl Downloads {
-    pub fn new(limits: &Limits) -> Self {
-        Self {
-            folder: std::env::current_exe().ok().and_then(|program| program.parent().map(Path::to_owned)),
-            most: usize::from(limits.max_connections.get()).div_ceil(SHARE_OF_CONNECTIONS),
-            in_progress: ConcurrencyLimiter::default(),
-        }
-    }
-
-    /// One address gets a quarter of the slots at most, so that it cannot keep other machines from booting.
-    fn slot(&self, peer: &Peer) -> Option<[Permit<'_>; 2]> {
-        let own = self.in_progress.take(&peer.address.to_string(), self.most.div_ceil(4))?;
-        Some([own, self.in_progress.take("all", self.most)?])
-    }
-
-    /// `node-join-linux-ARCH`, or for the server's own architecture `node-join`.
-    fn path(&self, (go_name, uname): (&str, &str)) -> Option<PathBuf> {
-        let own = (uname == std::env::consts::ARCH).then(|| "node-join".to_owned());
-        let folder = self.folder.as_ref()?;
-        let names = [format!("node-join-linux-{go_name}")].into_iter().chain(own);
-        names.map(|name| folder.join(name)).find(|path| path.is_file())
-    }
-
-    fn not_found(&self, wanted: &str) -> Refusal {
-        let held: Vec<&str> =
-            ARCHITECTURES.into_iter().filter(|names| self.path(*names).is_some()).map(|(name, _)| name).collect();
-        let held = if held.is_empty() { "none".to_owned() } else { held.join(", ") };
-        let detail = format!(
-            "This server has no node-join for {wanted}; it has {held}. The admin adds node-join-linux-ARCH to its \
-             image, beside the server's own program."
-        );
-        Refusal::new(Reason::NotFound, detail)
-    }
-}
-
 pub async fn node_join(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, uri: Uri) -> Response {
-    let fixed = Arc::clone(&app.fixed);
     let refuse = |result: &'static str, refusal: &Refusal| {
-        app.fixed.metrics.count_download(result);
-        problem(refusal, audit::request_id())
+        METRICS.count_download(result);
+        problem(refusal, request_id())
     };
     let wanted = uri.path().rsplit('/').next().unwrap_or_default();
     let Some(names) = ARCHITECTURES.into_iter().find(|(go_name, uname)| [*go_name, *uname].contains(&wanted)) else {
-        return refuse("unknown", &fixed.downloads.not_found("that architecture"));
+        return refuse("unknown", &not_found("that architecture"));
     };
-    let Some(path) = fixed.downloads.path(names) else { return refuse("missing", &fixed.downloads.not_found(wanted)) };
+    let Some(path) = find_client(names) else { return refuse("missing", &not_found(wanted)) };
     let (file, length) = match open(&path).await {
         Ok(opened) => opened,
         Err(error) => {
@@ -97,10 +55,10 @@ pub async fn node_join(State(app): State<Arc<App>>, Extension(peer): Extension<P
     let (chunks, mut body) = mpsc::channel(1);
     let (has_slot, slot_given) = oneshot::channel();
     tokio::spawn(async move {
-        let Some(_slot) = fixed.downloads.slot(&peer) else { return };
+        let Some(_slot) = take_slot(&app.process, &peer) else { return };
         let _ = has_slot.send(());
-        let sent = peer.activity.during(send(file, &chunks, fixed.limits.read_timeout.0)).await;
-        fixed.metrics.count_download(if sent.is_some() { "ok" } else { "abandoned" });
+        let sent = peer.activity.during(send(file, &chunks, app.process.limits.read_timeout.0)).await;
+        METRICS.count_download(if sent.is_some() { "ok" } else { "abandoned" });
     });
     if slot_given.await.is_err() {
         return refuse("busy", &Refusal::new(Reason::RateLimited, "Too many downloads are in progress. Try again."));
@@ -109,19 +67,45 @@ pub async fn node_join(State(app): State<Arc<App>>, Extension(peer): Extension<P
     (headers, Body::from_stream(futures::stream::poll_fn(move |context| body.poll_recv(context)))).into_response()
 }
 
+/// One address gets a quarter of the slots at most, so that it cannot keep other machines from booting.
+fn take_slot<'a>(process: &'a Process, peer: &Peer) -> Option<[Permit<'a>; 2]> {
+    let slots = usize::from(process.limits.max_connections.get()).div_ceil(SHARE_OF_CONNECTIONS);
+    let own = process.downloads_in_progress.take(&peer.address.to_string(), slots.div_ceil(4))?;
+    Some([own, process.downloads_in_progress.take("all", slots)?])
+}
+
+/// Looks beside the server's own program for `node-join-linux-ARCH` or, for the server's own architecture, `node-join`.
+fn find_client((go_name, uname): (&str, &str)) -> Option<PathBuf> {
+    let own = (uname == std::env::consts::ARCH).then(|| "node-join".to_owned());
+    let server = std::env::current_exe().ok()?;
+    let names = [format!("node-join-linux-{go_name}")].into_iter().chain(own);
+    names.map(|name| server.with_file_name(name)).find(|path| path.is_file())
+}
+
+fn not_found(wanted: &str) -> Refusal {
+    let held: Vec<&str> =
+        ARCHITECTURES.into_iter().filter(|names| find_client(*names).is_some()).map(|(name, _)| name).collect();
+    let held = if held.is_empty() { "none".to_owned() } else { held.join(", ") };
+    let detail = format!(
+        "This server has no node-join for {wanted}; it has {held}. The admin adds node-join-linux-ARCH to its image, \
+         beside the server's own program."
+    );
+    Refusal::new(Reason::NotFound, detail)
+}
+
 async fn open(path: &Path) -> io::Result<(File, u64)> {
     let file = File::open(path).await?;
     let length = file.metadata().await?.len();
     Ok((file, length))
 }
 
-/// `None` if the caller hangs up, or takes no chunk for `patience`. It then sees a body shorter than its length.
-async fn send(mut file: File, chunks: &mpsc::Sender<io::Result<Vec<u8>>>, patience: Duration) -> Option<()> {
+/// `None` if the caller hangs up, or takes no chunk for `timeout`. It then sees a body shorter than its length.
+async fn send(mut file: File, chunks: &mpsc::Sender<io::Result<Vec<u8>>>, timeout: Duration) -> Option<()> {
     loop {
         let mut chunk = Vec::with_capacity(usize::try_from(CHUNK_BYTES).ok()?);
         if (&mut file).take(CHUNK_BYTES).read_to_end(&mut chunk).await.ok()? == 0 {
             return Some(());
         }
-        chunks.send_timeout(Ok(chunk), patience).await.ok()?;
+        chunks.send_timeout(Ok(chunk), timeout).await.ok()?;
     }
 }

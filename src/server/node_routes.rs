@@ -1,4 +1,4 @@
-//! A node's own calls, on the strength of its kubelet certificate.
+//! The calls that a node makes with its kubelet certificate.
 
 use std::sync::Arc;
 
@@ -8,100 +8,86 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use jiff::Timestamp;
 
-use super::connections::Peer;
-use super::routes::{REQUEST_ID, problem};
-use super::{App, audit, request};
-use crate::ledger::{CertificateEntry, Holder, Record};
-use crate::pki;
-use crate::pki::sha256_hex;
-use crate::wire::{Bound, NodeName, Reason, Refusal};
+use super::app::App;
+use super::problem::{REQUEST_ID, problem};
+use crate::ledger::{CertificateEntry, Event, RecordError, Rejection, Usage};
+use crate::net::{Peer, read_body};
+use crate::pki::{self, sha256_hex};
+use crate::protocols::v1;
+use crate::telemetry::audit::request_id;
+use crate::telemetry::metrics::METRICS;
+use crate::wire::{Bound, Kubelet, NodeName, Reason, Refusal};
 
 /// `GET /v1/kubelet`: the settings that the node's rule gives now.
 pub async fn kubelet(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, uri: Uri) -> Response {
-    let settings = async {
-        let (node, entry) = identify(&app, &peer)?;
-        let record = app.admission.ledger.get(node.as_str()).await?.ok_or_else(|| not_recorded(&node))?;
-        check_owner(&record.spec, &node, &entry)?;
-        let kubelet = match app.admission.policy.kubelet_of(&record.spec.rule) {
-            Some(kubelet) => kubelet.clone(),
-            None => app.admission.review(&record.spec).await?.kubelet().clone(),
-        };
-        // A node names the settings that its kubelet died on. Earlier ones no longer matter.
-        if uri.query() == Some(&format!("rejected={}", sha256_hex(kubelet.drop_in().as_bytes()))) {
-            app.fixed.metrics.settings_rejected.inc();
-            tracing::error!(
-                node = node.as_str(),
-                rule = record.spec.rule,
-                "a kubelet does not run with its rule's settings"
-            );
-        }
-        Ok(kubelet)
-    };
-    peer.activity
-        .during(settings)
-        .await
-        .map_or_else(|refusal: Refusal| problem(&refusal, audit::request_id()), |kubelet| Json(kubelet).into_response())
+    match peer.activity.during(settings(&app, &peer, &uri)).await {
+        Ok(kubelet) => Json(kubelet).into_response(),
+        Err(refusal) => problem(&refusal, request_id()),
+    }
 }
 
 /// `POST /v1/bind`: a node that was adopted gives its record a join secret.
 pub async fn bind(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, request: Request) -> Response {
-    let (request_id, identity) = (audit::request_id(), identify(&app, &peer));
-    let node = identity.as_ref().ok().map(|(node, _)| node.to_string());
+    let request_id = request_id();
+    let identity = identify(&app, &peer);
+    let node = identity.as_ref().ok().map(|(node, _)| node.clone());
     let answer = async { record_secret(&app, &peer, identity?, request).await }.await;
-    let (outcome, reason) =
-        (audit::outcome(answer.as_ref().err()), answer.as_ref().err().map(|refusal| refusal.reason.as_str()));
-    let detail = answer.as_ref().err().map(|refusal| &refusal.detail);
-    if let Some(unlogged) = app.fixed.strangers_lines.admit(node.is_none()) {
-        let (caller, unlogged) = (peer.address, (unlogged > 0).then_some(unlogged));
-        tracing::info!(target: "audit", requestId = request_id, %caller, node, outcome, reason, detail, unlogged, "bind");
-    }
+    app.process.audit.record_bind(&request_id, peer.address, node.as_ref(), answer.as_ref().err());
     match answer {
         Ok(bound) => ([(REQUEST_ID, request_id)], Json(bound)).into_response(),
         Err(refusal) => problem(&refusal, request_id),
     }
 }
 
+async fn settings(app: &App, peer: &Peer, uri: &Uri) -> Result<Kubelet, Refusal> {
+    let (node, certificate) = identify(app, peer)?;
+    let record = app.admission.ledger.get(node.as_str()).await?;
+    let owner = (record.as_ref().ok_or(Rejection::NoRecord))
+        .and_then(|record| record.state().authenticate(&certificate.sha256, Timestamp::now()))
+        .map_err(|rejection| rejection.into_refusal(&node))?;
+    let rule = &owner.details().rule;
+    let kubelet = match app.admission.policy.kubelet_of(rule) {
+        Some(kubelet) => kubelet.clone(),
+        None => app.admission.lifecycle().reassess(owner).await?.kubelet().clone(),
+    };
+    // A node reports the settings that its kubelet died on. That matters only if they are still the present ones.
+    if uri.query() == Some(&format!("rejected={}", sha256_hex(kubelet.drop_in().as_bytes()))) {
+        METRICS.settings_rejected.inc();
+        tracing::error!(node = node.as_str(), rule, "a kubelet does not run with its rule's settings");
+    }
+    Ok(kubelet)
+}
+
+async fn record_secret(
+    app: &App,
+    peer: &Peer,
+    (node, certificate): (NodeName, CertificateEntry),
+    request: Request,
+) -> Result<Bound, Refusal> {
+    let secret = v1::secret_from_json(&read_body(request.into_body(), app.process.limits.read_timeout.0).await?)?;
+    let event = Event::Bind { secret, certificate };
+    match peer.activity.during(app.admission.ledger.record(node.as_str(), &event)).await {
+        Ok(recorded) => {
+            let provider_id =
+                recorded.after.state().details().and_then(|details| details.provider_id.as_ref()?.parse().ok());
+            Ok(Bound { node_name: node, provider_id: provider_id.unwrap_or_default() })
+        }
+        Err(RecordError::Rejected(rejection)) => Err(rejection.into_refusal(&node)),
+        Err(RecordError::Store(error)) => Err(error.into()),
+    }
+}
+
+/// The node that the connection's client certificate is for, and that certificate.
 fn identify(app: &App, peer: &Peer) -> Result<(NodeName, CertificateEntry), Refusal> {
     let identity = || {
         app.kubelets.verify(&peer.certificates, Timestamp::now()).ok()?;
         let leaf = peer.certificates.first()?;
         Some((
             pki::node_as_authenticated(pki::parse(leaf).ok()?.subject())?.parse().ok()?,
-            CertificateEntry::of(leaf, "client").ok()?,
+            CertificateEntry::of(leaf, Usage::Client).ok()?,
         ))
     };
     identity().ok_or_else(|| {
         Refusal::new(Reason::UntrustedClient, "This route needs the node's current kubelet certificate.")
     })
-}
-
-async fn record_secret(
-    app: &App,
-    peer: &Peer,
-    (node, entry): (NodeName, CertificateEntry),
-    request: Request,
-) -> Result<Bound, Refusal> {
-    let secret =
-        request::secret_from_json(&request::body(request.into_body(), app.fixed.limits.read_timeout.0).await?)?;
-    let bind = |record: &mut Record| {
-        check_owner(record, &node, &entry)?;
-        // A stolen certificate must not be able to replace the secret too.
-        if !record.bind(&secret) {
-            return Err(Refusal::already_joined(&node));
-        }
-        let _is_recorded = record.add_descendant(&entry, Some(&entry.sha256), "");
-        Ok(Bound { node_name: node.clone(), provider_id: record.provider_id.parse().unwrap_or_default() })
-    };
-    peer.activity.during(app.admission.ledger.amend(&node, bind)).await?.unwrap_or_else(|| Err(not_recorded(&node)))
-}
-
-fn check_owner(record: &Record, node: &NodeName, entry: &CertificateEntry) -> Result<(), Refusal> {
-    record.check_not_revoked(node)?;
-    if record.holder(&entry.sha256) == Holder::Owner { Ok(()) } else { Err(not_recorded(node)) }
-}
-
-fn not_recorded(node: &NodeName) -> Refusal {
-    let detail =
-        format!("This certificate is not on record for {node}. The admin runs `node-authorizer nodes adopt {node}`.");
-    Refusal::new(Reason::NotAdopted, detail)
 }

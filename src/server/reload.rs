@@ -9,8 +9,10 @@ use tokio::sync::watch;
 use super::app::App;
 use crate::config::{Config, Origin};
 use crate::settings::Folder;
+use crate::telemetry::metrics::METRICS;
 
-/// Contents are compared, not times or events, so a ConfigMap's swap of symbolic links is seen like any edit.
+/// How often the files are compared. Contents are compared, not times or events,
+/// so a ConfigMap's swap of symbolic links is seen like any edit.
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// `started_with` is the config that the process began with.
@@ -22,11 +24,11 @@ pub async fn follow(origin: &Origin, started_with: &Config, apps: &watch::Sender
         if !tokio::task::spawn_blocking(move || seen.has_changed()).await.unwrap_or(false) {
             continue;
         }
-        // Also after a failure, these are the files whose change could mend it.
+        // The files that this attempt reads are watched next, even if it fails, since a change to one could fix it.
         files = origin.folder();
         let current = Arc::clone(&apps.borrow());
         let outcome = rebuild(origin, &files, started_with, &current).await;
-        current.fixed.metrics.count_reload(outcome.is_ok());
+        METRICS.count_reload(outcome.is_ok());
         match outcome {
             Ok(app) => {
                 apps.send_replace(Arc::new(app));
@@ -39,20 +41,20 @@ pub async fn follow(origin: &Origin, started_with: &Config, apps: &watch::Sender
 
 async fn rebuild(origin: &Origin, files: &Arc<Folder>, started_with: &Config, current: &App) -> Result<App> {
     let config = origin.load(files)?;
-    let app = App::new(&config, &current.fixed, || Ok(Arc::clone(&current.admission.ledger))).await?;
+    let app = App::new(&config, &current.process, || Ok(Arc::clone(&current.admission.ledger))).await?;
     // A key that does not work yet is worth waiting for at the start, but must not replace one that does.
     if let Some(authority) = app.admission.issuer.authority()
         && let Some(why) = authority.unreadiness().await
     {
         anyhow::bail!("signer: {why}");
     }
-    let waiting: Vec<&str> = fixed(&config)
+    let waiting: Vec<&str> = needing_restart(&config)
         .into_iter()
-        .zip(fixed(started_with))
+        .zip(needing_restart(started_with))
         .filter(|(new, old)| new != old)
         .map(|((name, _), _)| name)
         .collect();
-    current.fixed.metrics.restart_needed.set(i64::from(!waiting.is_empty()));
+    METRICS.restart_needed.set(i64::from(!waiting.is_empty()));
     if !waiting.is_empty() {
         tracing::warn!(settings = waiting.join(", "), "these settings take effect only after a restart");
     }
@@ -60,7 +62,7 @@ async fn rebuild(origin: &Origin, files: &Arc<Folder>, started_with: &Config, cu
 }
 
 /// The settings that a reload cannot change, each in a form that can be compared.
-fn fixed(config: &Config) -> [(&'static str, String); 7] {
+fn needing_restart(config: &Config) -> [(&'static str, String); 7] {
     [
         ("kops", format!("{:?}", config.kops)),
         ("listen", format!("{:?}", config.listen)),

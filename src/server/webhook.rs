@@ -9,11 +9,13 @@ use jiff::Timestamp;
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use serde_json::json;
 
-use super::connections::Peer;
-use super::routes::problem;
-use super::{App, audit, request};
+use super::app::App;
+use super::problem::problem;
 use crate::kube::certificate_fingerprint;
 use crate::ledger::{Holder, StoreError};
+use crate::net::{Peer, read_body};
+use crate::telemetry::audit::request_id;
+use crate::telemetry::metrics::METRICS;
 use crate::wire::{Reason, Refusal};
 
 /// A node that cannot exist. It is always denied, so that `doctor` can see whether the API server asks us.
@@ -23,8 +25,8 @@ pub async fn authorize(State(app): State<Arc<App>>, Extension(peer): Extension<P
     let status = match denial(&app, &peer, request).await {
         Ok(None) => json!({ "allowed": false }),
         Ok(Some(why)) => json!({ "allowed": false, "denied": true, "reason": format!("node-authorizer: {why}") }),
-        // An error and not "no opinion", so that the admin's failurePolicy decides.
-        Err(refusal) => return problem(&refusal, audit::request_id()),
+        // This is an error and not "no opinion", so that the admin's failurePolicy decides.
+        Err(refusal) => return problem(&refusal, request_id()),
     };
     Json(json!({ "apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "status": status }))
         .into_response()
@@ -34,10 +36,10 @@ async fn denial(app: &App, peer: &Peer, request: Request) -> Result<Option<&'sta
     if !app.webhook_callers.iter().any(|network| network.contains(&peer.address)) {
         return Err(Refusal::new(Reason::WrongSourceAddress, format!("{} is not in webhook.allowFrom.", peer.address)));
     }
-    let body = request::body(request.into_body(), app.fixed.limits.read_timeout.0).await?;
+    let body = read_body(request.into_body(), app.process.limits.read_timeout.0).await?;
     let review: SubjectAccessReview = serde_json::from_str(&body)
         .map_err(|_| Refusal::malformed("The body is not an authorization.k8s.io/v1 SubjectAccessReview."))?;
-    app.fixed.metrics.webhook_calls.inc();
+    METRICS.webhook_calls.inc();
     let Some(node) = review.spec.user.as_deref().and_then(|user| user.strip_prefix("system:node:")) else {
         return Ok(None);
     };
@@ -53,15 +55,18 @@ async fn denial(app: &App, peer: &Peer, request: Request) -> Result<Option<&'sta
         record => record?,
     };
     let Some(record) = record else { return Ok(None) };
-    let denial = record.spec.denial(sha256, Timestamp::now());
-    // The CSR then stays pending, and we judge it. With no fingerprint we could not, so it is left to the stock binding.
-    let is_ours = |sha256: &str| record.spec.has_live_owner() && record.spec.holder(sha256) != Holder::Other;
-    // A standalone server sees no CSRs.
-    if app.fixed.client.is_some() && denial.is_none() && is_about_self_renewal(&review) && sha256.is_some_and(is_ours) {
+    let now = Timestamp::now();
+    let state = record.state();
+    let denial = state.denial(sha256, now);
+    // Denying self-renewal leaves the CSR pending, so that our controller judges it. It cannot do that with no
+    // fingerprint, or on a standalone server, so those renewals are left to the controller manager.
+    let is_ours = |sha256: &str| state.live_owner().is_some() && state.holder(sha256, now) != Holder::Other;
+    if app.process.client.is_some() && denial.is_none() && is_about_self_renewal(&review) && sha256.is_some_and(is_ours)
+    {
         return Ok(Some("this server decides on the renewals of nodes that it has on record"));
     }
     if let Some(why) = denial {
-        app.fixed.metrics.webhook_denials.inc();
+        METRICS.webhook_denials.inc();
         tracing::debug!(node, sha256, why, "denied a node's request");
     }
     Ok(denial)

@@ -1,3 +1,8 @@
 //! What the server reports about itself: logs, audit lines, decision logs, Events and metrics.
 
+pub mod audit;
+pub mod decision_log;
+pub mod events;
+mod log_writer;
+pub mod logging;
 pub mod metrics;

@@ -1,9 +1,11 @@
+//! Writes the kubeconfigs that a kubelet starts with.
+
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::Secret;
-use crate::wire::HttpsUrl;
+use super::secret::Secret;
+use super::url::HttpsUrl;
 
 /// A kubeconfig with which a kubelet asks for its first certificate.
 pub fn with_token(api_server: &HttpsUrl, ca_bundle: &str, token: &Secret) -> Result<String> {

@@ -1,158 +1,23 @@
-//! What the client and the server share. `docs/protocol.md` describes it for other clients.
+//! The requests, replies and names that the client and the server share. `docs/protocol.md` describes them.
 
-#[cfg(feature = "server")]
-pub mod kops;
 pub mod kubeconfig;
 mod kubelet;
+mod messages;
 mod names;
 mod reason;
 #[cfg(feature = "server")]
 mod refusal;
 mod secret;
-pub mod sts;
 mod url;
 
-use std::fmt;
-
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-
 pub use self::kubelet::Kubelet;
-#[cfg(feature = "server")]
-pub use self::kubelet::Taint;
+pub use self::messages::{
+    BIND_PATH, Bound, Challenge, CredentialKind, ExpectedCsr, INFO_PATH, Info, JOIN_PATH, JoinReply, JoinRequest,
+    KUBELET_PATH, Problem,
+};
 pub use self::names::{NodeName, ProviderId};
-pub use self::reason::Outcome;
-#[cfg(feature = "server")]
-pub use self::reason::Reason;
-#[cfg(feature = "server")]
-pub use self::refusal::Refusal;
+pub use self::reason::{Outcome, Reason};
 pub use self::secret::{JoinSecret, Secret};
 pub use self::url::HttpsUrl;
-use crate::pki::sha256_hex;
-
-pub const JOIN_PATH: &str = "/v1/join";
-pub const BIND_PATH: &str = "/v1/bind";
-pub const KUBELET_PATH: &str = "/v1/kubelet";
-pub const INFO_PATH: &str = "/v1/info";
-/// A slash and an architecture follow.
 #[cfg(feature = "server")]
-pub const DOWNLOAD_PATH: &str = "/v1/node-join";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[cfg_attr(feature = "server", derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-pub enum CredentialKind {
-    /// Kubelet certificates, ready to use
-    #[default]
-    Certificate,
-    /// A bootstrap token, good for this node's certificate alone
-    Token,
-}
-
-impl CredentialKind {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Certificate => "certificate",
-            Self::Token => "token",
-        }
-    }
-}
-
-impl fmt::Display for CredentialKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
-    }
-}
-
-#[derive(Clone, Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct JoinRequest {
-    pub authorizer: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub proof: Option<Secret>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub node_name: Option<String>,
-    pub credential: CredentialKind,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub client_csr: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub serving_csr: Option<String>,
-    /// Absent on the kops route alone, whose client has none.
-    pub join_secret: Option<JoinSecret>,
-}
-
-impl JoinRequest {
-    /// What a proof carries to be good for this request to this cluster, and for no other.
-    pub fn binding(&self, cluster: &str) -> String {
-        let csrs = [&self.client_csr, &self.serving_csr].map(|csr| csr.as_deref().unwrap_or_default());
-        let secret = self.join_secret.as_ref().map_or("", JoinSecret::expose);
-        let parts = [self.credential.as_str(), csrs[0], csrs[1], secret];
-        let netstrings: String = parts.iter().map(|part| format!("{}:{part},", part.len())).collect();
-        format!("node-authorizer:v1:{cluster}:{}", sha256_hex(netstrings.as_bytes()))
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Info {
-    pub cluster_name: String,
-    pub ca_bundle: String,
-    pub authorizers: Vec<String>,
-    pub version: String,
-    /// The caller's, as the server sees it.
-    #[serde(default)]
-    pub source_address: String,
-}
-
-/// The reply to a bind.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Bound {
-    pub node_name: NodeName,
-    pub provider_id: ProviderId,
-}
-
-/// What the CSRs must say, for a signer that copies it from them.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ExpectedCsr {
-    /// Both subjects are `O=system:nodes, CN=system:node:` and this.
-    pub node_name: NodeName,
-    /// The serving CSR's SANs: DNS names and addresses.
-    pub serving_names: Vec<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct JoinReply {
-    pub node_name: NodeName,
-    pub provider_id: ProviderId,
-    pub api_server: HttpsUrl,
-    pub ca_bundle: String,
-    pub expires_at: Timestamp,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub client_certificate: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub serving_certificate: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub token: Option<Secret>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub kubelet: Option<Kubelet>,
-}
-
-/// An error reply, as in RFC 9457.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Problem {
-    #[serde(default)]
-    pub title: String,
-    pub status: u16,
-    /// Text rather than a [`Reason`], because a newer server may know more of them.
-    pub reason: String,
-    #[serde(default)]
-    pub detail: String,
-    #[serde(default)]
-    pub request_id: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub expected: Option<ExpectedCsr>,
-}
+pub use self::{kubelet::Taint, messages::DOWNLOAD_PATH, refusal::Refusal};

@@ -38,6 +38,14 @@ pub struct NodeName(String);
 
 checked_text!(NodeName);
 
+impl NodeName {
+    /// This machine's host name, in lower case as the kubelet makes it.
+    pub fn of_this_host() -> Result<Self, String> {
+        let text = std::fs::read_to_string("/proc/sys/kernel/hostname").map_err(|error| error.to_string())?;
+        text.trim().to_ascii_lowercase().parse()
+    }
+}
+
 impl std::str::FromStr for NodeName {
     type Err = String;
 

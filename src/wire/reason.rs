@@ -1,3 +1,5 @@
+//! Why a request was not admitted, and what the caller should do next.
+
 /// The three answers to a request that is not admitted, by what the caller should do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -17,16 +19,25 @@ impl Outcome {
     }
 }
 
-#[cfg(feature = "server")]
 macro_rules! reasons {
     ($($variant:ident = $status:literal $name:literal,)*) => {
         /// Why a request was not admitted. The names and statuses are stable.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[cfg_attr(not(feature = "aws"), allow(dead_code))]
         pub enum Reason {
             $($variant,)*
         }
 
+        impl Reason {
+            /// `None` for a reason that only a newer server knows.
+            pub fn from_name(name: &str) -> Option<Self> {
+                match name {
+                    $($name => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+        }
+
+        #[cfg(feature = "server")]
         impl Reason {
             #[cfg(test)]
             const ALL: &[Self] = &[$(Self::$variant,)*];
@@ -50,7 +61,6 @@ macro_rules! reasons {
     };
 }
 
-#[cfg(feature = "server")]
 reasons! {
     MalformedRequest = 400 "malformed-request",
     NotFound = 404 "not-found",
@@ -71,6 +81,7 @@ reasons! {
     RequestTimeout = 408 "request-timeout",
     NameInUse = 409 "name-in-use",
     CsrMismatch = 409 "csr-mismatch",
+    Challenge = 409 "challenge",
     RateLimited = 429 "rate-limited",
     ClockSkew = 503 "clock-skew",
     MissingRegionCertificate = 503 "missing-region-certificate",

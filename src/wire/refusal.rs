@@ -1,9 +1,12 @@
+//! The server's answer to a request that it does not admit.
+
 use std::fmt::Display;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{ExpectedCsr, NodeName, Outcome, Reason};
+use super::messages::{Challenge, ExpectedCsr};
+use super::reason::{Outcome, Reason};
 
 /// Any answer but "allow".
 #[derive(Clone, Debug)]
@@ -14,12 +17,20 @@ pub struct Refusal {
     /// For the audit line only.
     pub cause: Option<String>,
     pub expected: Option<Box<ExpectedCsr>>,
+    pub challenge: Option<Box<Challenge>>,
     wait: Duration,
 }
 
 impl Refusal {
     pub fn new(reason: Reason, detail: impl Into<String>) -> Self {
-        Self { reason, detail: detail.into(), cause: None, expected: None, wait: Duration::from_secs(2) }
+        Self {
+            reason,
+            detail: detail.into(),
+            cause: None,
+            expected: None,
+            challenge: None,
+            wait: Duration::from_secs(2),
+        }
     }
 
     pub fn malformed(detail: impl Into<String>) -> Self {
@@ -36,14 +47,6 @@ impl Refusal {
             _ => "The server could not finish the request",
         };
         Self::new(reason, format!("{what}. Try again; its log has the cause under this request ID.")).because(cause)
-    }
-
-    pub fn already_joined(name: &NodeName) -> Self {
-        let detail = format!(
-            "This machine has joined before, and not with this join secret. If it has lost its secret, the admin runs \
-             `node-authorizer nodes release {name}`."
-        );
-        Self::new(Reason::AlreadyJoined, detail)
     }
 
     pub fn not_ready(why: impl Display) -> Self {
@@ -68,6 +71,12 @@ impl Refusal {
         Self { expected: Some(expected.into()), wait: Duration::ZERO, ..Self::new(Reason::CsrMismatch, detail) }
     }
 
+    pub fn challenge(challenge: Challenge) -> Self {
+        let detail =
+            "This proof needs a second round. Answer the challenge, and ask again with its state as challengeState.";
+        Self { challenge: Some(challenge.into()), wait: Duration::ZERO, ..Self::new(Reason::Challenge, detail) }
+    }
+
     pub fn because(self, cause: impl Display) -> Self {
         Self { cause: Some(format!("{cause:#}")), ..self }
     }
@@ -87,7 +96,9 @@ impl Refusal {
     }
 }
 
-/// For the admin, so it has the cause.
+impl std::error::Error for Refusal {}
+
+/// This is for the admin, so it shows the cause.
 impl Display for Refusal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}: {}", self.reason.as_str(), self.cause.as_ref().unwrap_or(&self.detail))

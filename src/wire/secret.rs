@@ -1,3 +1,5 @@
+//! Text that must never reach a log: proofs, tokens and join secrets.
+
 use std::str::FromStr;
 
 use secrecy::{ExposeSecret, SecretString};

@@ -1,3 +1,5 @@
+//! The URL of a server, which must be HTTPS.
+
 use std::fmt;
 use std::str::FromStr;
 

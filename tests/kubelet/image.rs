@@ -38,7 +38,8 @@ fn noted<'a>(notes: &'a str, start: &str) -> &'a str {
 }
 
 fn join_by_kubeadm(worker: &Worker, world: &World, notes: &str) {
-    let (node, join) = (&worker.node, noted(notes, "node-join"));
+    let node = &worker.node;
+    let join = noted(notes, "node-join");
     worker.run(join).exits(0);
     // These are about the host's kernel and init system.
     let kubeadm =
@@ -54,7 +55,8 @@ fn join_by_kubeadm(worker: &Worker, world: &World, notes: &str) {
     let state = || {
         worker.run("find /etc/kubernetes /var/lib/kubelet/pki /var/lib/node-authorizer ! -type d -printf '%p %T@\\n' | sort").ok()
     };
-    let (before, unit) = (state(), include_str!("../../deploy/systemd/node-join-refresh.service"));
+    let before = state();
+    let unit = include_str!("../../deploy/systemd/node-join-refresh.service");
     for line in unit.lines().filter_map(|line| line.strip_prefix("ExecStart=/usr/local/bin/")) {
         worker.run(&line.replace("$NODE_JOIN_FLAGS", join.trim_start_matches("node-join"))).exits(0);
     }
@@ -135,9 +137,10 @@ fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
     assert_has!(doctor.stdout, "ok       the revocation webhook");
 
     // A new rule reaches the running pod.
-    let (worker, pod) =
-        (Worker::boot(&world, "vpc-0def"), || cluster.shell("kubectl -n kube-system get pods -o name").ok());
-    let (join, first_pod) = (noted(&notes, "node-join").replace("--layout kubeadm-join", ""), pod());
+    let worker = Worker::boot(&world, "vpc-0def");
+    let pod = || cluster.shell("kubectl -n kube-system get pods -o name").ok();
+    let join = noted(&notes, "node-join").replace("--layout kubeadm-join", "");
+    let first_pod = pod();
     assert_has!(worker.run(&join).exits(3), "no-rule-matched");
     let rules = [rule("first", "vpc-0abc", "720h"), rule("second", "vpc-0def", "100s")];
     let values = with(&values, json!({"config": {"rules": rules}}));

@@ -11,7 +11,8 @@ fn joins_with_certificates_and_then_rotates() {
     let mut scene = Scene::new();
     // With the backdating, the kubelet finds such a certificate due for rotation within half a minute.
     scene.world.rule(0, json!({"certificateTtl": "75s"}));
-    let (server, cluster) = (scene.world.start(), scene.world.cluster());
+    let server = scene.world.start();
+    let cluster = scene.world.cluster();
     scene.node_join(&server, "");
     let first = read(scene.node.path(CURRENT));
     scene.node.start_kubelet("--kubeconfig /var/lib/kubelet/kubeconfig");
@@ -75,13 +76,16 @@ fn joins_on_gce_by_the_manuals_curl_recipe_and_by_node_join() {
     let node = Node::boot();
     let mut world = World::in_own_cluster(&node.gateway);
     let google = Google::serve(&mut world);
-    let (server, vm) = (world.start(), google.create(json!({"networkInterfaces": [{"networkIP": node.address}]})));
+    let server = world.start();
+    let vm = google.create(json!({"networkInterfaces": [{"networkIP": node.address}]}));
     let metadata = google.metadata_of(&node.gateway, &vm);
     write(node.path("/etc/node-authorizer/ca.crt"), world.ca.pem());
 
     // The manual gives the README's recipe with its first lines in the loop replaced.
-    let (recipe, lines) = (recipe(&server, &metadata.url), block(include_str!("../../docs/gce.md"), "format=full"));
-    let (start, end) = (recipe.find("  session=").unwrap(), recipe.find("    status=$(printf").unwrap());
+    let recipe = recipe(&server, &metadata.url);
+    let lines = block(include_str!("../../docs/gce.md"), "format=full");
+    let start = recipe.find("  session=").unwrap();
+    let end = recipe.find("    status=$(printf").unwrap();
     node.command("sh")
         .feed(format!("{}{lines}{}", &recipe[..start], &recipe[end..]).replace("kubeconfig/aws", "kubeconfig/gce"))
         .ok();
@@ -118,8 +122,9 @@ fn starts_on_files_that_were_issued_offline() {
 #[ignore = "needs root, a kubelet and containerd: use tests/run"]
 fn joins_by_the_kops_client_and_server_flags() {
     let scene = Scene::new();
-    let (kops, path) = (crate::cluster::kops::Kops::new(&scene.world), "/var/lib/kubelet/bootstrap-kubeconfig");
-    let server = kops.start(crate::cluster::kops::AWS);
+    let kops = crate::protocols::cluster::kops::Kops::new(&scene.world);
+    let path = "/var/lib/kubelet/bootstrap-kubeconfig";
+    let server = kops.start(crate::protocols::cluster::kops::AWS);
     scene.imds.files.lock().unwrap().insert("dynamic/instance-identity/pkcs7".into(), scene.instance.pkcs7());
     let mut client = scene.node.command(NODE_AUTHORIZER);
     client
@@ -139,7 +144,8 @@ fn joins_by_the_kops_client_and_server_flags() {
 #[ignore = "needs root, a kubelet and containerd: use tests/run"]
 fn the_shipped_drop_in_starts_a_kubelet_that_lets_no_stranger_in() {
     let scene = Scene::new();
-    let (server, node) = (scene.world.start(), &scene.node);
+    let server = scene.world.start();
+    let node = &scene.node;
     scene.node_join(&server, "");
     write(
         node.path("/etc/systemd/system/kubelet.service.d/kubelet.yaml"),

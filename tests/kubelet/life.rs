@@ -10,7 +10,9 @@ const KUBECONFIG: &str = "--kubeconfig /var/lib/kubelet/kubeconfig";
 #[ignore = "needs root, a kubelet and containerd: use tests/run"]
 fn gets_its_serving_certificate_so_that_kubectl_logs_works() {
     let scene = Scene::new();
-    let (server, _other, cluster) = (scene.world.start(), scene.world.start(), scene.world.cluster());
+    let server = scene.world.start();
+    let _other = scene.world.start();
+    let cluster = scene.world.cluster();
     scene.node_join(&server, "--credential token");
     scene.node.import_image();
     scene.node.start_kubelet(&format!(
@@ -29,7 +31,8 @@ fn gets_its_serving_certificate_so_that_kubectl_logs_works() {
 
 /// Has the machine be off until its certificate has expired, and returns once its kubelet is back.
 fn outlast_the_certificate(scene: &Scene, flags: &str) {
-    let (node, name) = (&scene.node, &scene.instance.dns_name);
+    let node = &scene.node;
+    let name = &scene.instance.dns_name;
     node.start_kubelet(flags);
     scene.assert_ready();
     node.stop_kubelet();
@@ -43,7 +46,8 @@ fn outlast_the_certificate(scene: &Scene, flags: &str) {
 #[ignore = "needs root, a kubelet and containerd: use tests/run"]
 fn comes_back_by_itself_after_its_certificate_has_expired() {
     let scene = Scene::new();
-    let (server, other) = (scene.world.start(), scene.world.start());
+    let server = scene.world.start();
+    let other = scene.world.start();
     let flags = format!("--server {} --server {} --ca-file /etc/node-authorizer/ca.crt", server.url, other.url);
     write(
         scene.node.path("before-kubelet"),
@@ -56,7 +60,8 @@ fn comes_back_by_itself_after_its_certificate_has_expired() {
 #[ignore = "needs root, a kubelet and containerd: use tests/run"]
 fn a_curl_only_node_replaces_a_dead_one_and_survives_expiry() {
     let scene = Scene::new();
-    let (server, dead) = (scene.world.start(), scene.world.launch(|it| it.dns_name = scene.instance.dns_name.clone()));
+    let server = scene.world.start();
+    let dead = scene.world.launch(|it| it.dns_name = scene.instance.dns_name.clone());
     server.join(&dead.request()).from(&dead.address).send().ok();
     scene.world.cluster().register(&dead.dns_name, &dead.provider_id());
     scene.world.ec2.set(&dead.terminated());
@@ -73,15 +78,19 @@ fn a_curl_only_node_replaces_a_dead_one_and_survives_expiry() {
 fn a_revoked_kubelet_is_forbidden_while_others_carry_on_with_or_without_the_webhook() {
     let mut scene = Scene::new();
     scene.world.configure(json!({"listen": "0.0.0.0:0"}));
-    let (world, cluster, name) = (&scene.world, scene.world.cluster(), &scene.instance.dns_name);
-    let (server, other) = (world.start(), world.start());
+    let world = &scene.world;
+    let cluster = scene.world.cluster();
+    let name = &scene.instance.dns_name;
+    let server = world.start();
+    let other = world.start();
     cluster.use_webhook(&format!("https://127.0.0.1:{}", server.port));
     until("both replicas", || server.is_ready() && other.is_ready());
     scene.node_join(&other, "");
     scene.node.start_kubelet(KUBECONFIG);
     scene.assert_ready();
     let bystander = world.launch(|_| {});
-    let (own, bystanders) = (read(scene.node.path(CURRENT)), other.pair_for(&bystander));
+    let own = read(scene.node.path(CURRENT));
+    let bystanders = other.pair_for(&bystander);
     let status = |pair: &str| cluster.call_as(pair, "/api/v1/services").send().status;
     assert_eq!((status(&own), status(&bystanders)), (200, 200));
 
@@ -128,8 +137,9 @@ fn central_settings_reach_a_running_kubelet_and_so_do_changes() {
     let mut scene = Scene::new();
     let kubelet = json!({"config": {"maxPods": 58}, "labels": {"node-role.kubernetes.io/worker": ""}, "taints": {"key": "new", "effect": "NoSchedule"}});
     scene.world.configure(json!({"cluster": {"serviceCidr": "10.67.97.0/24"}, "kubelet": kubelet}));
-    let (world, name, path) =
-        (&scene.world, &scene.instance.dns_name, scene.world.config_file(&scene.world.config.to_string()));
+    let world = &scene.world;
+    let name = &scene.instance.dns_name;
+    let path = scene.world.config_file(&scene.world.config.to_string());
     let server = world.listening(world.spawn(&path, ""));
     scene.node_join(&server, "");
     let flags = "--config-dir /var/lib/node-authorizer/kubelet.conf.d --client-ca-file /var/lib/node-authorizer/ca.crt";

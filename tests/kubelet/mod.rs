@@ -47,7 +47,8 @@ impl Scene {
 
     fn assert_token_is_cleaned_up(&self, kubeconfig: &str) {
         let kubeconfig: Value = serde_saphyr::from_str(&read(self.node.path(kubeconfig))).unwrap();
-        let (token, cluster) = (text(&kubeconfig["users"][0]["user"]["token"]), self.world.cluster());
+        let token = text(&kubeconfig["users"][0]["user"]["token"]);
+        let cluster = self.world.cluster();
         until("the Secret to go", || cluster.token_secret(token).is_none());
     }
 }

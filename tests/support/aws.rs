@@ -40,7 +40,9 @@ impl Instance {
     /// One that has just started, with a loopback address of its own.
     pub fn new() -> Self {
         let number = serial();
-        let (block, high, low) = (1 + number / 62_500, number / 250 % 250, 1 + number % 250);
+        let block = 1 + number / 62_500;
+        let high = number / 250 % 250;
+        let low = 1 + number % 250;
         Self {
             id: format!("i-{number:017x}"),
             account: ACCOUNT.into(),
@@ -167,7 +169,8 @@ impl Imds {
         let credentials = json!({"Code": "Success", "AccessKeyId": key, "SecretAccessKey": secret, "Token": token,
                                  "Expiration": minutes_ago(-600), "LastUpdated": minutes_ago(1), "Type": "AWS-HMAC"});
         let folder = if role.is_some() { "iam" } else { "identity-credentials/ec2" };
-        let (folder, role) = (format!("meta-data/{folder}/security-credentials/"), role.unwrap_or("ec2-instance"));
+        let folder = format!("meta-data/{folder}/security-credentials/");
+        let role = role.unwrap_or("ec2-instance");
         self.files
             .lock()
             .unwrap()
@@ -180,7 +183,8 @@ impl Imds {
             ("meta-data/placement/region".to_owned(), instance.region.clone()),
         ])));
         let failures = Arc::new(Mutex::new(Vec::new()));
-        let (served, failing) = (files.clone(), failures.clone());
+        let served = files.clone();
+        let failing = failures.clone();
         let double = Double::start(host, move |head, _| {
             let ttl = header(head, TTL).to_owned();
             let (status, body) = match (head.method.as_str(), head.uri.path().trim_start_matches("/latest/")) {

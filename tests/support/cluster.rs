@@ -60,7 +60,8 @@ impl Cluster {
             ca.issue(spec("/CN=kube-apiserver", &format!("subjectAltName=IP:{host},DNS:kubernetes.default.svc")));
         let admin = ca.issue(spec("/O=system:masters/CN=admin", CLIENT));
         let [client, peer, port] = [(); 3].map(|()| free_port());
-        let (client, peer) = (format!("http://127.0.0.1:{client}"), format!("http://127.0.0.1:{peer}"));
+        let client = format!("http://127.0.0.1:{client}");
+        let peer = format!("http://127.0.0.1:{peer}");
         let etcd_member =
             format!("--data-dir etcd --initial-advertise-peer-urls {peer} --initial-cluster default={peer}");
         let etcd_flags = format!(
@@ -368,7 +369,9 @@ impl Cluster {
              until kubectl auth can-i '*' '*' --as system:serviceaccount:default:{account} >&2; do sleep 0.1; done
              kubectl create token {account}"
         );
-        let (token, target, start) = (self.shell(&script).ok(), Target::new(&self.url, &self.ca), Instant::now());
+        let token = self.shell(&script).ok();
+        let target = Target::new(&self.url, &self.ca);
+        let start = Instant::now();
         RUNTIME.block_on(futures::future::join_all((0..32).map(async |writer| {
             let mut connection = target.connect("127.0.0.1").await.unwrap();
             for index in (writer..count).step_by(32) {

@@ -10,7 +10,8 @@ pub const IMAGE: &str = "registry.example/node-authorizer";
 /// Builds the Dockerfile's last stage from the static programs that `tests/run` left.
 fn build_image(node: &Node) {
     let programs = std::env::var("STATIC_PROGRAMS").expect("STATIC_PROGRAMS: use tests/run");
-    let (folder, archive) = (node.path("buildah"), node.path("/var/lib/node-authorizer.tar"));
+    let folder = node.path("buildah");
+    let archive = node.path("/var/lib/node-authorizer.tar");
     let buildah = |line: &str| {
         let mut buildah = command("buildah");
         buildah.current_dir(env!("CARGO_MANIFEST_DIR")).words("--storage-driver vfs --root").arg(folder.join("root"));
@@ -51,7 +52,8 @@ pub fn start_control_plane(node: &Node, world: &World, address: &str) {
 
 /// What `kubeadm init` leaves, apart from its RBAC. No controller signs `cluster-info`.
 pub fn publish_kubeadms_config(world: &World) {
-    let (cluster, info) = (world.cluster(), world.path("cluster-info"));
+    let cluster = world.cluster();
+    let info = world.path("cluster-info");
     cluster.write_kubeconfig(&info, &cluster.url, json!({}));
     let script = format!(
         "kubectl -n kube-public create configmap cluster-info --from-literal kubeconfig=\"$(kubectl --kubeconfig {} config view --flatten)\"

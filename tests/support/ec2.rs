@@ -39,7 +39,9 @@ impl Ec2 {
             let values = |prefix: &str| -> Vec<String> {
                 form.iter().filter(|(key, _)| key.starts_with(prefix)).map(|(_, value)| value.clone()).collect()
             };
-            let (filtered, named, token) = (values("Filter.1.Value."), values("InstanceId."), values("NextToken"));
+            let filtered = values("Filter.1.Value.");
+            let named = values("InstanceId.");
+            let token = values("NextToken");
             assert_eq!(values("Action"), ["DescribeInstances"]);
             assert!(filtered.is_empty() || values("Filter.1.Name") == ["instance-id"]);
             assert!(filtered.len() <= 200 && filtered.is_empty() != named.is_empty());
@@ -136,8 +138,8 @@ pub fn reservation(instance: &Instance) -> String {
         .collect();
     let attached_at = root_attached_at.unwrap_or(*launched_at);
     let data_attached_at = super::minutes_ago(0);
-    let (secondary, ipv6) =
-        (items("privateIpAddress", &instance.secondary_addresses), items("ipv6Address", &instance.ipv6_addresses));
+    let secondary = items("privateIpAddress", &instance.secondary_addresses);
+    let ipv6 = items("ipv6Address", &instance.ipv6_addresses);
     format!(
         "<item><ownerId>{account}</ownerId><instancesSet><item>
            <instanceId>{id}</instanceId><instanceType>m7g.large</instanceType><imageId>{image}</imageId><instanceState><name>{state}</name></instanceState>

@@ -38,8 +38,8 @@ pub struct FaultyApi {
 impl FaultyApi {
     /// Puts itself between the world's servers and its cluster.
     pub fn serve(world: &mut World) -> Self {
-        let (cluster, listener) =
-            (world.cluster(), RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap());
+        let cluster = world.cluster();
+        let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let own: Value = serde_json::from_str(&read(cluster.server_kubeconfig())).unwrap();
         let path = world.path("faulty.conf");
         cluster.write_kubeconfig(
@@ -49,8 +49,9 @@ impl FaultyApi {
         );
         let root = reqwest::Certificate::from_pem(cluster.ca.pem().as_bytes()).unwrap();
         let client = reqwest::Client::builder().no_proxy().tls_certs_only([root]).build().unwrap();
-        let (url, (fault, faults), calls) =
-            (cluster.url.clone(), watch::channel(Fault::None), Arc::new(Mutex::new(Vec::new())));
+        let url = cluster.url.clone();
+        let (fault, faults) = watch::channel(Fault::None);
+        let calls = Arc::new(Mutex::new(Vec::new()));
         let seen = Arc::clone(&calls);
         let router = Router::new().fallback(async move |request: Request| {
             if !request.uri().query().is_some_and(|query| query.contains("watch=true")) {
@@ -68,8 +69,10 @@ impl FaultyApi {
 }
 
 async fn forward(client: &reqwest::Client, url: &str, request: Request, faults: watch::Receiver<Fault>) -> Response {
-    let ((head, body), fault) = (request.into_parts(), *faults.borrow());
-    let (is_write, is_watch) = (head.method != Method::GET, head.uri.to_string().contains("watch=true"));
+    let (head, body) = request.into_parts();
+    let fault = *faults.borrow();
+    let is_write = head.method != Method::GET;
+    let is_watch = head.uri.to_string().contains("watch=true");
     if fault == Fault::TooManyRequests {
         return (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1")], "Too many requests, please try again later.")
             .into_response();
@@ -83,7 +86,8 @@ async fn forward(client: &reqwest::Client, url: &str, request: Request, faults: 
         Fault::Sluggish => tokio::time::sleep(Duration::from_millis(1500)).await,
         _ => {}
     }
-    let (status, headers) = (reply.status(), reply.headers().clone());
+    let status = reply.status();
+    let headers = reply.headers().clone();
     let chunks = futures::stream::unfold(Some((reply, faults)), move |state| async move {
         let (mut reply, mut faults) = state?;
         if fault == Fault::DropsReplies && is_write {

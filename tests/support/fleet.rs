@@ -60,7 +60,9 @@ impl Template {
 
     fn sign(&self, document: &str) -> String {
         let find = |part: &[u8]| self.ber.windows(part.len()).position(|window| window == part).unwrap();
-        let (mut ber, old, new) = (self.ber.clone(), "x".repeat(LENGTH), format!("{document:LENGTH$}"));
+        let mut ber = self.ber.clone();
+        let old = "x".repeat(LENGTH);
+        let new = format!("{document:LENGTH$}");
         ber[find(old.as_bytes())..][..LENGTH].copy_from_slice(new.as_bytes());
         let digest_at = find(digest(&SHA256, old.as_bytes()).as_ref());
         ber[digest_at..][..32].copy_from_slice(digest(&SHA256, new.as_bytes()).as_ref());

@@ -57,8 +57,8 @@ impl Vm {
     }
 
     pub fn claims(&self, audience: &str) -> Value {
-        let (now, created) =
-            (Timestamp::now().as_second(), text(&self.0["creationTimestamp"]).parse::<Timestamp>().unwrap());
+        let now = Timestamp::now().as_second();
+        let created = text(&self.0["creationTimestamp"]).parse::<Timestamp>().unwrap();
         json!({
             "iss": "https://accounts.google.com", "aud": audience, "iat": now, "exp": now + 3600, "sub": "1", "email": ACCOUNT,
             "google": {"compute_engine": {
@@ -151,7 +151,8 @@ impl Google {
 
     /// Lists the VM, on a second page, in a group such as `zones/Z/instanceGroups/N`.
     pub fn add_to_group(&self, vm: &Vm, group: &str, is_managed: bool) {
-        let (referrers, group) = (format!("{}/referrers", vm.path()), format!("projects/acme/{group}"));
+        let referrers = format!("{}/referrers", vm.path());
+        let group = format!("projects/acme/{group}");
         let resources = &mut self.state().resources;
         resources.insert(
             format!("{referrers}?pageToken=2"),

@@ -1,3 +1,5 @@
+//! What the tests share: doubles, real control planes, and small helpers.
+
 pub mod aws;
 pub mod busy_ec2;
 pub mod clock;
@@ -62,7 +64,8 @@ macro_rules! on_both_ledgers {
 /// Asserts that a text has a part, and shows the text if not.
 macro_rules! assert_has {
     ($text:expr, $part:expr) => {{
-        let (text, part) = ($text.to_string(), $part.to_string());
+        let text = $text.to_string();
+        let part = $part.to_string();
         assert!(text.contains(&part), "expected {part:?} in:\n{text}");
     }};
 }

@@ -17,7 +17,8 @@ pub struct Moto {
 
 impl Moto {
     pub fn start() -> Self {
-        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let folder = tempfile::tempdir().unwrap();
+        let port = free_port();
         let mut start = command("moto_server");
         start.env("MOTO_EC2_LOAD_DEFAULT_AMIS", "false").words(&format!("--host 127.0.0.1 --port {port}"));
         let moto = Self {

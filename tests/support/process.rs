@@ -1,3 +1,5 @@
+//! Runs programs, and keeps their output.
+
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Write;

@@ -20,7 +20,8 @@ impl Relay {
     pub fn start(url: &str) -> Self {
         let target = url.trim_start_matches("https://").to_owned();
         let listener = RUNTIME.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-        let (url, holds) = (format!("https://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(Vec::new())));
+        let url = format!("https://{}", listener.local_addr().unwrap());
+        let holds = Arc::new(Mutex::new(Vec::new()));
         let all = Arc::clone(&holds);
         let task = RUNTIME.spawn(async move {
             loop {

@@ -26,12 +26,12 @@ use super::pki::Pair;
 
 /// Why an attempt failed, and for a retry the least wait.
 #[derive(Debug)]
-pub enum Setback {
+pub enum AttemptError {
     Retry(String, Duration),
     Final(String),
 }
 
-impl<E: std::error::Error> From<E> for Setback {
+impl<E: std::error::Error> From<E> for AttemptError {
     fn from(error: E) -> Self {
         Self::Retry(error.to_string(), Duration::ZERO)
     }
@@ -70,20 +70,20 @@ impl Target {
         self.tls.connect(ServerName::from(self.address.ip()), self.tcp(source).await?).await
     }
 
-    pub async fn connect(&self, source: &str) -> Result<Connection, Setback> {
+    pub async fn connect(&self, source: &str) -> Result<Connection, AttemptError> {
         let (sender, connection) =
             http1::handshake(TokioIo::new(timeout(Duration::from_secs(5), self.tls(source)).await??)).await?;
         Ok(Connection(sender, AbortOnDropHandle::new(tokio::spawn(connection))))
     }
 
-    pub async fn join(&self, source: &str, request: &Value) -> Result<Value, Setback> {
+    pub async fn join(&self, source: &str, request: &Value) -> Result<Value, AttemptError> {
         self.connect(source).await?.post("/v1/join", "", request).await
     }
 }
 
 impl Connection {
     /// A GET if there is no body.
-    pub async fn open(&mut self, path: &str, token: &str, body: String) -> Result<Response<Body>, Setback> {
+    pub async fn open(&mut self, path: &str, token: &str, body: String) -> Result<Response<Body>, AttemptError> {
         let mut request = Request::builder().method(if body.is_empty() { "GET" } else { "POST" }).uri(path);
         if !token.is_empty() {
             request = request.header("authorization", format!("Bearer {token}"));
@@ -93,7 +93,7 @@ impl Connection {
         Ok(self.0.send_request(request).await?.map(Body::new))
     }
 
-    pub async fn post(&mut self, path: &str, token: &str, body: &Value) -> Result<Value, Setback> {
+    pub async fn post(&mut self, path: &str, token: &str, body: &Value) -> Result<Value, AttemptError> {
         let (head, body) =
             timeout(Duration::from_secs(25), self.open(path, token, body.to_string())).await??.into_parts();
         let body: Value = serde_json::from_slice(&axum::body::to_bytes(body, usize::MAX).await?).unwrap_or_default();
@@ -101,8 +101,8 @@ impl Connection {
         let why = || body["reason"].as_str().map_or_else(|| body.to_string(), str::to_owned);
         match head.status.as_u16() {
             200..300 => Ok(body),
-            400 | 403 | 404 | 405 | 413 => Err(Setback::Final(why())),
-            _ => Err(Setback::Retry(why(), Duration::from_secs(wait))),
+            400 | 403 | 404 | 405 | 413 => Err(AttemptError::Final(why())),
+            _ => Err(AttemptError::Retry(why(), Duration::from_secs(wait))),
         }
     }
 }
@@ -130,7 +130,7 @@ impl Storm {
     pub fn run(
         &self,
         fleet: &[Member],
-        attempt: impl AsyncFn(&Member, usize) -> Result<Value, Setback>,
+        attempt: impl AsyncFn(&Member, usize) -> Result<Value, AttemptError>,
     ) -> Vec<(Result<Value, String>, Duration)> {
         let start = Instant::now();
         let boot = async |(index, member): (usize, &Member)| {
@@ -144,11 +144,11 @@ impl Storm {
                 let (tries, pause) = pauses.next().unwrap();
                 match attempt(member, tries).await {
                     Ok(reply) => break Ok(reply),
-                    Err(Setback::Retry(why, at_least)) if start.elapsed() < Duration::from_mins(5) => {
+                    Err(AttemptError::Retry(why, at_least)) if start.elapsed() < Duration::from_mins(5) => {
                         self.retries.lock().unwrap().push(why);
                         tokio::time::sleep(at_least + pause).await;
                     }
-                    Err(Setback::Retry(why, _) | Setback::Final(why)) => break Err(why),
+                    Err(AttemptError::Retry(why, _) | AttemptError::Final(why)) => break Err(why),
                 }
             };
             self.done.fetch_add(1, Ordering::Relaxed);

@@ -74,8 +74,9 @@ impl Sts {
 /// A request whose proof was signed with `credentials`, at `date`, for `cluster`.
 pub fn request(credentials: &Credentials, region: &str, date: Timestamp, cluster: &str) -> Value {
     let request = json!({"authorizer": "aws-sts", "joinSecret": SECRET, "clientCsr": ANY_CSR.pem});
-    let (host, date, binding) =
-        (format!("sts.{region}.amazonaws.com"), date.strftime(DATE).to_string(), binding(cluster, &request));
+    let host = format!("sts.{region}.amazonaws.com");
+    let date = date.strftime(DATE).to_string();
+    let binding = binding(cluster, &request);
     let headers = [
         ("content-type", "application/x-www-form-urlencoded"),
         ("host", &host),

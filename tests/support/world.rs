@@ -47,7 +47,9 @@ impl World {
     }
 
     fn new(cluster: Option<Arc<Cluster>>, host: &str) -> Self {
-        let (folder, id, ec2) = (tempfile::tempdir().unwrap(), unique("world"), Ec2::start(host));
+        let folder = tempfile::tempdir().unwrap();
+        let id = unique("world");
+        let ec2 = Ec2::start(host);
         let ca = cluster
             .as_ref()
             .map_or_else(|| Pair::root(folder.path(), spec("/CN=kubernetes", CA)), |cluster| cluster.ca.clone());
@@ -154,8 +156,8 @@ impl World {
             lines(&daemon.log()).into_iter().find(|line| line["message"] == "listening")
         });
         let port = text(&line["address"]).parse::<SocketAddr>().unwrap().port();
-        let (url, metrics_url) =
-            (format!("https://{}:{port}", self.host), format!("http://{}/metrics", text(&line["metrics"])));
+        let url = format!("https://{}:{port}", self.host);
+        let metrics_url = format!("http://{}/metrics", text(&line["metrics"]));
         Server { world: self, daemon, url, port, metrics_url }
     }
 
@@ -299,7 +301,8 @@ impl Server<'_> {
     pub fn refuses(&self, call: Call, expected: &str) -> Value {
         let before = self.world.ledger_state();
         let reply = call.send();
-        let (problem, audit) = (reply.problem(expected), self.audit_of(&reply));
+        let problem = reply.problem(expected);
+        let audit = self.audit_of(&reply);
         assert!(before == self.world.ledger_state(), "a refusal changed the ledger");
         assert_eq!((&audit["reason"], &audit["detail"]), (&problem["reason"], &problem["detail"]));
         audit

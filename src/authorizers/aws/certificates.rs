@@ -19,11 +19,11 @@ use x509_parser::public_key::PublicKey;
 use crate::pki;
 use crate::wire::{Reason, Refusal};
 
-/// The two forms in which AWS signs a document. The route says which it is, and each has its own keys.
+/// The two forms in which AWS signs a document. The protocol says which it is, and each has its own keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     Rsa2048,
-    /// DSA-1024 with SHA-1, which only the kops client sends.
+    /// DSA-1024 with SHA-1. It is weak, so it is accepted only from a protocol that can send nothing else.
     Dsa,
 }
 

@@ -20,7 +20,7 @@ const SET_OF: u8 = 0x31;
 pub enum Error {
     #[error("it is not a CMS signed message with one signer")]
     Malformed,
-    #[error("it has the wrong digest (send rsa2048, not pkcs7, except on the kops route)")]
+    #[error("it has the wrong digest (rsa2048 and pkcs7 cannot stand in for each other)")]
     WrongDigest,
     #[error("its signature does not hold under the region's certificate")]
     BadSignature,
@@ -183,7 +183,8 @@ mod tests {
 
     #[test]
     fn refuses_another_key_even_with_its_certificate_inside() {
-        let ((messages, _), (_, pinned)) = (signed(["-stream", "-noattr"]), signed([]));
+        let (messages, _) = signed(["-stream", "-noattr"]);
+        let (_, pinned) = signed([]);
         for message in messages {
             assert_eq!(Unverified::parse(&message, Form::Rsa2048).unwrap().verify(&pinned), Err(Error::BadSignature));
         }

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use super::certificates::RegionKeys;
 use super::cms::Unverified;
 use super::instance::InstanceId;
-use super::is_region;
-use crate::authorizers::Facts;
+use super::schema::is_region;
+use crate::machine::Facts;
 use crate::wire::{Reason, Refusal};
 
 /// Real ones are under 2 KiB.

@@ -20,7 +20,7 @@ use jiff::Timestamp;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::Access;
+use super::accounts::Access;
 use super::instance::Instance;
 use crate::cloud::aws;
 use crate::limits::RateLimiter;
@@ -56,9 +56,9 @@ pub struct Ec2 {
 
 impl Ec2 {
     /// Nothing is sent until the first call, so this cannot fail for an outage.
-    pub(super) async fn new(region: &str, access: Option<&Access>) -> Self {
-        let (mut for_ec2, mut for_sts) =
-            (aws::config("EC2", Some(region)).await, aws::config("STS", Some(region)).await);
+    pub async fn new(region: &str, access: Option<&Access>) -> Self {
+        let mut for_ec2 = aws::config("EC2", Some(region)).await;
+        let mut for_sts = aws::config("STS", Some(region)).await;
         if let Some(access) = access {
             let mut role =
                 AssumeRoleProvider::builder(&access.role_arn).session_name("node-authorizer").configure(&for_sts);
@@ -71,7 +71,8 @@ impl Ec2 {
         }
         let for_ec2 =
             aws_sdk_ec2::config::Builder::from(&for_ec2).interceptor(aws::Meter("ec2")).interceptor(WholeReply).build();
-        let (client, sts) = (Client::from_conf(for_ec2), aws_sdk_sts::Client::new(&for_sts));
+        let client = Client::from_conf(for_ec2);
+        let sts = aws_sdk_sts::Client::new(&for_sts);
         Self { client, sts, account: Mutex::default(), splits: RateLimiter::new(1, 20), region: region.to_owned() }
     }
 
@@ -204,12 +205,12 @@ async fn pages(query: Query, instances: usize) -> Result<Found, Error> {
 
 fn convert(owner: Option<&str>, instance: &types::Instance) -> Instance {
     let mut own = vec![instance.private_ip_address(), instance.ipv6_address()];
-    let mut lent = vec![instance.public_ip_address()];
+    let mut movable = vec![instance.public_ip_address()];
     for interface in instance.network_interfaces() {
         own.push(interface.private_ip_address());
         own.extend(interface.ipv6_addresses().iter().map(|address| address.ipv6_address()));
         for address in interface.private_ip_addresses() {
-            lent.extend([address.private_ip_address(), address.association().and_then(|public| public.public_ip())]);
+            movable.extend([address.private_ip_address(), address.association().and_then(|public| public.public_ip())]);
         }
     }
     let tags = instance.tags().iter().filter_map(|tag| Some((text(tag.key())?, text(tag.value()).unwrap_or_default())));
@@ -228,8 +229,8 @@ fn convert(owner: Option<&str>, instance: &types::Instance) -> Instance {
         tags: tags.collect(),
         private_dns_name: text(instance.private_dns_name()),
         own_addresses: addresses(own),
-        lent_addresses: addresses(lent),
-        lent_names: instance
+        movable_addresses: addresses(movable),
+        movable_names: instance
             .network_interfaces()
             .iter()
             .map(|interface| interface.private_dns_name())

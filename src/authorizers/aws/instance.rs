@@ -1,15 +1,12 @@
-//! What EC2's record of an instance means for a join.
+//! An instance's identity, and what EC2's record of it means for a join.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use tokio::sync::Mutex;
 
-use super::batch::Batcher;
-use super::ec2::Ec2;
-use super::{Accounts, IDENTITY_ROLE, is_account, is_region, is_resource};
-use crate::authorizers::{Facts, HostName, Presence};
+use super::schema::{IDENTITY_ROLE, is_account, is_region, is_resource};
+use crate::machine::{Facts, HostName};
 use crate::wire::{Reason, Refusal};
 
 /// Only AWS can set a tag that starts with `aws:`.
@@ -17,9 +14,9 @@ const GROUP_TAG: &str = "aws:autoscaling:groupName";
 
 /// An instance's identity. The region's name fixes the partition.
 pub struct InstanceId {
-    account: String,
-    region: String,
-    instance: String,
+    pub(super) account: String,
+    pub(super) region: String,
+    pub(super) instance: String,
 }
 
 impl InstanceId {
@@ -31,7 +28,7 @@ impl InstanceId {
         })
     }
 
-    fn of(facts: &Facts) -> Result<Self, Refusal> {
+    pub(super) fn of(facts: &Facts) -> Result<Self, Refusal> {
         let id = match facts.id.split(':').collect::<Vec<_>>().as_slice() {
             ["aws", account, region, instance] => Self::new(account, region, instance),
             _ => None,
@@ -46,7 +43,7 @@ impl InstanceId {
         facts.set("account", [&self.account]);
         facts.set("region", [&self.region]);
         facts.set("role", [IDENTITY_ROLE]);
-        facts.names.insert("instanceId", self.instance.clone());
+        facts.set_name("instanceId", &self.instance);
         facts
     }
 }
@@ -70,68 +67,12 @@ pub struct Instance {
     /// Each interface's primary IPv4 address, and its IPv6 addresses.
     pub own_addresses: Vec<IpAddr>,
     /// Secondary and public addresses. They move between machines, so a join puts them in no certificate.
-    pub lent_addresses: Vec<IpAddr>,
-    pub lent_names: Vec<String>,
+    pub movable_addresses: Vec<IpAddr>,
+    pub movable_names: Vec<String>,
 }
 
-/// Asks EC2 afresh for every join: a record that was cached half-ready would outlive the truth.
-pub struct Inventory {
-    accounts: Accounts,
-    /// By account and region. Policy has screened the account and AWS has vouched for the region, so this is bounded.
-    batchers: Mutex<HashMap<(String, String), Batcher>>,
-}
-
-impl Inventory {
-    pub(super) fn new(accounts: Accounts) -> Self {
-        Self { accounts, batchers: Mutex::default() }
-    }
-
-    pub async fn look_up(&self, proven: Facts) -> Result<Facts, Refusal> {
-        let id = InstanceId::of(&proven)?;
-        let batcher = self.batcher(&id).await;
-        let instance = batcher.describe(&id.instance).await?.ok_or_else(|| {
-            Refusal::not_ready("EC2 does not list it")
-                .because("if this lasts, check that the instance's account is the server's own, or is under `accounts`")
-        })?;
-        judge(&id, instance, proven)
-    }
-
-    pub async fn presence(&self, proven: &Facts) -> Result<Presence, Refusal> {
-        let id = InstanceId::of(proven)?;
-        let batcher = self.batcher(&id).await;
-        if let Some(instance) = batcher.describe(&id.instance).await? {
-            return Ok(if instance.state.as_deref() == Some("terminated") {
-                Presence::Gone
-            } else {
-                Presence::Present
-            });
-        }
-        // With credentials for the wrong account, every instance would seem absent, and lose its certificates.
-        match batcher.ec2().account().await {
-            Ok(account) if account == id.account => Ok(Presence::Absent),
-            Ok(account) => Err(format!(
-                "the server's credentials are for the account {account}, not {}; see `accounts`",
-                id.account
-            )),
-            Err(cause) => Err(cause),
-        }
-        .map_err(|cause| Refusal::outage(Reason::CloudUnavailable, cause))
-    }
-
-    /// The SDK's set-up is boxed, or every join would carry the 15 KiB that it needs.
-    async fn batcher(&self, id: &InstanceId) -> Batcher {
-        let mut batchers = self.batchers.lock().await;
-        let key = (id.account.clone(), id.region.clone());
-        if let Some(batcher) = batchers.get(&key) {
-            return batcher.clone();
-        }
-        let batcher = Batcher::start(Box::pin(Ec2::new(&id.region, self.accounts.get(&id.account))).await);
-        batchers.insert(key, batcher.clone());
-        batcher
-    }
-}
-
-fn judge(id: &InstanceId, instance: Instance, mut facts: Facts) -> Result<Facts, Refusal> {
+/// Adds the facts of EC2's record to those that the proof showed.
+pub(super) fn add_facts(id: &InstanceId, instance: Instance, mut facts: Facts) -> Result<Facts, Refusal> {
     if present(instance.owner, "owner")? != id.account {
         let detail = "EC2 lists this instance under another account than its proof names.";
         return Err(Refusal::new(Reason::InvalidProof, detail));
@@ -160,15 +101,15 @@ fn judge(id: &InstanceId, instance: Instance, mut facts: Facts) -> Result<Facts,
     let profile = instance.profile_arn.iter().flat_map(|arn| [arn.as_str(), arn.rsplit('/').next().unwrap_or(arn)]);
     facts.set("instanceProfile", profile);
     facts.set("autoScalingGroup", instance.tags.get(GROUP_TAG));
-    facts.maps.insert("tags", instance.tags);
+    facts.maps.insert("tags".to_owned(), instance.tags);
 
     present(instance.own_addresses.first(), "address")?;
     facts.serving_names = instance.own_addresses.iter().copied().map(HostName::Address).collect();
-    facts.lent_names = instance.lent_names.iter().filter_map(|name| name.parse().ok()).collect();
-    facts.addresses = [instance.own_addresses, instance.lent_addresses].concat();
+    facts.movable_names = instance.movable_names.iter().filter_map(|name| name.parse().ok()).collect();
+    facts.addresses = [instance.own_addresses, instance.movable_addresses].concat();
     if let Some(name) = instance.private_dns_name {
         facts.serving_names.extend(name.parse().map(HostName::Dns));
-        facts.names.insert("privateDnsName", name);
+        facts.set_name("privateDnsName", name);
     }
     Ok(facts)
 }

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::api::Compute;
-use super::{is_group, is_name, is_project};
-use crate::authorizers::{Facts, HostName, Presence};
+use super::schema::{is_group, is_name, is_project, spellings};
+use crate::machine::{Facts, HostName, Presence};
 use crate::wire::{ProviderId, Reason, Refusal};
 
 /// For this long, a VM that says that a group made it may not be listed as a member yet.
@@ -47,7 +47,7 @@ impl<'a> Vm<'a> {
         let mut facts = Facts {
             id: format!("gce:{project}/{zone}/{id}"),
             provider_id: format!("gce://{project}/{zone}/{name}").parse().ok()?,
-            names: [("instanceName", name.to_owned())].into(),
+            names: [("instanceName".to_owned(), name.to_owned())].into(),
             ..Facts::default()
         };
         facts.set("project", [project]);
@@ -167,7 +167,7 @@ pub async fn look_up(compute: &Compute, proven: Facts, wants_groups: bool) -> Re
     facts.set("serviceAccount", instance.service_accounts.iter().map(|account| &account.email));
     let network = instance.network_interfaces.first().and_then(|interface| resource_path(&interface.network));
     facts.set("network", network.into_iter().flat_map(spellings));
-    facts.maps.insert("labels", instance.labels);
+    facts.maps.insert("labels".to_owned(), instance.labels);
 
     let address = |text: &String| text.parse::<IpAddr>().ok();
     for interface in &instance.network_interfaces {
@@ -213,7 +213,9 @@ async fn id_at(compute: &Compute, vm: &Vm<'_>) -> Result<Option<String>, Refusal
 /// Each as `zones/ZONE/instanceGroups/NAME` or `regions/…`. Referrers include unmanaged groups, to which any VM can
 /// be added, so a group counts only if it has a manager.
 async fn managed_groups(compute: &Compute, vm: &Vm<'_>) -> Result<Vec<String>, Refusal> {
-    let (project, mut groups, mut token) = (format!("projects/{}/", vm.project), Vec::new(), None::<String>);
+    let project = format!("projects/{}/", vm.project);
+    let mut groups = Vec::new();
+    let mut token = None::<String>;
     for _ in 0..MOST_PAGES {
         let query: Vec<_> = token.iter().map(|token| ("pageToken", token.as_str())).collect();
         let Some(page) = compute.get::<Page<Reference>>(&format!("{}/referrers", vm.path()), &query).await? else {
@@ -236,9 +238,4 @@ async fn managed_groups(compute: &Compute, vm: &Vm<'_>) -> Result<Vec<String>, R
 /// A resource's URL from `projects/` on.
 fn resource_path(url: &str) -> Option<&str> {
     url.get(url.find("projects/")?..)
-}
-
-/// A rule may give a resource's name, or its whole path.
-pub(super) fn spellings(path: &str) -> [&str; 2] {
-    [path.rsplit('/').next().unwrap_or(path), path]
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::instance::Vm;
 use super::keys::Keys;
-use crate::authorizers::Facts;
+use crate::machine::Facts;
 use crate::wire::{Reason, Refusal};
 
 const ISSUER: &str = "https://accounts.google.com";

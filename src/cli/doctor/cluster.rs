@@ -2,28 +2,28 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
-use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessReviewSpec, SubjectAccessReviewStatus};
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
-use super::Findings;
+use super::findings::Findings;
 use crate::clock::NOTICEABLE;
 use crate::controller::renewals;
-use crate::issuer::TOKEN_GROUP;
-use crate::kube::call;
+use crate::kube::access::Subject;
+use crate::kube::csr::{self, TOKEN_USER};
+use crate::kube::{Right, call};
 use crate::ledger::NodeJoin;
 use crate::pki::random;
-use crate::server::rights::{self, CSRS, Right};
-use crate::server::{WEBHOOK_PROBE, journal};
+use crate::server::{WEBHOOK_PROBE, rights};
+use crate::telemetry::decision_log::{self, Log};
 
-const NODE: (&str, &[&str]) = ("system:node:node-authorizer-doctor", &["system:nodes", "system:authenticated"]);
-const TOKEN: (&str, &[&str]) = ("system:bootstrap:any", &["system:bootstrappers", TOKEN_GROUP, "system:authenticated"]);
+const NODE: Subject<'_> = Subject::node("system:node:node-authorizer-doctor");
 
+/// What a check found to be wrong, if anything.
 type Problem = Result<Option<String>>;
 
 pub struct Checks<'a> {
@@ -66,7 +66,7 @@ impl Checks<'_> {
             "Add NodeRestriction to the API server's --enable-admission-plugins.",
         );
         let blanket = self
-            .granted(TOKEN, "create", &format!("{CSRS}/nodeclient"))
+            .granted(TOKEN_USER, "create", csr::FIRST_APPROVAL)
             .await
             .map(|by| by.map(|by| format!("any token gets any node's certificate ({by})")));
         findings.add(
@@ -75,7 +75,7 @@ impl Checks<'_> {
             blanket,
             "Delete that binding, or narrow it to a group of its own.",
         );
-        let renewal = self.granted(NODE, "create", &format!("{CSRS}/selfnodeclient")).await;
+        let renewal = self.granted(NODE, "create", csr::RENEWAL_APPROVAL).await;
         let webhook = self.webhook().await;
         if !renewals::has_fingerprints(&self.client).await? {
             let problem = renewal
@@ -106,7 +106,7 @@ impl Checks<'_> {
                 "Give the API server --enable-bootstrap-token-auth.",
             );
             let may_file = self
-                .granted(TOKEN, "create", CSRS)
+                .granted(TOKEN_USER, "create", csr::RESOURCE)
                 .await
                 .map(|by| by.is_none().then(|| "our tokens may not file a CSR".to_owned()));
             findings.add("the tokens' RBAC", "error", may_file, rights::FIX);
@@ -120,10 +120,11 @@ impl Checks<'_> {
         Ok(provider_ids)
     }
 
-    /// By small pages, since this may run within the server's own memory limit.
+    /// Lists the Nodes in small pages, since this may run within the server's own memory limit.
     async fn provider_ids(&self) -> Result<Vec<String>> {
-        let (nodes, mut params, mut ids) =
-            (Api::<Node>::all(self.client.clone()), ListParams::default().limit(50), Vec::new());
+        let nodes = Api::<Node>::all(self.client.clone());
+        let mut params = ListParams::default().limit(50);
+        let mut ids = Vec::new();
         loop {
             let page = call("list Nodes", nodes.list(&params)).await?;
             ids.extend(page.items.into_iter().filter_map(|node| node.spec?.provider_id));
@@ -137,49 +138,41 @@ impl Checks<'_> {
     async fn definitions(&self) -> Problem {
         let one = ListParams::default().limit(1);
         let joins = call("list NodeJoins", Api::<NodeJoin>::all(self.client.clone()).list(&one)).await.err();
-        match joins.or(call("list DecisionLogs", journal::api(&self.client).list(&one)).await.err()) {
+        match joins.or(decision_log::list(&self.client).await.err()) {
             Some(error) if !error.is_not_found() => Err(error.into()),
             error => Ok(error.map(|error| error.to_string())),
         }
     }
 
     async fn replicas(&self) -> Problem {
-        let logs = call("list DecisionLogs", journal::api(&self.client).list(&ListParams::default())).await?;
-        let is_running = logs.iter().any(|log| journal::read(log).is_of_a_running_replica());
+        let logs = decision_log::list(&self.client).await?;
+        let is_running = logs.iter().any(|(_, log)| log.is_of_a_running_replica());
         Ok((!is_running).then(|| "no replica has reported in the last three minutes".to_owned()))
     }
 
     async fn clocks(&self) -> Problem {
-        let logs = call("list DecisionLogs", journal::api(&self.client).list(&ListParams::default())).await?;
-        let describe = |object: &kube::api::DynamicObject| {
-            let log = journal::read(object);
+        let logs = decision_log::list(&self.client).await?;
+        let describe = |(name, log): (String, Log)| {
             let seconds = log.clock_skew_seconds;
             // A wrong clock makes a running replica's log look old, or from the future.
             let written_at = log.updated_at.checked_sub(jiff::SignedDuration::from_secs(seconds)).ok()?;
-            let is_running = log.is_of_a_running_replica()
-                || journal::Log { updated_at: written_at, ..log }.is_of_a_running_replica();
+            let is_running =
+                log.is_of_a_running_replica() || Log { updated_at: written_at, ..log }.is_of_a_running_replica();
             let side = if seconds > 0 { "ahead of" } else { "behind" };
-            (is_running && seconds.unsigned_abs() > NOTICEABLE.as_secs().unsigned_abs()).then(|| {
-                format!(
-                    "{} is {} seconds {side} another clock",
-                    kube::ResourceExt::name_any(object),
-                    seconds.unsigned_abs()
-                )
-            })
+            (is_running && seconds.unsigned_abs() > NOTICEABLE.as_secs().unsigned_abs())
+                .then(|| format!("{name} is {} seconds {side} another clock", seconds.unsigned_abs()))
         };
-        let skewed: Vec<String> = logs.iter().filter_map(describe).collect();
+        let skewed: Vec<String> = logs.into_iter().filter_map(describe).collect();
         Ok((!skewed.is_empty()).then(|| skewed.join("; ")))
     }
 
     async fn rights(&self) -> Problem {
-        let (user, mut missing) = (format!("system:serviceaccount:{}", self.account), Vec::new());
-        for (verb, resource) in &self.needed {
-            if self
-                .granted((&user, &["system:serviceaccounts", "system:authenticated"]), verb, resource)
-                .await?
-                .is_none()
-            {
-                missing.push(format!("{verb} {resource}"));
+        let user = format!("system:serviceaccount:{}", self.account);
+        let server = Subject { user: &user, groups: &["system:serviceaccounts", "system:authenticated"] };
+        let mut missing = Vec::new();
+        for right in &self.needed {
+            if !right.review(&self.client, server).await?.allowed {
+                missing.push(right.to_string());
             }
         }
         Ok((!missing.is_empty()).then(|| format!("{user} may not {}", missing.join(", "))))
@@ -198,7 +191,7 @@ impl Checks<'_> {
             json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "node-authorizer-doctor-other" } });
         let mut request = kube::core::Request::new("/api/v1/nodes")
             .create(&PostParams { dry_run: true, field_manager: None }, node.to_string().into())?;
-        request.headers_mut().insert("impersonate-user", NODE.0.parse()?);
+        request.headers_mut().insert("impersonate-user", NODE.user.parse()?);
         request.headers_mut().insert("impersonate-group", "system:nodes".parse()?);
         match call("act as a node", self.client.request::<Value>(request)).await {
             Ok(_) => Ok(Some("a node may create and change other Nodes".to_owned())),
@@ -209,13 +202,11 @@ impl Checks<'_> {
 
     /// Makes a token that never leaves this process, has the API server review it, and deletes it.
     async fn token_authentication(&self) -> Problem {
-        let (id, secret, secrets) = (
-            hex::encode(random::<3>()?),
-            hex::encode(random::<8>()?),
-            Api::<Secret>::namespaced(self.client.clone(), "kube-system"),
-        );
-        let (name, expiry) =
-            (format!("bootstrap-token-{id}"), format!("{:.0}", Timestamp::now().checked_add(Duration::from_mins(1))?));
+        let id = hex::encode(random::<3>()?);
+        let secret = hex::encode(random::<8>()?);
+        let secrets = Api::<Secret>::namespaced(self.client.clone(), "kube-system");
+        let name = format!("bootstrap-token-{id}");
+        let expiry = format!("{:.0}", Timestamp::now().checked_add(Duration::from_mins(1))?);
         let data = json!({ "token-id": id, "token-secret": secret, "expiration": expiry, "usage-bootstrap-authentication": "true" });
         let object = serde_json::from_value(
             json!({ "metadata": { "name": name }, "type": "bootstrap.kubernetes.io/token", "stringData": data }),
@@ -225,7 +216,7 @@ impl Checks<'_> {
             spec: TokenReviewSpec { token: format!("{id}.{secret}").into(), ..TokenReviewSpec::default() },
             ..TokenReview::default()
         };
-        // The API server learns of it by a watch, and would remember a "no".
+        // The API server learns of the token by a watch. If we asked too early, it would cache the refusal.
         tokio::time::sleep(Duration::from_secs(1)).await;
         let review =
             call("review a trial token", Api::all(self.client.clone()).create(&PostParams::default(), &review)).await;
@@ -235,7 +226,8 @@ impl Checks<'_> {
     }
 
     async fn webhook(&self) -> Problem {
-        let status = self.review((&format!("system:node:{WEBHOOK_PROBE}"), NODE.1), "list", "services").await?;
+        let probe = format!("system:node:{WEBHOOK_PROBE}");
+        let status = Right::new("list", "services").review(&self.client, Subject::node(&probe)).await?;
         let is_asked = !status.allowed && status.reason.is_some_and(|reason| reason.contains("node-authorizer"));
         Ok((!is_asked).then(|| {
             "this API server does not ask it first, or cannot reach it, so a revoked certificate still works".to_owned()
@@ -243,27 +235,8 @@ impl Checks<'_> {
     }
 
     /// What allows the request, if anything does.
-    async fn granted(&self, who: (&str, &[&str]), verb: &str, target: &str) -> Problem {
-        let status = self.review(who, verb, target).await?;
+    async fn granted(&self, subject: Subject<'_>, verb: &'static str, target: &str) -> Problem {
+        let status = Right::new(verb, target).review(&self.client, subject).await?;
         Ok(status.allowed.then(|| status.reason.unwrap_or_else(|| "not by RBAC".to_owned())))
-    }
-
-    async fn review(
-        &self,
-        (user, groups): (&str, &[&str]),
-        verb: &str,
-        target: &str,
-    ) -> Result<SubjectAccessReviewStatus> {
-        let spec = SubjectAccessReviewSpec {
-            user: Some(user.to_owned()),
-            groups: Some(groups.iter().map(ToString::to_string).collect()),
-            resource_attributes: Some(rights::attributes(verb, target)),
-            ..SubjectAccessReviewSpec::default()
-        };
-        let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
-        call("review access", Api::all(self.client.clone()).create(&PostParams::default(), &review))
-            .await?
-            .status
-            .context("the review has no status")
     }
 }

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 
-use super::Findings;
 use super::cluster::Checks;
+use super::findings::Findings;
 use crate::controller::renewals;
-use crate::ledger::{Ledger, Record};
+use crate::ledger::{Ledger, NameState};
 use crate::lifecycle::Settings;
 
 /// How many names a finding shows.
@@ -52,8 +52,10 @@ pub async fn check(checks: &Checks<'_>, lifecycle: Settings, findings: &mut Find
 async fn held(ledger: &Ledger, lifecycle: Settings) -> Result<Option<String>> {
     let usual = lifecycle.absence_grace.0.saturating_add(lifecycle.check_interval.0.saturating_mul(3));
     let since = Timestamp::now().checked_sub(SignedDuration::try_from(usual)?)?;
-    let records = ledger.select(Record::is_absent).await?;
-    let overdue = records.iter().filter(|record| record.spec.absent_since.is_some_and(|at| at < since));
+    let records = ledger.select(NameState::is_absent).await?;
+    let overdue = records
+        .iter()
+        .filter(|record| record.state().owner().and_then(|owner| owner.absent_since()).is_some_and(|at| at < since));
     let names: Vec<String> = overdue.map(|record| record.name().to_owned()).collect();
     Ok(some_of(&names, "are absent from the cloud, and are held back from being cut off"))
 }

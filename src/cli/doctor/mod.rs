@@ -1,23 +1,22 @@
 //! `doctor`: checks a live installation, and gives the fix for each finding.
 
 mod cluster;
+mod findings;
 mod ledger;
 mod signer;
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use serde::Serialize;
 use serde_json::json;
 
+use self::findings::{Finding, Findings};
 use super::config_source::Installation;
 use super::output::Output;
-use crate::authorizers::cache::ReloadCache;
-use crate::authorizers::{Authorizers, BuildContext};
+use crate::authorizers::ReloadCache;
 use crate::config::Config;
 use crate::policy::Policy;
 use crate::server::rights;
-use crate::text::printable;
 use crate::wire::CredentialKind;
 
 #[derive(clap::Args)]
@@ -37,43 +36,20 @@ pub struct Options {
     output: Output,
 }
 
-#[derive(Serialize)]
-struct Finding {
-    check: String,
-    /// `ok`, `warning` or `error`.
-    level: &'static str,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    detail: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    fix: String,
-}
-
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
-impl Findings {
-    /// `outcome` is what is wrong, if anything. A check that cannot be made does not pass.
-    fn add(&mut self, check: &str, level: &'static str, outcome: Result<Option<String>>, fix: &str) {
-        let (level, detail, fix) = match outcome {
-            Ok(None) => ("ok", String::new(), ""),
-            Ok(Some(problem)) => (level, problem, fix),
-            Err(error) => ("error", format!("{error:#}"), "Mend that, and run this again as a cluster admin."),
-        };
-        self.0.push(Finding { check: check.to_owned(), level, detail: printable(&detail), fix: fix.to_owned() });
-    }
-}
-
 pub async fn run(options: Options) -> Result<()> {
     let config = options.installation.config(options.config.as_deref()).await?;
-    let (policy, mut findings) = (config.policy(&config.own_names())?, Findings::default());
+    let policy = config.policy(&config.own_names())?;
+    let mut findings = Findings::default();
     for (rule, warning) in policy.warnings(config.tls.client_ca_file.is_some()) {
         findings.add(&format!("rule {rule}"), "warning", Ok(Some(warning)), "See `node-authorizer config check`.");
     }
-    let (mut admin, mut provider_ids) = (None, Vec::new());
+    let mut admin = None;
+    let mut provider_ids = Vec::new();
     if config.standalone.is_none() {
         let connection = options.installation.cluster.config().await?;
         let client = crate::kube::client(connection.clone())?;
-        let (has_tokens, account) = (policy.offers(CredentialKind::Token), &options.service_account);
+        let has_tokens = policy.offers(CredentialKind::Token);
+        let account = &options.service_account;
         let checks = cluster::Checks { client, needed: rights::needed(&config, &policy), has_tokens, account };
         provider_ids = checks.run(&mut findings).await?;
         ledger::check(&checks, config.lifecycle, &mut findings).await;
@@ -102,9 +78,8 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 async fn check_clouds(config: &Config, policy: &Policy, provider_ids: &[String], findings: &mut Findings) {
-    let kept = &ReloadCache::default();
-    let around = BuildContext { folder: &config.folder, other_cas: &[], serves_kops: config.kops.is_some(), kept };
-    match Authorizers::new(&config.authorizers, &around) {
+    let proof_formats: Vec<_> = config.protocols().iter().filter_map(|protocol| protocol.proof_format()).collect();
+    match config.authorizers.given().build(&config.folder, &[], &proof_formats, &ReloadCache::default()) {
         Ok(authorizers) => {
             for diagnosis in authorizers.diagnose(provider_ids, &|key| policy.values_of(key)).await {
                 findings.add(&diagnosis.check, "error", Ok(diagnosis.problem), &diagnosis.fix);

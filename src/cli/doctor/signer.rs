@@ -9,15 +9,17 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use kube::api::PostParams;
 use kube::config::AuthInfo;
 
-use super::Findings;
+use super::findings::Findings;
 use crate::config::Config;
-use crate::issuer::{Profile, Signer, SignerSettings};
+use crate::issuer::{Issuer, Profile};
 use crate::pki;
+use crate::signers::Chosen;
 
 const SOON: SignedDuration = SignedDuration::from_hours(24 * 30);
 
 pub async fn check(config: &Config, admin: Option<kube::Config>, findings: &mut Findings) {
-    let signing = config.signer.as_ref().and_then(SignerSettings::cert_file);
+    let signer = config.signer().ok().flatten();
+    let signing = signer.and_then(|signer| signer.settings.cert_file());
     let files = [
         ("cluster.caFile", Some(&config.cluster.ca_file)),
         ("tls.certFile", config.tls.cert_file.as_ref()),
@@ -35,12 +37,12 @@ pub async fn check(config: &Config, admin: Option<kube::Config>, findings: &mut 
             "Renew it. For a CA, see docs/signers.md.",
         );
     }
-    if let Some(settings) = config.signer.as_ref().filter(|signer| !signer.is_the_clusters()) {
+    if let Some(signer) = signer.filter(|signer| signer.has_key()) {
         let name = if admin.is_some() { "the API server trusts our CA" } else { "the signer" };
         findings.add(
             name,
             "error",
-            trust(config, settings, admin).await,
+            trust(config, signer, admin).await,
             "Add the signer's CA to the API server's --client-ca-file.",
         );
     }
@@ -56,18 +58,21 @@ fn first_expiry(path: &std::path::Path) -> Result<(String, Timestamp)> {
 }
 
 /// Signs a certificate for a minute, for a node that does not exist, and shows it to the API server.
-async fn trust(config: &Config, settings: &SignerSettings, admin: Option<kube::Config>) -> Result<Option<String>> {
+async fn trust(config: &Config, signer: Chosen<'_>, admin: Option<kube::Config>) -> Result<Option<String>> {
     let bundle = pki::read_certificates(&config.cluster.ca_file.at(&config.folder))?;
-    let signer = Signer::new(settings, None, &bundle, &config.folder).await?;
-    let (name, key) = ("node-authorizer-doctor".parse().map_err(anyhow::Error::msg)?, pki::new_key()?);
-    let authority = signer.authority().context("there is no CA")?;
-    let signed = authority.sign_pair(&Profile::KubeletClient(&name), &key, Duration::from_mins(1)).await?;
+    let issuer = Issuer::new(Some(signer), None, &bundle, &config.folder).await?;
+    let name = "node-authorizer-doctor".parse().map_err(anyhow::Error::msg)?;
+    let key = pki::new_key()?;
+    let authority = issuer.authority().context("there is no CA")?;
+    #[expect(clippy::disallowed_methods, reason = "the key never leaves this process, and the node does not exist")]
+    let signed = authority.sign_without_claim(&Profile::KubeletClient(&name), &key, Duration::from_mins(1)).await?;
     let Some(mut connection) = admin else { return Ok(None) };
     connection.auth_info = AuthInfo::default();
     connection.auth_info.client_certificate_data = Some(BASE64_STANDARD.encode(pki::to_pem(&signed.chain)));
     connection.auth_info.client_key_data = Some(BASE64_STANDARD.encode(key.serialize_pem()).into());
-    let (reviews, params, review) =
-        (kube::Api::all(crate::kube::client(connection)?), PostParams::default(), SelfSubjectReview::default());
+    let reviews = kube::Api::all(crate::kube::client(connection)?);
+    let params = PostParams::default();
+    let review = SelfSubjectReview::default();
     Ok(crate::kube::call("use a trial certificate", reviews.create(&params, &review))
         .await
         .err()

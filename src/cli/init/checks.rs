@@ -4,10 +4,11 @@ use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
 
+use super::flag_values::Image;
+use super::options::Provisioner;
 use super::plan::Plan;
-use super::values::Image;
-use super::{Provisioner, warn};
-use crate::authorizers::HostName;
+use crate::cli::output::warn;
+use crate::machine::HostName;
 use crate::pki;
 
 pub fn refuse_misfits(plan: &Plan) -> Result<()> {

@@ -9,8 +9,8 @@ use kube::Client;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::warn;
 use crate::cli::output::Cluster;
+use crate::cli::output::warn;
 use crate::kube::{call, client};
 use crate::pki::{self, Certificate};
 use crate::wire::HttpsUrl;

@@ -4,10 +4,12 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::provisioners::{CLUSTER_API_FILE, KARPENTER_FILE};
 use super::questions::Questions;
-use super::warn;
+use crate::cli::output::warn;
 use crate::files::{self, PUBLIC};
+
+pub const CLUSTER_API_FILE: &str = "kubeadm-config-template.yaml";
+pub const KARPENTER_FILE: &str = "karpenter.yaml";
 
 /// The files that only some runs write.
 const OPTIONAL: [&str; 4] = ["main.tf", "user-data.yaml", CLUSTER_API_FILE, KARPENTER_FILE];

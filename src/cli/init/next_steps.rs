@@ -1,10 +1,12 @@
 //! What `init` prints: the files that it wrote, and the commands to run, in order.
 
-use super::folder::File;
+use super::folder::{CLUSTER_API_FILE, File, KARPENTER_FILE};
+use super::options::Provisioner;
 use super::plan::Plan;
-use super::provisioners::{self, CLUSTER_API_FILE, KARPENTER_FILE};
+use super::provisioners;
+use super::terraform;
 use super::user_data::DEVICE_FILES;
-use super::{Provisioner, indent, terraform};
+use super::yaml::indent;
 use crate::cli::output::table;
 use crate::text::shell_word;
 
@@ -31,7 +33,7 @@ pub fn render(plan: &Plan, files: &[File]) -> String {
 
 fn who_may_join(plan: &Plan) -> String {
     let mut lines = vec![format!("authorizer: {}", plan.authorizer)];
-    lines.extend(plan.rule.to_yaml(plan.schema));
+    lines.extend(plan.rule.to_yaml(&plan.schema));
     lines.join("\n")
 }
 

@@ -2,21 +2,22 @@
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ipnet::IpNet;
 
 use super::cluster::ClusterFacts;
+use super::flag_values::{Download, Image, ServerName};
+use super::options::{Options, Provisioner};
 use super::questions::Questions;
 use super::rule::Rule;
-use super::user_data::Download;
-use super::values::Image;
-use super::{Options, Provisioner, warn};
-use crate::authorizers::{self, FactSchema, HostName};
+use crate::authorizers;
+use crate::cli::output::warn;
 use crate::client::kubelet_flags::{CloudProvider, KubeletFlags};
+use crate::machine::{FactSchema, HostName};
 use crate::pki;
-use crate::text::{printable, quoted};
+use crate::text::printable;
 use crate::wire::HttpsUrl;
 
 const SERVER_PORT: u16 = 10443;
@@ -25,7 +26,7 @@ pub struct Plan {
     pub out: PathBuf,
     pub force: bool,
     pub authorizer: &'static str,
-    pub schema: &'static FactSchema,
+    pub schema: Arc<FactSchema>,
     pub provisioner: Provisioner,
     pub server_name: ServerName,
     pub rule: Rule,
@@ -40,19 +41,6 @@ pub struct Plan {
     pub kubelet: KubeletFlags,
     pub download: Download,
     pub cluster: ClusterFacts,
-}
-
-#[derive(Clone)]
-pub struct ServerName(pub HostName);
-
-impl FromStr for ServerName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let host = text.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase().parse();
-        host.map(Self)
-            .map_err(|_| format!("{} is not a DNS name or an address; give no scheme and no port", quoted(text)))
-    }
 }
 
 impl Plan {
@@ -75,9 +63,9 @@ impl Plan {
             given_or(options.server_name, || questions.require("--server-name", question, None, str::parse))?;
         let project =
             cluster.control_plane_provider_ids.iter().find_map(|id| id.strip_prefix("gce://")?.split('/').next());
-        let rule = authorizer.map(|(_, schema)| Rule::new(options.conditions, schema, project, questions));
+        let rule = authorizer.as_ref().map(|(_, schema)| Rule::new(options.conditions, schema, project, questions));
         let rule = rule.transpose()?;
-        let is_x509 = authorizer.is_some_and(|(name, _)| name == "x509");
+        let is_x509 = authorizer.as_ref().is_some_and(|(name, _)| *name == "x509");
         let device_ca = match (options.device_ca, is_x509) {
             (Some(_), false) if authorizer.is_some() => bail!("--device-ca is for --authorizer x509 only"),
             (Some(path), _) => Some(pki::read_certificates(&path).context("--device-ca")?),
@@ -106,7 +94,7 @@ impl Plan {
         let ((cluster_name, api_server), ca) = cluster_name.zip(api_server).zip(ca).ok_or_else(missing)?;
         ensure!(questions.missing().is_empty(), missing());
 
-        rule.narrow(schema, &cluster_name, questions)?;
+        rule.narrow(&schema, &cluster_name, questions)?;
         let question = "The server's container image (empty if you have not pushed one yet)";
         let image = given_or(options.image, || questions.offer(question, str::parse))?;
         let usual = if cluster.uses_kubeadm() == Some(false) { Provisioner::Plain } else { Provisioner::Kubeadm };
@@ -163,7 +151,7 @@ impl Plan {
     pub fn aws_region(&self) -> Option<&str> {
         let zones = self.cluster.control_plane_provider_ids.iter().filter_map(|id| id.strip_prefix("aws:///"));
         let mut places = self.rule.first("region").or(self.rule.first("zone")).into_iter().chain(zones);
-        places.find_map(authorizers::aws::region_of)
+        places.find_map(authorizers::aws::schema::region_of)
     }
 
     #[cfg(not(feature = "aws"))]
@@ -176,11 +164,11 @@ fn choose_authorizer(
     given: Option<&str>,
     cluster: &ClusterFacts,
     questions: &mut Questions,
-) -> Result<Option<(&'static str, &'static FactSchema)>> {
-    let catalog = authorizers::Settings::whole_catalog();
+) -> Result<Option<(&'static str, Arc<FactSchema>)>> {
+    let catalog = authorizers::whole_catalog();
     let names = catalog.names().join(", ");
     let find = |wanted: &str| {
-        let found = catalog.entries().iter().copied().find(|(name, _)| *name == wanted);
+        let found = catalog.find(wanted);
         found.ok_or_else(|| format!("It is one of {names}."))
     };
     given_or(given.and_then(|name| find(name).ok()), || {

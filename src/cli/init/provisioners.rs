@@ -2,15 +2,13 @@
 
 use anyhow::Result;
 
-use super::folder::File;
+use super::folder::{CLUSTER_API_FILE, File, KARPENTER_FILE};
 use super::plan::Plan;
 use super::rule::label;
-use super::{indent, terraform, user_data, yaml_text};
+use super::yaml::{indent, yaml_text};
+use super::{terraform, user_data};
 use crate::client::files::STATE;
 use crate::client::kubeadm;
-
-pub const CLUSTER_API_FILE: &str = "kubeadm-config-template.yaml";
-pub const KARPENTER_FILE: &str = "karpenter.yaml";
 
 /// Where Cluster API's bootstrap provider writes the JoinConfiguration, before it runs our commands.
 const JOIN_CONFIG: &str = "/run/kubeadm/kubeadm-join-config.yaml";

@@ -6,8 +6,9 @@ use std::str::FromStr;
 use anyhow::{Result, bail};
 
 use super::questions::Questions;
-use super::{warn, yaml_text, yaml_values};
-use crate::authorizers::{FactSchema, Key};
+use super::yaml::{yaml_text, yaml_values};
+use crate::cli::output::warn;
+use crate::machine::{FactSchema, Key};
 use crate::text::{quoted, suggest};
 
 const SOURCE_ADDRESS: &str = "sourceAddress";
@@ -47,13 +48,13 @@ impl Rule {
             check_key(&key, schema)?;
             rule.values.entry(key).or_default().push(value);
         }
-        let is_required = |key: &&Key| schema.required.iter().any(|group| *group == [key.name]);
+        let is_required = |key: &&Key| schema.required.iter().any(|group| *group == [key.name.as_str()]);
         for key in schema.keys.iter().filter(is_required) {
-            if !rule.values.contains_key(key.name) {
+            if !rule.values.contains_key(&key.name) {
                 let flag = format!("--match {}=VALUE", key.name);
                 let question = format!("The {} whose machines may join", key.name);
                 let default = default_project.filter(|_| key.name == "project");
-                rule.set(key.name, questions.require(&flag, &question, default, |text| accept(key, text))?);
+                rule.set(&key.name, questions.require(&flag, &question, default, |text| accept(key, text))?);
             }
         }
         if schema.self_named && !rule.values.contains_key(SOURCE_ADDRESS) {
@@ -70,7 +71,7 @@ impl Rule {
     pub fn narrow(&mut self, schema: &FactSchema, cluster_name: &str, questions: &Questions) -> Result<()> {
         let key = |name: &str| schema.keys.iter().find(|key| key.name == name);
         let (identity, is_narrow) = match (key("instanceProfile"), key("serviceAccount")) {
-            (Some(profile), _) => (profile, schema.keys.iter().any(|key| !key.is_broad && self.has(key.name))),
+            (Some(profile), _) => (profile, schema.keys.iter().any(|key| !key.is_broad && self.has(&key.name))),
             (_, Some(account)) => (account, self.has("serviceAccount") || self.has("instanceGroup")),
             _ => return Ok(()),
         };
@@ -83,7 +84,7 @@ impl Rule {
         let question = format!("The {} that only nodes have (empty for a new one)", identity.name);
         let existing = questions.offer(&question, |text| accept(identity, text))?;
         let name = existing.unwrap_or_else(|| self.new_identity(cluster_name));
-        self.set(identity.name, Some(name));
+        self.set(&identity.name, Some(name));
         Ok(())
     }
 
@@ -112,13 +113,13 @@ impl Rule {
     /// The rule's `match` and `sourceAddress`, as lines of YAML.
     pub fn to_yaml(&self, schema: &FactSchema) -> Vec<String> {
         let mut lines = Vec::new();
-        for key in schema.keys.iter().filter(|key| self.has(key.name)) {
+        for key in schema.keys.iter().filter(|key| self.has(&key.name)) {
             if key.is_map {
                 lines.push(format!("  {}:", key.name));
                 let entry = |(name, values)| format!("    {}: {}", yaml_text(name), yaml_values(values));
-                lines.extend(self.entries(key.name).map(entry));
+                lines.extend(self.entries(&key.name).map(entry));
             } else {
-                lines.push(format!("  {}: {}", key.name, yaml_values(self.all(key.name))));
+                lines.push(format!("  {}: {}", key.name, yaml_values(self.all(&key.name))));
             }
         }
         if !lines.is_empty() {

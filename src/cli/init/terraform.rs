@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 
 use super::folder::File;
+use super::options::Provisioner;
 use super::plan::Plan;
-use super::{Provisioner, bundled, values, warn};
+use super::{bundled, values};
+use crate::cli::output::warn;
 
 /// The nodes' instance profile or service account.
 pub struct Identity {

@@ -1,37 +1,15 @@
 //! What a new machine runs: one command that downloads `node-join`, and one that installs it.
 
-use super::indent;
+use super::flag_values::Download;
 use super::plan::Plan;
-use crate::client::setup::BIN_DIR;
-use crate::text::{quoted, shell_word};
+use super::yaml::indent;
+use crate::client::files::BIN_DIR;
+use crate::text::shell_word;
 use crate::wire::DOWNLOAD_PATH;
 
 pub const CA_FILE: &str = "/etc/node-authorizer/ca.crt";
 /// Where the image, or whoever sets the machine up, must have put its own certificate and key, for x509.
 pub const DEVICE_FILES: [&str; 2] = ["/etc/node-authorizer/device.crt", "/etc/node-authorizer/device.key"];
-
-/// Where machines get `node-join`. By default it is from the server.
-#[derive(clap::Args)]
-pub struct Download {
-    /// Download node-join from here, and not from the server; {arch} stands for what `uname -m` prints
-    #[arg(long, value_name = "URL", requires = "checksums", value_parser = download_url)]
-    client_url: Option<String>,
-
-    /// The SHA-256 of that file; repeat it for each architecture
-    #[arg(long = "client-sha256", value_name = "HEX", requires = "client_url", value_parser = checksum)]
-    checksums: Vec<String>,
-
-    /// Download nothing, since the nodes' image has /usr/local/bin/node-join
-    #[arg(long, conflicts_with = "client_url")]
-    client_preinstalled: bool,
-}
-
-impl Download {
-    /// The host of the user's own URL.
-    pub fn host(&self) -> Option<&str> {
-        self.client_url.as_ref()?.split(['/', ':']).nth(3)
-    }
-}
 
 pub fn cloud_config(plan: &Plan) -> String {
     let install = format!("{} {}", node_join(plan, "install"), kubelet_flags(plan).join(" "));
@@ -104,23 +82,4 @@ fn kubelet_flags(plan: &Plan) -> Vec<String> {
 
 fn program() -> String {
     format!("{BIN_DIR}/node-join")
-}
-
-/// The URL goes between double quotes in a shell command, and into user data, which must hold no secret.
-fn download_url(text: &str) -> Result<String, String> {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-:~%+=".contains(&byte);
-    let rest = text.strip_prefix("https://").or_else(|| text.strip_prefix("http://"));
-    if rest.is_some_and(|rest| !rest.is_empty() && rest.replace("{arch}", "").bytes().all(is_plain)) {
-        return Ok(text.to_owned());
-    }
-    Err(format!("{} is not an https:// or http:// URL with no user and no query", quoted(text)))
-}
-
-fn checksum(text: &str) -> Result<String, &'static str> {
-    let digits = text.trim_start_matches("sha256:").to_ascii_lowercase();
-    if hex::decode(&digits).is_ok_and(|bytes| bytes.len() == 32) {
-        Ok(digits)
-    } else {
-        Err("it must be 64 hexadecimal digits")
-    }
 }

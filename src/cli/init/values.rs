@@ -1,49 +1,9 @@
 //! `values.yaml`, for the chart.
 
-use std::str::FromStr;
-
+use super::flag_values::Image;
+use super::options::Provisioner;
 use super::plan::Plan;
-use super::{Provisioner, indent, yaml_text, yaml_values};
-use crate::text::quoted;
-
-/// A container image's reference, in the parts that the chart takes.
-#[derive(Clone)]
-pub struct Image {
-    repository: String,
-    tag: Option<String>,
-    digest: Option<String>,
-}
-
-impl Image {
-    pub fn registry(&self) -> Option<&str> {
-        self.repository.split(['/', ':']).next()
-    }
-}
-
-impl FromStr for Image {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (name, digest) = text.split_once('@').map_or((text, None), |(name, digest)| (name, Some(digest)));
-        // A colon before the last slash is the registry's port.
-        let tagged = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
-        let (repository, tag) = tagged.map_or((name, None), |(repository, tag)| (repository, Some(tag)));
-        let is_plain = |part: &str| {
-            !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-:".contains(&byte))
-        };
-        let is_digest = |digest: &str| {
-            digest.strip_prefix("sha256:").is_some_and(|hex| hex::decode(hex).is_ok_and(|bytes| bytes.len() == 32))
-        };
-        if !is_plain(repository) || text.contains("://") || !tag.is_none_or(is_plain) || !digest.is_none_or(is_digest) {
-            return Err(format!("{} is not an image such as registry.example/node-authorizer:0.1.0", quoted(text)));
-        }
-        Ok(Self {
-            repository: repository.to_owned(),
-            tag: tag.map(str::to_owned),
-            digest: digest.map(str::to_lowercase),
-        })
-    }
-}
+use super::yaml::{indent, yaml_text, yaml_values};
 
 pub fn render(plan: &Plan) -> String {
     let mut lines = vec![
@@ -92,7 +52,7 @@ fn config(plan: &Plan) -> String {
 
     // A rule for `aws` holds for either of its proofs.
     let mut rule = vec![format!("authorizer: {}", plan.schema.family)];
-    rule.extend(plan.rule.to_yaml(plan.schema));
+    rule.extend(plan.rule.to_yaml(&plan.schema));
     rule.push(format!("credentials: {}", if plan.uses_kubeadm() { "token" } else { "certificate" }));
     if plan.provisioner == Provisioner::Karpenter {
         rule.push(

@@ -4,8 +4,10 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::folder::File;
+use super::options::Provisioner;
 use super::plan::Plan;
-use super::{Provisioner, warn, yaml_text};
+use super::yaml::yaml_text;
+use crate::cli::output::warn;
 
 pub const PATCH_FILE: &str = "kubeadm-patch.yaml";
 const HOST_FOLDER: &str = "/etc/kubernetes/node-authorizer";

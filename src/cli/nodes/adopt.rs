@@ -1,17 +1,18 @@
 //! `nodes adopt`: records for nodes that joined some other way, or whose records were lost.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::Session;
-use crate::authorizers::{Authorizers, Facts};
+use super::session::{Session, check_not_control_plane};
+use crate::authorizers::Authorizers;
 use crate::cli::output::table;
 use crate::config::Config;
-use crate::ledger::{Change, Nodes, Record};
-use crate::policy::{Ask, Grant, Policy};
+use crate::ledger::{Action, Change, Event, Nodes, RecordError, details_of, summarize};
+use crate::machine::{Facts, Machine, Recalled};
+use crate::policy::{Assessment, Policy, RequestFacts};
 use crate::wire::{NodeName, ProviderId};
 
 /// Enough for look-ups in the cloud to be batched.
@@ -57,10 +58,16 @@ impl Options {
     pub(super) async fn run(&self, session: &Session, config: &Config) -> Result<()> {
         ensure!(self.provider_id.is_none() || self.names.len() == 1, "--provider-id is for one node");
         let nodes = session.ledger.nodes().context("adopt needs a cluster, and this config is standalone")?;
-        let (authorizers, policy) =
-            (Authorizers::for_admin(&config.authorizers, &config.folder)?, config.policy(&config.own_names())?);
-        let adopter =
-            Adopter { options: self, session, nodes, authorizers, policy, change: session.change("adopt", "").await };
+        let authorizers = config.authorizers.given().build_for_admin(&config.folder)?;
+        let policy = config.policy(&config.own_names())?;
+        let adopter = Adopter {
+            options: self,
+            session,
+            nodes,
+            authorizers,
+            policy,
+            change: session.change(Action::Adopt, "").await,
+        };
 
         let mut names = self.names.clone();
         if self.all {
@@ -68,7 +75,8 @@ impl Options {
         }
         let outcomes: Vec<_> =
             futures::stream::iter(&names).map(|name| adopter.adopt(name)).buffered(IN_FLIGHT).collect().await;
-        let (mut rows, mut items) = (vec![["NAME", "RESULT", "DETAIL"].map(str::to_owned)], Vec::new());
+        let mut rows = vec![["NAME", "RESULT", "DETAIL"].map(str::to_owned)];
+        let mut items = Vec::new();
         for (name, outcome) in names.iter().zip(&outcomes) {
             let (result, detail) = match outcome {
                 Ok((result, machine)) => (*result, machine.clone()),
@@ -84,57 +92,61 @@ impl Options {
 }
 
 impl Adopter<'_> {
-    /// What was done, and the machine.
+    /// Returns what was done, and a description of the machine.
     async fn adopt(&self, name: &NodeName) -> Result<(&'static str, String)> {
         let ledger = &self.session.ledger;
         let node = self.nodes.get(name.as_str()).await?.context("there is no such Node")?;
         let claimed = node.spec.as_ref().and_then(|spec| spec.provider_id.as_ref()?.parse().ok());
         let provider_id = self.options.provider_id.clone().or(claimed);
-        if let Some(record) = ledger.get(name.as_str()).await?.filter(|record| record.spec.has_live_owner()) {
-            return Ok(("on record", record.spec.machine.clone()));
+        let record = ledger.get(name.as_str()).await?;
+        if let Some(owner) = record.as_ref().and_then(|record| record.state().live_owner()) {
+            return Ok(("on record", owner.machine().to_owned()));
         }
-        super::check_not_control_plane(name, Some(&node), self.options.control_plane)?;
-        let grant = self.admit(&provider_id.context("the Node has no provider ID")?).await?;
-        let facts = grant.machine().facts();
-        grant.check_name(name).map_err(|refusal| anyhow!("{refusal}"))?;
+        check_not_control_plane(name, Some(&summarize(&node)), self.options.control_plane)?;
+        let (machine, assessment) = self.find_admitted(&provider_id.context("the Node has no provider ID")?).await?;
+        let facts = machine.facts();
+        assessment.check_name(name)?;
         ensure!(
-            self.options.provider_id.is_some() || bears_out(facts, name),
+            self.options.provider_id.is_some() || has_name(facts, name),
             "the cloud does not give this name to {}, and a kubelet writes its own provider ID; if it is right, give --provider-id",
             facts.id
         );
         if let Some(other) = ledger.name_of(&facts.id).await?.filter(|other| other != name.as_str()) {
             bail!("{} already has the name {other}", facts.id);
         }
-        let changes: Vec<String> = (grant.kubelet().labels.iter())
+        let changes: Vec<String> = (assessment.kubelet().labels.iter())
             .filter_map(|(key, new)| node.labels().get(key).filter(|old| *old != new).map(|old| (key, old, new)))
             .map(|(key, old, new)| format!("; its label {key} changes from {old:?} to {new:?}"))
             .collect();
-        let machine = format!("{}{}", facts.id, changes.concat());
-        ensure!(changes.is_empty() || self.options.relabel, "{machine}; if you mean that, add --relabel");
+        let summary = format!("{}{}", facts.id, changes.concat());
+        ensure!(changes.is_empty() || self.options.relabel, "{summary}; if you mean that, add --relabel");
         if self.options.dry_run {
-            return Ok(("would adopt", machine));
+            return Ok(("would adopt", summary));
         }
-        let adopt = |record: &mut Record, _: bool| {
-            (!record.has_live_owner()).then(|| {
-                record.adopt(&grant, self.change.clone());
-                record.is_contested(self.change.at)
-            })
+        let details = details_of(&machine, &assessment, None);
+        let event = Event::Adopt { machine: facts.id.clone(), details, change: self.change.clone() };
+        let contested = match ledger.record(name.as_str(), &event).await {
+            Err(RecordError::Rejected(_)) => bail!("another machine has just joined under this name"),
+            recorded => recorded?.after.state().is_contested(self.change.at),
         };
-        let contested = ledger.edit(name, adopt).await?.context("another machine has just joined under this name")?;
         let advice =
             "; its certificate cannot be told from an earlier owner's, so release it and run `node-join --force`";
-        Ok(("adopted", format!("{machine}{}", if contested { advice } else { "" })))
+        Ok(("adopted", format!("{summary}{}", if contested { advice } else { "" })))
     }
 
     /// A provider ID need not say which account it is in, so there can be several machines to try.
-    async fn admit(&self, provider_id: &ProviderId) -> Result<Grant> {
-        let candidates = self.authorizers.locate(provider_id, &|key| self.policy.values_of(key)).await;
+    async fn find_admitted(&self, provider_id: &ProviderId) -> Result<(Machine<Recalled>, Assessment)> {
         let mut refusals = Vec::new();
-        for attested in candidates.map_err(|refusal| anyhow!("{refusal}"))? {
-            let review =
-                async { self.policy.review(self.policy.look_up(attested).await?, &Ask::default(), Timestamp::now()) };
-            match review.await {
-                Ok(grant) => return Ok(grant),
+        for identified in self.authorizers.locate(provider_id, &|key| self.policy.values_of(key)).await? {
+            let assess = async {
+                let keys = self.policy.screen(&identified)?;
+                let machine = identified.look_up(&keys).await?;
+                self.policy
+                    .assess(&machine, &RequestFacts::default(), Timestamp::now())
+                    .map(|assessment| (machine, assessment))
+            };
+            match assess.await {
+                Ok(admitted) => return Ok(admitted),
                 Err(refusal) => refusals.push(refusal.to_string()),
             }
         }
@@ -145,6 +157,6 @@ impl Adopter<'_> {
 }
 
 /// Whether the cloud has this name for the machine, under any domain.
-fn bears_out(facts: &Facts, name: &NodeName) -> bool {
+fn has_name(facts: &Facts, name: &NodeName) -> bool {
     facts.names.values().any(|known| known.split('.').next() == name.as_str().split('.').next())
 }

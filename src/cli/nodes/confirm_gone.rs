@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::Session;
+use super::session::Session;
 use crate::cli::output::table;
-use crate::ledger::{NodeState, Record};
+use crate::ledger::{Action, Change, Event, NameState, NodeState, RecordError};
 use crate::wire::NodeName;
 
 #[derive(clap::Args)]
@@ -31,27 +31,19 @@ impl Options {
     pub(super) async fn run(&self, session: &Session) -> Result<()> {
         let mut names = self.names.clone();
         if self.all {
-            let records = session.ledger.select(Record::is_absent).await?;
+            let records = session.ledger.select(NameState::is_absent).await?;
             names = records.iter().filter_map(|record| record.name().parse().ok()).collect();
             names.sort();
         }
-        let change = session.change("confirm-gone", "").await;
+        let change = session.change(Action::ConfirmGone, "").await;
         let mut rows = vec![["NAME", "RESULT", "DETAIL"].map(str::to_owned)];
         let mut items = Vec::new();
         let mut skipped = 0;
         for name in &names {
-            let confirm = |record: &mut Record| {
-                let is_absent = record.is_absent();
-                if is_absent && !self.dry_run {
-                    record.mark_gone(change.at);
-                    record.log(change.clone());
-                }
-                is_absent
-            };
             let state = session.ledger.node_state(name.as_str()).await?;
             let (result, detail) = if state == NodeState::ControlPlane && !self.control_plane {
                 ("skipped", "it is a control-plane node; if you mean that, add --control-plane")
-            } else if session.ledger.amend(name, confirm).await? != Some(true) {
+            } else if !self.confirm(session, name, &change).await? {
                 ("skipped", "its state is not `absent`")
             } else {
                 let detail = if state == NodeState::Running { "its kubelet is still running" } else { "" };
@@ -64,5 +56,16 @@ impl Options {
         session.print(if names.is_empty() { "No machine is absent.".to_owned() } else { table(&rows) }, &items.into());
         ensure!(self.all || skipped == 0, "{skipped} of the nodes were skipped");
         Ok(())
+    }
+
+    /// Returns whether the node was absent.
+    async fn confirm(&self, session: &Session, name: &NodeName, change: &Change) -> Result<bool> {
+        if self.dry_run {
+            return Ok(session.ledger.get(name.as_str()).await?.is_some_and(|record| record.state().is_absent()));
+        }
+        match session.ledger.record(name.as_str(), &Event::ConfirmGone(change.clone())).await {
+            Err(RecordError::Rejected(_)) => Ok(false),
+            recorded => Ok(recorded.map(|_| true)?),
+        }
     }
 }

@@ -4,15 +4,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::Session;
-use crate::cli::output::table;
-use crate::cli::say;
+use super::session::Session;
+use crate::cli::output::{say, table};
 use crate::files;
-use crate::ledger::{Change, NodeJoin, Record, is_control_plane};
+use crate::ledger::{Action, Change, Event, NameState, NodeJoin, NodeSummary, apply};
 use crate::wire::NodeName;
 
 /// The same form as `kubectl get nodejoins -o json`.
@@ -28,8 +26,10 @@ pub async fn import(session: &Session, path: &Path, dry_run: bool, live_owners: 
     if !live_owners {
         check_related(session, &records).await?;
     }
-    let change = session.change("import", "").await;
-    let (mut rows, mut items, mut failures) = (vec![["NAME", "RESULT"].map(str::to_owned)], Vec::new(), 0);
+    let change = session.change(Action::Import, "").await;
+    let mut rows = vec![["NAME", "RESULT"].map(str::to_owned)];
+    let mut items = Vec::new();
+    let mut failures = 0;
     for (name, record) in records {
         let result =
             merge(session, &name, &record, &change, dry_run).await.map(str::to_owned).unwrap_or_else(|error| {
@@ -45,22 +45,20 @@ pub async fn import(session: &Session, path: &Path, dry_run: bool, live_owners: 
 }
 
 /// Another cluster's export can share names with this one, and merging it would cut their owners off.
-async fn check_related(session: &Session, records: &[(NodeName, Record)]) -> Result<()> {
+async fn check_related(session: &Session, records: &[(NodeName, NameState)]) -> Result<()> {
     let mut names = Vec::new();
     for (name, imported) in records {
         let own = session.ledger.last_seen(name.as_str()).await?;
-        let own = own.as_ref().map(|own| &own.spec);
+        let own = own.as_ref().map(|own| own.state());
         if own.is_some_and(|own| own.is_related_to(imported)) {
             continue;
         }
-        let is_anothers = |node: &Node| {
-            let provider_id = node.spec.as_ref().and_then(|spec| spec.provider_id.as_deref()).unwrap_or_default();
-            let revoked_id = imported.revoked.as_ref().and_then(|change| change.provider_id.as_deref());
-            is_control_plane(node) || provider_id != revoked_id.unwrap_or(&imported.provider_id)
-        };
-        let denies_strangers = imported.denial(Some(""), Timestamp::now()).is_some();
-        if own.is_some_and(Record::has_live_owner)
-            || (denies_strangers && session.node(name).await?.as_ref().is_some_and(is_anothers))
+        let revoked_id = imported.revocation().and_then(|change| change.provider_id.as_ref());
+        let provider_id = revoked_id.or(imported.details().and_then(|details| details.provider_id.as_ref()));
+        let is_anothers = |node: NodeSummary| node.is_control_plane || node.provider_id.as_ref() != provider_id;
+        if own.and_then(NameState::live_owner).is_some()
+            || (imported.denies_unknown_certificates(Timestamp::now())
+                && session.ledger.node(name.as_str()).await?.is_some_and(is_anothers))
         {
             names.push(name.as_str());
         }
@@ -75,7 +73,7 @@ async fn check_related(session: &Session, records: &[(NodeName, Record)]) -> Res
 }
 
 /// Checks the whole file before anything is written.
-fn read(path: &Path) -> Result<Vec<(NodeName, Record)>> {
+fn read(path: &Path) -> Result<Vec<(NodeName, NameState)>> {
     #[derive(Deserialize)]
     struct List {
         items: Vec<NodeJoin>,
@@ -86,7 +84,7 @@ fn read(path: &Path) -> Result<Vec<(NodeName, Record)>> {
         serde_json::from_str(text.trim_start_matches('\u{feff}')).context("it is not the output of `nodes export`")?;
     let check = |item: NodeJoin| {
         ensure!(item.has_our_kind(), "{:?} is not a nodeauthorizer.dev/v1 NodeJoin", item.name());
-        Ok((item.name().parse().map_err(anyhow::Error::msg)?, item.spec))
+        Ok((item.name().parse().map_err(anyhow::Error::msg)?, item.state().clone()))
     };
     list.items.into_iter().map(check).collect()
 }
@@ -94,35 +92,26 @@ fn read(path: &Path) -> Result<Vec<(NodeName, Record)>> {
 async fn merge(
     session: &Session,
     name: &NodeName,
-    imported: &Record,
+    imported: &NameState,
     change: &Change,
     dry_run: bool,
 ) -> Result<&'static str> {
-    if let Some(other) = session.ledger.name_of(&imported.machine).await?.filter(|other| other != name.as_str()) {
+    let ledger = &session.ledger;
+    if let Some(machine) = imported.machine()
+        && let Some(other) = ledger.name_of(machine).await?.filter(|other| other != name.as_str())
+    {
         bail!("its machine now has the name {other}");
     }
-    let merge = |record: &mut Record, existed: bool| {
-        let mut merged = record.clone();
-        if existed {
-            merged.merge(imported.clone(), Timestamp::now());
-        } else {
-            merged = Record { token: None, replaced_tokens: Vec::new(), ..imported.clone() };
-        }
-        match (merged == *record, dry_run) {
-            (true, _) => "unchanged",
-            (false, true) => {
-                if existed {
-                    "would be updated"
-                } else {
-                    "would be created"
-                }
-            }
-            (false, false) => {
-                *record = merged;
-                record.log(change.clone());
-                if existed { "updated" } else { "created" }
-            }
-        }
-    };
-    Ok(session.ledger.edit(name, merge).await?)
+    let event = Event::Import { copy: Box::new(imported.clone()), change: change.clone() };
+    if dry_run {
+        let Some(own) = ledger.get(name.as_str()).await? else { return Ok("would be created") };
+        let is_same = apply(Some(own.state()), &event, Timestamp::now()).is_ok_and(|next| next.state() == own.state());
+        return Ok(if is_same { "unchanged" } else { "would be updated" });
+    }
+    let recorded = ledger.record(name.as_str(), &event).await?;
+    Ok(match recorded.before {
+        None => "created",
+        Some(before) if before.state() == recorded.after.state() => "unchanged",
+        Some(_) => "updated",
+    })
 }

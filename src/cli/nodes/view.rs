@@ -9,10 +9,10 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
-use super::Session;
+use super::session::Session;
 use crate::cli::output::table;
 use crate::kube::call;
-use crate::ledger::{NodeJoin, Record};
+use crate::ledger::NodeJoin;
 use crate::wire::NodeName;
 
 pub async fn list(session: &Session) -> Result<()> {
@@ -26,11 +26,17 @@ pub async fn list(session: &Session) -> Result<()> {
     let mut rows = vec![["NAME", "STATE", "MACHINE", "RULE", "LAST JOIN", "HEARTBEAT"].map(str::to_owned)];
     let mut items = Vec::new();
     for record in &records {
-        let (spec, heartbeat) = (&record.spec, heartbeats.get(record.name()).copied());
-        rows.push(
-            [record.name(), state(spec), &spec.machine, &spec.rule, &ago(spec.last_join_at), &ago(heartbeat)]
-                .map(str::to_owned),
-        );
+        let state = record.state();
+        let heartbeat = heartbeats.get(record.name()).copied();
+        let row = [
+            record.name(),
+            state.summary(Timestamp::now()),
+            state.machine().unwrap_or_default(),
+            state.details().map_or("", |details| &details.rule),
+            &ago(state.last_join_at()),
+            &ago(heartbeat),
+        ];
+        rows.push(row.map(str::to_owned));
         items.push(describe(record, heartbeat));
     }
     session.print(table(&rows), &items.into());
@@ -52,25 +58,7 @@ pub async fn heartbeat(session: &Session, name: &NodeName) -> Result<Option<Time
 }
 
 fn describe(record: &NodeJoin, heartbeat: Option<Timestamp>) -> Value {
-    json!({ "name": record.name(), "state": state(&record.spec), "heartbeat": heartbeat, "record": record.spec })
-}
-
-pub fn state(record: &Record) -> &'static str {
-    if record.revoked.is_some() {
-        "revoked"
-    } else if record.is_released(Timestamp::now()) {
-        "released"
-    } else if record.machine.is_empty() {
-        "vacant"
-    } else if record.gone_at.is_some() {
-        "gone"
-    } else if record.absent_since.is_some() {
-        "absent"
-    } else if record.secret_hash.is_empty() {
-        "no-secret"
-    } else {
-        "joined"
-    }
+    json!({ "name": record.name(), "state": record.state().summary(Timestamp::now()), "heartbeat": heartbeat, "record": record.stored_spec() })
 }
 
 fn ago(time: Option<Timestamp>) -> String {

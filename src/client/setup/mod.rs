@@ -5,7 +5,7 @@ mod saved_flags;
 mod units;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -13,15 +13,14 @@ use clap::ArgMatches;
 
 use self::saved_flags::SavedFlags;
 use self::units::{FINISH, JOIN, REFRESH, TIMER};
-use super::files::{Layout, NodeFiles};
+use super::files::{Layout, NodeFiles, under};
 use super::kubelet_flags::CgroupDriver;
-use super::proof::{AUTO, Provers};
+use super::options::{AUTO, Options};
+use super::provers::Provers;
 use super::transport::Servers;
-use super::{Failure, Options};
 use crate::files::{self, PROGRAM};
+use crate::retry::Failure;
 use crate::text::report;
-
-pub const BIN_DIR: &str = "/usr/local/bin";
 
 /// Everything is checked before anything is written. A second run changes only what differs.
 pub(super) fn install(options: &Options, given: &ArgMatches) -> Result<String, Failure> {
@@ -160,11 +159,6 @@ fn configure_kubelet(options: &Options, node: &NodeFiles, keeps_kubelet_unit: bo
         changed |= units::write_kubelet_drop_in(root, options.layout)?;
     }
     Ok(changed || has_new_arguments)
-}
-
-/// Where an absolute path of the machine is, under `--root`.
-fn under(root: &Path, path: &str) -> PathBuf {
-    root.join(path.trim_start_matches('/'))
 }
 
 /// False for an image that is being built, under `--root` or in a container.

@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, CommandFactory};
 
-use super::under;
-use crate::client::files::Layout;
-use crate::client::{Failure, Options};
+use crate::client::files::{Layout, under};
+use crate::client::options::Options;
 use crate::files::{self, PUBLIC};
 use crate::pki;
+use crate::retry::Failure;
 use crate::text::{quoted, shell_word};
 
 const ENVIRONMENT_FILE: &str = "/etc/node-authorizer/node-join.env";

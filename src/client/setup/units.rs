@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::under;
-use crate::client::files::{Layout, NodeFiles};
+use crate::client::files::{BIN_DIR, Layout, NodeFiles, under};
 use crate::files::{self, PUBLIC};
 
 pub const JOIN: &str = "node-join.service";
@@ -39,7 +38,7 @@ const KUBELETS: [&str; 3] = ["/usr/bin/kubelet", "/usr/local/bin/kubelet", "/opt
 
 /// Like the other functions that write or remove, this returns whether anything changed.
 pub fn write_own(root: &Path, program: &str) -> Result<bool> {
-    write(root, &OWN_UNITS, &[(format!("{}/node-join", super::BIN_DIR), program.to_owned())])
+    write(root, &OWN_UNITS, &[(format!("{BIN_DIR}/node-join"), program.to_owned())])
 }
 
 pub fn write_kubelet_drop_in(root: &Path, layout: Layout) -> Result<bool> {

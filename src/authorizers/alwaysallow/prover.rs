@@ -1,0 +1,27 @@
+//! There is no proof. The machine only says which name it wants.
+
+use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
+use crate::retry::{AttemptError, Failure};
+use crate::wire::{NodeName, Secret};
+
+/// `auto` never chooses it, because it proves nothing.
+pub const PROVER: ProverEntry = ProverEntry { fits: |_| false, flags: Vec::new, build };
+
+struct SelfNamed(NodeName);
+
+fn build(context: &ProverContext<'_>) -> Result<Box<dyn Prover>, Failure> {
+    let name = context.node_name.cloned().map_or_else(NodeName::of_this_host, Ok);
+    let name =
+        name.map_err(|why| Failure::Usage(format!("give --node-name, since the host name will not do: {why}")))?;
+    Ok(Box::new(SelfNamed(name)))
+}
+
+impl Prover for SelfNamed {
+    fn prove(&self, _: &Attempt<'_>) -> Result<Option<Secret>, AttemptError> {
+        Ok(None)
+    }
+
+    fn node_name(&self) -> Option<&NodeName> {
+        Some(&self.0)
+    }
+}

@@ -1,0 +1,48 @@
+//! Takes the caller's word for its name.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::machine::{Evidence, FactSchema, Facts, HostName, Verification, Verifier};
+use crate::wire::{NodeName, Refusal};
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {}
+
+struct AlwaysAllow;
+
+pub fn schema() -> FactSchema {
+    FactSchema { family: "alwaysallow", namings: &["requested"], self_named: true, ..FactSchema::default() }
+}
+
+impl AuthorizerSettings for Settings {
+    fn schema(&self) -> FactSchema {
+        schema()
+    }
+
+    fn build(&self, _: &BuildContext<'_>) -> anyhow::Result<Built> {
+        tracing::warn!(
+            "INSECURE: the alwaysallow authorizer is on. It checks no identity: whoever can reach this port, and pass \
+             any mutual TLS and sourceAddress that you set, can become a node under any free name"
+        );
+        Ok(Built { verifier: Arc::new(AlwaysAllow), inventory: None })
+    }
+}
+
+#[async_trait]
+impl Verifier for AlwaysAllow {
+    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+        let name = evidence.request.node_name.as_deref();
+        let name = name.ok_or_else(|| Refusal::malformed("`nodeName` is required with alwaysallow."))?;
+        let name: NodeName = name.parse().map_err(|why| Refusal::malformed(format!("`nodeName`: {why}.")))?;
+        let mut facts = Facts { id: format!("alwaysallow:{name}"), ..Facts::default() };
+        facts.set_name("requested", name.as_str());
+        facts.serving_names.push(HostName::Address(evidence.caller));
+        Ok(facts.into())
+    }
+}

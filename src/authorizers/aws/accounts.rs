@@ -1,0 +1,38 @@
+//! The `accounts` setting, which says how to ask EC2 in accounts other than the server's own.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::schema::is_account;
+use crate::authorizers::entry::AuthorizerSettings;
+
+pub type Accounts = BTreeMap<String, Access>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Access {
+    pub(super) role_arn: String,
+    pub(super) external_id: Option<String>,
+}
+
+/// The accounts that any of these authorizers lists, since they share one inventory.
+pub fn combine(all: &[&dyn AuthorizerSettings]) -> Result<Accounts> {
+    let mut accounts = Accounts::new();
+    for (account, access) in all.iter().filter_map(|settings| settings.shared()?.downcast_ref::<Accounts>()).flatten() {
+        ensure!(
+            is_account(account)
+                && access.role_arn.starts_with("arn:")
+                && access.role_arn.contains(&format!(":iam::{account}:role/")),
+            "authorizers: accounts: {account:?} must be twelve digits, and its roleArn a role in that account"
+        );
+        let earlier = accounts.insert(account.clone(), access.clone());
+        ensure!(
+            earlier.is_none_or(|earlier| earlier == *access),
+            "authorizers: aws and aws-sts differ on the account {account}"
+        );
+    }
+    Ok(accounts)
+}

@@ -1,0 +1,64 @@
+//! Bounds the calls that worthless proofs cost, where only the cloud can tell one.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::limits::RateLimiter;
+
+/// For this long after a bad proof, its source must wait while the budget is spent.
+const SUSPECT_FOR: Duration = Duration::from_mins(1);
+const MOST_SUSPECTS: usize = 4096;
+
+/// Only bad proofs are charged, so that one bad node does not slow the others behind its balancer.
+pub struct Budget {
+    suspects: Mutex<HashMap<IpAddr, Instant>>,
+    calls: RateLimiter,
+}
+
+impl Budget {
+    pub fn new() -> Self {
+        Self { suspects: Mutex::default(), calls: RateLimiter::new(20, 100) }
+    }
+
+    pub fn allows(&self, source: IpAddr, now: Instant) -> bool {
+        if !self.calls.is_empty(now) {
+            return true;
+        }
+        let suspects = self.suspects();
+        // With no room to tell them apart, every source is one.
+        suspects.len() < MOST_SUSPECTS && suspects.get(&source).is_none_or(|at| now.duration_since(*at) >= SUSPECT_FOR)
+    }
+
+    pub fn penalize_source(&self, source: IpAddr, now: Instant) {
+        self.calls.owe(now);
+        let mut suspects = self.suspects();
+        if suspects.len() >= MOST_SUSPECTS {
+            suspects.retain(|_, at| now.duration_since(*at) < SUSPECT_FOR);
+        }
+        if suspects.len() < MOST_SUSPECTS || suspects.contains_key(&source) {
+            suspects.insert(source, now);
+        }
+    }
+
+    fn suspects(&self) -> MutexGuard<'_, HashMap<IpAddr, Instant>> {
+        self.suspects.lock()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_address_for_each_forgery_buys_a_bounded_number_of_calls() {
+        let budget = Budget::new();
+        let now = Instant::now();
+        let address = |number: u128| IpAddr::V6(number.into());
+        let allowed = (0..50_000).map(address).filter(|it| budget.allows(*it, now));
+        assert_eq!(allowed.inspect(|it| budget.penalize_source(*it, now)).count(), MOST_SUSPECTS);
+        assert!(budget.allows(address(0), now + Duration::from_secs(6)));
+    }
+}

@@ -1,0 +1,14 @@
+//! `aws-sts` identifies an EC2 instance by a GetCallerIdentity call that it signs, and that the server sends.
+
+#[cfg(feature = "aws")]
+mod budget;
+mod prover;
+pub mod signed_call;
+#[cfg(feature = "aws")]
+pub mod verifier;
+
+pub use self::prover::PROVER;
+#[cfg(feature = "aws")]
+pub use self::verifier::Settings;
+#[cfg(feature = "aws")]
+pub use crate::authorizers::aws::schema::schema;

@@ -1,0 +1,152 @@
+//! The authorizers that a config turns on, and which of them a request or a record is for.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+
+use super::cache::ReloadCache;
+use super::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::kube::Right;
+use crate::machine::{
+    Authorizer, Catalog, Diagnosis, Evidence, Identified, Presence, Proved, Recalled, RuleValues, Simulated,
+    StoredMachine,
+};
+use crate::pki::{self, Certificate};
+use crate::settings::Folder;
+use crate::wire::{JoinRequest, ProviderId, Reason, Refusal};
+
+/// The name and settings of each authorizer that is on.
+pub struct Given<'a>(pub(super) Vec<(&'static str, &'a dyn AuthorizerSettings)>);
+
+pub struct Authorizers(BTreeMap<&'static str, Authorizer>);
+
+impl Given<'_> {
+    /// Finds errors that can be seen without reading a file.
+    pub fn check(&self) -> Result<()> {
+        let all = self.settings();
+        all.iter().try_for_each(|settings| settings.check(&all))
+    }
+
+    pub fn catalog(&self) -> Catalog {
+        Catalog(self.0.iter().map(|(name, settings)| (*name, settings.schema().into())).collect())
+    }
+
+    pub fn rights(&self) -> Vec<Right> {
+        self.0.iter().flat_map(|(_, settings)| settings.rights()).collect()
+    }
+
+    /// [`BuildContext`] describes the arguments.
+    pub fn build(
+        &self,
+        folder: &Folder,
+        other_cas: &[Certificate],
+        proof_formats: &[&'static str],
+        cache: &ReloadCache,
+    ) -> Result<Authorizers> {
+        ensure!(!self.0.is_empty(), "authorizers: none is on; turn one on with, say, `alwaysallow: {{}}`");
+        let context = BuildContext { folder, other_cas, proof_formats, cache, all: &self.settings() };
+        let mut authorizers = BTreeMap::new();
+        for &(name, settings) in &self.0 {
+            let Built { verifier, inventory } =
+                settings.build(&context).with_context(|| format!("authorizers.{name}"))?;
+            authorizers.insert(name, Authorizer { name, schema: settings.schema().into(), verifier, inventory });
+        }
+        Ok(Authorizers(authorizers))
+    }
+
+    /// For a command that asks clouds about machines, and admits none.
+    pub fn build_for_admin(&self, folder: &Folder) -> Result<Authorizers> {
+        self.build(folder, &[], &[], &ReloadCache::default())
+    }
+
+    fn settings(&self) -> Vec<&dyn AuthorizerSettings> {
+        self.0.iter().map(|(_, settings)| *settings).collect()
+    }
+}
+
+impl Authorizers {
+    pub fn names(&self) -> Vec<&'static str> {
+        self.0.keys().copied().collect()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Authorizer> {
+        self.0.get(name)
+    }
+
+    /// Checks a request's proof.
+    pub async fn prove<'r>(&self, evidence: &'r Evidence) -> Result<Identified<'_, Proved<'r>>, Refusal> {
+        let unknown = || {
+            Refusal::malformed(format!(
+                "`authorizer` must be one that this server has on: {}.",
+                self.names().join(", ")
+            ))
+        };
+        self.get(&evidence.request.authorizer).ok_or_else(unknown)?.prove(evidence).await
+    }
+
+    /// Checks a proof that the admin has, apart from any request.
+    pub async fn simulate_proof(&self, name: &str, proof: &str) -> Result<Identified<'_, Simulated>, Refusal> {
+        let binding = self.get(name).map_or(Ok(String::new()), |authorizer| authorizer.verifier.binding_in(proof))?;
+        let request = JoinRequest {
+            authorizer: name.to_owned(),
+            proof: Some(proof.to_owned().into()),
+            node_name: Some(proof.trim().to_owned()),
+            ..JoinRequest::default()
+        };
+        let evidence = Evidence {
+            request,
+            caller: [127, 0, 0, 1].into(),
+            certificates: pki::certificates(proof).unwrap_or_default().into(),
+            binding: binding.into(),
+            proof_format: None,
+        };
+        Ok(self.prove(&evidence).await?.simulated())
+    }
+
+    /// A machine on record, with the facts that its proof showed at its latest join.
+    pub fn recall(&self, machine: &StoredMachine<'_>) -> Result<Identified<'_, Recalled>, Refusal> {
+        self.for_record(machine).map_err(|why| Refusal::new(Reason::NoRuleMatched, why))?.recall(machine)
+    }
+
+    /// Whether a machine on record still exists.
+    pub async fn presence(&self, machine: &StoredMachine<'_>) -> Result<Presence, Refusal> {
+        self.for_record(machine).map_err(|why| Refusal::outage(Reason::CloudUnavailable, why))?.presence(machine).await
+    }
+
+    /// Whether this machine's cloud can be asked about many machines in one call.
+    pub fn batches_look_ups(&self, machine: &StoredMachine<'_>) -> bool {
+        self.for_record(machine).is_ok_and(|authorizer| authorizer.inventory.iter().any(|it| it.batches_look_ups()))
+    }
+
+    /// The machines that a provider ID may mean, on the admin's word and with no proof.
+    pub async fn locate(
+        &self,
+        id: &ProviderId,
+        values: RuleValues<'_>,
+    ) -> Result<Vec<Identified<'_, Recalled>>, Refusal> {
+        let mut found = Vec::new();
+        for authorizer in self.0.values() {
+            found.extend(authorizer.locate(id, values).await?);
+        }
+        Ok(found)
+    }
+
+    /// Finds what would keep machines from joining. A check that two authorizers share is reported once.
+    pub async fn diagnose(&self, provider_ids: &[String], values: RuleValues<'_>) -> Vec<Diagnosis> {
+        let mut all: Vec<Diagnosis> = Vec::new();
+        for authorizer in self.0.values() {
+            let mut found = authorizer.verifier.diagnose(provider_ids, values).await;
+            found.retain(|new| all.iter().all(|known| known.check != new.check));
+            all.extend(found);
+        }
+        all
+    }
+
+    /// The authorizer that the machine joined by, or else another of its family.
+    fn for_record(&self, machine: &StoredMachine<'_>) -> Result<&Authorizer, String> {
+        let relative = || self.0.values().find(|authorizer| authorizer.schema.family == machine.family());
+        self.get(machine.authorizer)
+            .or_else(relative)
+            .ok_or_else(|| format!("The authorizer {} is no longer on.", machine.authorizer))
+    }
+}

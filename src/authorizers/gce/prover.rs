@@ -1,0 +1,41 @@
+//! Fetches the instance identity token, with the binding as its audience.
+
+use ureq::http::Method;
+
+use crate::authorizers::metadata::Metadata;
+use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
+use crate::retry::{AttemptError, Failure};
+use crate::wire::Secret;
+
+pub const PROVER: ProverEntry =
+    ProverEntry { fits: |context| context.has_dmi_sign(&DMI_SIGNS), flags: Vec::new, build };
+
+const DMI_SIGNS: [(&str, &str); 2] =
+    [("product_name", "google compute engine"), ("board_name", "google compute engine")];
+
+struct IdentityToken(Vec<Metadata>);
+
+fn build(_: &ProverContext<'_>) -> Result<Box<dyn Prover>, Failure> {
+    Ok(Box::new(IdentityToken(Metadata::candidates("GCE_METADATA_HOST", "fd20:ce::254")?)))
+}
+
+impl Prover for IdentityToken {
+    fn prove(&self, attempt: &Attempt<'_>) -> Result<Option<Secret>, AttemptError> {
+        let escape =
+            |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).to_string() } else { format!("%{byte:02X}") };
+        let audience: String = (attempt.binding)()?.bytes().map(escape).collect();
+        let path =
+            format!("/computeMetadata/v1/instance/service-accounts/default/identity?audience={audience}&format=full");
+        let mut faults = Vec::new();
+        for service in &self.0 {
+            match service.call(Method::GET, &path, ("Metadata-Flavor", "Google"), attempt.deadline) {
+                Ok(token) => return Ok(Some(token.into())),
+                Err(fault) => faults.push(fault.to_string()),
+            }
+        }
+        Err(AttemptError::retry(format!(
+            "metadata server: {} (a VM with no service account has no token)",
+            faults.join("; ")
+        )))
+    }
+}

@@ -1,0 +1,108 @@
+//! The settings of `gce`, and its verifier and inventory.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use async_trait::async_trait;
+use reqwest::Url;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::api::Compute;
+use super::keys::Keys;
+use super::schema::schema;
+use super::{instance, token};
+use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::cloud::http;
+use crate::machine::{Diagnosis, Evidence, FactSchema, Facts, Inventory, Presence, RuleValues, Verification, Verifier};
+use crate::settings::GoDuration;
+use crate::wire::{ProviderId, Refusal};
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Settings {
+    jwks_url: Option<String>,
+    /// The part before `/compute/v1`.
+    compute_endpoint: Option<String>,
+    /// How long Google's keys are used while they cannot be fetched again.
+    max_key_age: Option<GoDuration>,
+}
+
+struct Gce {
+    keys: Keys,
+    compute: Compute,
+}
+
+impl AuthorizerSettings for Settings {
+    fn schema(&self) -> FactSchema {
+        schema()
+    }
+
+    /// A reload keeps Google's last good keys, which may be all that we have while Google cannot be reached.
+    fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<Built> {
+        let gce = context.cache.get_or_build(self, || connect(self))?;
+        Ok(Built { verifier: Arc::<Gce>::clone(&gce), inventory: Some(gce) })
+    }
+}
+
+fn connect(settings: &Settings) -> anyhow::Result<Gce> {
+    let url = |given: &Option<String>, default: &str| -> anyhow::Result<Url> {
+        let url = given.as_deref().unwrap_or(default).parse()?;
+        ensure!(http::is_trustworthy(&url), "it must be https://, or on loopback");
+        Ok(url)
+    };
+    let jwks = url(&settings.jwks_url, "https://www.googleapis.com/oauth2/v3/certs").context("jwksUrl")?;
+    let endpoint = url(&settings.compute_endpoint, "https://compute.googleapis.com").context("computeEndpoint")?;
+    let client = http::client().build()?;
+    let max_age = settings.max_key_age.map_or(Duration::from_hours(24), |age| age.0);
+    Ok(Gce { keys: Keys::new(client.clone(), jwks, max_age), compute: Compute::new(client, &endpoint)? })
+}
+
+#[async_trait]
+impl Verifier for Gce {
+    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+        token::verify(evidence.proof()?, evidence.binding.expose(), &self.keys).await.map(Verification::from)
+    }
+
+    async fn diagnose(&self, _: &[String], rule_values: RuleValues<'_>) -> Vec<Diagnosis> {
+        let problem = self.keys.get("").await.err().map(|refusal| refusal.to_string());
+        let mut found = vec![Diagnosis {
+            check: "Google's keys".to_owned(),
+            problem,
+            fix: "Open the way to jwksUrl, or set HTTPS_PROXY.".to_owned(),
+        }];
+        let zone = rule_values("zone").pop().unwrap_or_else(|| "us-central1-a".to_owned());
+        for project in rule_values("project") {
+            let path = format!("projects/{project}/zones/{zone}/instances/node-authorizer-doctor");
+            let mut problem = self.compute.get::<serde::de::IgnoredAny>(&path, &[]).await.err();
+            if problem.is_none() && !rule_values("instanceGroup").is_empty() {
+                problem = self.compute.get::<serde::de::IgnoredAny>(&format!("{path}/referrers"), &[]).await.err();
+            }
+            let problem = problem.map(|refusal| refusal.to_string());
+            let fix = "Grant the permissions in docs/gce.md.".to_owned();
+            found.push(Diagnosis { check: format!("the Compute API in {project}"), problem, fix });
+        }
+        found
+    }
+
+    fn binding_in(&self, proof: &str) -> Result<String, Refusal> {
+        let claims = jsonwebtoken::dangerous::insecure_decode_claims::<serde_json::Value>(proof.trim()).ok();
+        Ok(claims.and_then(|claims| Some(claims.get("aud")?.as_str()?.to_owned())).unwrap_or_default())
+    }
+}
+
+#[async_trait]
+impl Inventory for Gce {
+    async fn look_up(&self, proven: Facts, wanted: &[&str]) -> Result<Facts, Refusal> {
+        instance::look_up(&self.compute, proven, wanted.contains(&"instanceGroup")).await
+    }
+
+    async fn presence(&self, proven: &Facts) -> Result<Presence, Refusal> {
+        instance::presence(&self.compute, proven).await
+    }
+
+    async fn locate(&self, provider_id: &ProviderId, _: RuleValues<'_>) -> Result<Vec<Facts>, Refusal> {
+        Ok(instance::locate(&self.compute, provider_id).await?.into_iter().collect())
+    }
+}

@@ -1,0 +1,54 @@
+//! What an authorizer gives the client: a way to get the machine's proof.
+
+use std::path::Path;
+
+use clap::{Arg, ArgMatches};
+
+use crate::retry::{AttemptError, Deadline, Failure};
+use crate::wire::{NodeName, Secret};
+
+/// An authorizer's entry in the client.
+pub struct ProverEntry {
+    /// Whether `--authorizer auto` may choose it on this machine.
+    pub fits: fn(&ProverContext<'_>) -> bool,
+    /// Flags of its own for `node-join`. Giving one of them selects this authorizer.
+    pub flags: fn() -> Vec<Arg>,
+    pub build: fn(&ProverContext<'_>) -> Result<Box<dyn Prover>, Failure>,
+}
+
+pub struct ProverContext<'a> {
+    /// Where sysfs is mounted.
+    pub sys: &'a Path,
+    pub flags: &'a ArgMatches,
+    pub node_name: Option<&'a NodeName>,
+    pub has_tls_certificate: bool,
+}
+
+/// What a prover may need for one request.
+pub struct Attempt<'a> {
+    /// Works out what ties a proof to this request. That costs a call to the server, for its cluster's name.
+    pub binding: &'a dyn Fn() -> Result<String, AttemptError>,
+    /// In a second round: the data that the server's challenge has.
+    #[expect(dead_code, reason = "the present authorizers all need one round only")]
+    pub challenge: Option<&'a str>,
+    pub deadline: &'a Deadline,
+}
+
+pub trait Prover {
+    /// Gets the proof for one request, if the request's body carries one.
+    fn prove(&self, attempt: &Attempt<'_>) -> Result<Option<Secret>, AttemptError>;
+
+    /// The name that the machine gives itself, if its authorizer lets it.
+    fn node_name(&self) -> Option<&NodeName> {
+        None
+    }
+}
+
+impl ProverContext<'_> {
+    /// Whether one of the firmware's DMI fields contains its lower-case text. We do not probe for a cloud, because
+    /// whoever answers at the metadata address could then choose the authorizer.
+    pub fn has_dmi_sign(&self, signs: &[(&str, &str)]) -> bool {
+        let read = |field: &str| std::fs::read_to_string(self.sys.join("class/dmi/id").join(field));
+        signs.iter().any(|(field, sign)| read(field).is_ok_and(|text| text.to_lowercase().contains(sign)))
+    }
+}

@@ -1,0 +1,214 @@
+//! Checks the connection's client certificate against the device CAs.
+
+use std::sync::Arc;
+
+use anyhow::ensure;
+use async_trait::async_trait;
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use x509_parser::objects::{oid_registry, oid2abbrev};
+use x509_parser::prelude::{AttributeTypeAndValue, GeneralName, X509Certificate, X509Name};
+
+use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::machine::{Evidence, FactSchema, Facts, HostName, Key, Verification, Verifier};
+use crate::pki::sha256_hex;
+use crate::pki::{self, ClientTrust};
+use crate::settings::ConfigPath;
+use crate::wire::{Reason, Refusal};
+
+const NAMED_ATTRIBUTES: [&str; 8] = ["CN", "O", "OU", "C", "L", "ST", "DC", "serialNumber"];
+
+pub fn schema() -> FactSchema {
+    FactSchema {
+        family: "x509",
+        keys: vec![
+            Key::new(
+                "issuer",
+                is_distinguished_name,
+                "\"CN=Devices,O=Acme\", as `openssl x509 -nameopt RFC2253` prints it",
+            ),
+            Key::new(
+                "subject",
+                is_distinguished_name,
+                "\"CN=metal-1,O=Acme\", as `openssl x509 -nameopt RFC2253` prints it",
+            ),
+            Key::new("commonName", |value| !value.is_empty(), "metal-1"),
+            Key { is_list: true, ..Key::new("organization", |value| !value.is_empty(), "Acme") },
+            Key { is_list: true, ..Key::new("organizationalUnit", |value| !value.is_empty(), "workers") },
+        ],
+        required: vec![],
+        namings: &["commonName", "dnsName"],
+        has_cloud: false,
+        self_named: false,
+    }
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Settings {
+    ca_file: ConfigPath,
+}
+
+struct DeviceCas {
+    /// Apart from each other, so that we know which one vouched.
+    cas: Vec<DeviceCa>,
+    /// The cluster's CAs and those for mutual TLS.
+    others: Option<ClientTrust>,
+}
+
+struct DeviceCa {
+    name: String,
+    key_sha256: String,
+    trust: ClientTrust,
+    expires_at: Timestamp,
+}
+
+impl AuthorizerSettings for Settings {
+    fn schema(&self) -> FactSchema {
+        schema()
+    }
+
+    fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<Built> {
+        Ok(Built { verifier: Arc::new(read_device_cas(self, context)?), inventory: None })
+    }
+}
+
+fn read_device_cas(settings: &Settings, context: &BuildContext<'_>) -> anyhow::Result<DeviceCas> {
+    let all = pki::read_certificates(&settings.ca_file.at(context.folder))?;
+    let mut cas = Vec::new();
+    for der in &all {
+        let ca = pki::parse(der)?;
+        let name = distinguished_name(ca.subject());
+        ensure!(ca.is_ca(), "caFile: \"{name}\" is not a CA");
+        let overlaps = |other: X509Certificate<'_>| {
+            other.public_key() == ca.public_key() || pki::has_signed(&ca, &other) || pki::has_signed(&other, &ca)
+        };
+        ensure!(
+            !context.other_cas.iter().any(|other| pki::parse(other).is_ok_and(overlaps)),
+            "caFile: \"{name}\" is, has signed or was signed by a CA in cluster.caFile or tls.clientCaFile, so one's \
+             certificates would pass for the other's; use a CA that is for devices alone"
+        );
+        // Otherwise a machine's identity would depend on how much of its chain it sent.
+        let is_above = |other: X509Certificate<'_>| other.subject() != ca.subject() && pki::has_signed(&other, &ca);
+        ensure!(
+            !all.iter().any(|other| pki::parse(other).is_ok_and(is_above)),
+            "caFile: it has \"{name}\" and also the CA above it; keep one, and have machines send any CAs in between"
+        );
+        cas.push(DeviceCa {
+            name,
+            key_sha256: sha256_hex(ca.public_key().raw),
+            trust: ClientTrust::new(std::slice::from_ref(der))?,
+            expires_at: pki::validity(&ca).1,
+        });
+    }
+    let others = (!context.other_cas.is_empty()).then(|| ClientTrust::new(context.other_cas)).transpose()?;
+    Ok(DeviceCas { cas, others })
+}
+
+#[async_trait]
+impl Verifier for DeviceCas {
+    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+        let leaf =
+            evidence.certificates.first().ok_or_else(|| invalid("none was sent; give --tls-cert and --tls-key"))?;
+        let now = Timestamp::now();
+        let mut errors = Vec::new();
+        // Start-up cannot see a link through an intermediate that is in neither file.
+        if self.others.as_ref().is_some_and(|others| others.verify(&evidence.certificates, now).is_ok()) {
+            return Err(invalid("it is from the cluster's CA or that for mutual TLS"));
+        }
+        for DeviceCa { name: ca, key_sha256, trust, expires_at } in &self.cas {
+            match trust.verify(&evidence.certificates, now) {
+                // webpki does not look at the dates of a CA that it is given to trust.
+                Ok(()) if *expires_at < now => errors.push(format!("{ca}: the CA expired at {expires_at}")),
+                Ok(()) => {
+                    let facts = facts(ca, leaf).map_err(|error| invalid("it cannot be read").because(error))?;
+                    return Ok(Facts { trust_anchor: Some(key_sha256.clone()), ..facts }.into());
+                }
+                Err(error) if pki::is_not_valid_yet(&error) => {
+                    return Err(Refusal::clock_skew("The certificate is not valid yet", now));
+                }
+                Err(error) => errors.push(format!("{ca}: {error}")),
+            }
+        }
+        Err(invalid("it has expired, is not for client authentication, or is not from the device CA")
+            .because(errors.join("; ")))
+    }
+
+    /// A machine on record is admitted only while the CA that vouched for it is still in `caFile`.
+    fn check_still_trusted(&self, proven: &Facts) -> Result<(), Refusal> {
+        // An older record has only the CA's name, in the machine's ID.
+        let has_vouched = |ca: &DeviceCa| {
+            proven.id.starts_with(&id_prefix(&ca.name)) && proven.trust_anchor.iter().all(|key| *key == ca.key_sha256)
+        };
+        if !self.cas.iter().any(has_vouched) {
+            return Err(invalid("the CA that vouched for it is no longer in authorizers.x509.caFile"));
+        }
+        Ok(())
+    }
+
+    fn reads_client_certificate(&self) -> bool {
+        true
+    }
+}
+
+/// A machine is its CA and its subject, so it stays the same machine when its certificate is renewed.
+fn facts(ca: &str, der: &[u8]) -> anyhow::Result<Facts> {
+    let leaf = pki::parse(der)?;
+    let subject = distinguished_name(leaf.subject());
+    let common_name = pki::common_name(leaf.subject());
+    ensure!(!subject.is_empty(), "its subject is empty, so it would be the same machine as any other such");
+    let sans =
+        leaf.subject_alternative_name()?.map(|extension| extension.value.general_names.as_slice()).unwrap_or_default();
+    let first_dns_name = sans.iter().find(|name| matches!(name, GeneralName::DNSName(_))).and_then(pki::host_of);
+    let mut facts = Facts { id: id_prefix(ca) + &subject, ..Facts::default() };
+    facts.names.extend(common_name.map(|name| ("commonName".to_owned(), name.to_owned())));
+    facts.names.extend(first_dns_name.map(|name| ("dnsName".to_owned(), name)));
+    facts.serving_names = sans.iter().filter_map(HostName::of).collect();
+    facts.set("issuer", [distinguished_name(leaf.issuer())]);
+    facts.set("subject", [subject]);
+    facts.set("commonName", common_name);
+    facts.set("organization", leaf.subject().iter_organization().filter_map(|value| value.as_str().ok()));
+    facts.set("organizationalUnit", leaf.subject().iter_organizational_unit().filter_map(|value| value.as_str().ok()));
+    Ok(facts)
+}
+
+fn id_prefix(ca: &str) -> String {
+    format!("x509:{:.32}:", sha256_hex(ca.as_bytes()))
+}
+
+/// As RFC 4514 writes it. x509-parser's own form does not escape, so two names could share it.
+fn distinguished_name(name: &X509Name<'_>) -> String {
+    fn backwards(items: impl Iterator<Item = String>, separator: &str) -> String {
+        items.collect::<Vec<_>>().into_iter().rev().collect::<Vec<_>>().join(separator)
+    }
+    backwards(name.iter().map(|part| backwards(part.iter().map(attribute), "+")), ",")
+}
+
+fn attribute(attribute: &AttributeTypeAndValue<'_>) -> String {
+    let key = match oid2abbrev(attribute.attr_type(), oid_registry()) {
+        Ok(known) if NAMED_ATTRIBUTES.contains(&known) => known.to_owned(),
+        // The library's other names could change, and with them a machine's identity.
+        _ => attribute.attr_type().to_id_string(),
+    };
+    let Ok(text) = attribute.as_str() else { return format!("{key}=#{}", hex::encode(attribute.as_slice())) };
+    let escape = |(at, c): (usize, char)| match c {
+        '\\' | ',' | '+' | '"' | '<' | '>' | ';' => format!("\\{c}"),
+        '#' | ' ' if at == 0 => format!("\\{c}"),
+        ' ' if at + 1 == text.len() => "\\ ".to_owned(),
+        c if c.is_ascii_control() => format!("\\{:02X}", u32::from(c)),
+        c => c.to_string(),
+    };
+    format!("{key}={}", text.char_indices().map(escape).collect::<String>())
+}
+
+fn is_distinguished_name(text: &str) -> bool {
+    let is_key =
+        |key: &str| NAMED_ATTRIBUTES.contains(&key) || key.split('.').all(|number| number.parse::<u64>().is_ok());
+    let unescaped = text.replace("\\\\", "").replace("\\,", "").replace("\\+", "");
+    unescaped.split([',', '+']).all(|attribute| attribute.split_once('=').is_some_and(|(key, _)| is_key(key)))
+}
+
+fn invalid(why: &str) -> Refusal {
+    Refusal::new(Reason::InvalidProof, format!("The proof is the machine's TLS client certificate, and {why}."))
+}

@@ -1,0 +1,32 @@
+//! The outcomes of `doctor`'s checks.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::text::printable;
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub check: String,
+    /// `ok`, `warning` or `error`.
+    pub level: &'static str,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub detail: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub fix: String,
+}
+
+#[derive(Default)]
+pub struct Findings(pub Vec<Finding>);
+
+impl Findings {
+    /// `outcome` is what is wrong, if anything. A check that cannot be made does not pass.
+    pub fn add(&mut self, check: &str, level: &'static str, outcome: Result<Option<String>>, fix: &str) {
+        let (level, detail, fix) = match outcome {
+            Ok(None) => ("ok", String::new(), ""),
+            Ok(Some(problem)) => (level, problem, fix),
+            Err(error) => ("error", format!("{error:#}"), "Mend that, and run this again as a cluster admin."),
+        };
+        self.0.push(Finding { check: check.to_owned(), level, detail: printable(&detail), fix: fix.to_owned() });
+    }
+}

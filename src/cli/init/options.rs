@@ -1,0 +1,96 @@
+//! The flags of `init`.
+
+use std::path::PathBuf;
+
+use clap::builder::PossibleValuesParser;
+use ipnet::IpNet;
+
+use super::flag_values::{Download, Image, ServerName};
+use super::rule::Condition;
+use crate::authorizers;
+use crate::cli::output::Cluster;
+use crate::client::kubelet_flags::KubeletFlags;
+use crate::wire::HttpsUrl;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How machines prove what they are
+    #[arg(long, value_name = "NAME", value_parser = authorizer_names())]
+    pub authorizer: Option<String>,
+
+    /// The DNS name or address at which nodes will call the server
+    #[arg(long, value_name = "HOST")]
+    pub server_name: Option<ServerName>,
+
+    /// The folder to write to
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+
+    /// What sets up new machines [default: kubeadm; plain for a cluster that is seen not to use kubeadm]
+    #[arg(long, value_enum, value_name = "NAME")]
+    pub provisioner: Option<Provisioner>,
+
+    /// What a machine must have to join, such as account=111122223333, tags.pool=web or sourceAddress=10.0.0.0/16;
+    /// can be repeated
+    #[arg(long = "match", value_name = "KEY=VALUE")]
+    pub conditions: Vec<Condition>,
+
+    /// The server's container image, such as registry.example/node-authorizer:0.1.0
+    #[arg(long, value_name = "REF")]
+    pub image: Option<Image>,
+
+    /// The AMI or Compute Engine image of new nodes, with containerd, the kubelet and kubeadm [default: tofu asks]
+    #[arg(long, value_name = "IMAGE")]
+    pub node_image: Option<String>,
+
+    /// With x509: the CA of the machines' own certificates
+    #[arg(long, value_name = "FILE")]
+    pub device_ca: Option<PathBuf>,
+
+    /// The cluster's name [default: from the kubeconfig]
+    #[arg(long, value_name = "NAME")]
+    pub cluster_name: Option<String>,
+
+    /// The API server, as nodes call it [default: from the cluster]
+    #[arg(long, value_name = "URL")]
+    pub api_server: Option<HttpsUrl>,
+
+    /// The cluster's CA certificate [default: from the cluster]
+    #[arg(long, value_name = "FILE")]
+    pub ca_file: Option<PathBuf>,
+
+    /// The cluster's service range [default: from the cluster]
+    #[arg(long = "service-cidr", value_name = "CIDR", value_delimiter = ',')]
+    pub service_cidrs: Vec<IpNet>,
+
+    #[command(flatten)]
+    pub kubelet: KubeletFlags,
+
+    #[command(flatten)]
+    pub download: Download,
+
+    /// Replace files in --out that differ
+    #[arg(long)]
+    pub force: bool,
+
+    #[command(flatten)]
+    pub cluster: Cluster,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Provisioner {
+    /// cloud-init, and then kubeadm join
+    Kubeadm,
+    /// A KubeadmConfigTemplate
+    ClusterApi,
+    /// An EC2NodeClass and a NodePool
+    Karpenter,
+    /// As plain, for machines beside those that kops manages
+    Kops,
+    /// cloud-init, and then the kubelet alone
+    Plain,
+}
+
+fn authorizer_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(authorizers::whole_catalog().names())
+}

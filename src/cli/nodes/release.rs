@@ -1,0 +1,78 @@
+//! `nodes release`: lets a machine back in after a lost secret, a closed join window or a revocation.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+
+use super::session::{Session, check_not_control_plane};
+use super::view;
+use crate::cli::output::warn;
+use crate::duration;
+use crate::ledger::{Action, Event, Recorded, Release};
+use crate::wire::NodeName;
+
+/// The node controller's default for calling a node unreachable.
+const LIVE_LEASE: SignedDuration = SignedDuration::from_secs(50);
+
+#[derive(clap::Args)]
+pub struct Options {
+    name: NodeName,
+
+    /// How long the machine has to join
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration::parse)]
+    window: Duration,
+
+    /// After a theft: void the node's certificates and join secret now
+    #[arg(long)]
+    cut_off: bool,
+
+    /// Also forget the machine, so that another may take the name whatever the cloud says
+    #[arg(long)]
+    vacate: bool,
+
+    /// Confirm that a control-plane node is meant
+    #[arg(long)]
+    control_plane: bool,
+
+    /// Why, for the record
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    reason: String,
+}
+
+impl Options {
+    pub async fn run(&self, session: &Session) -> Result<()> {
+        let name = &self.name;
+        let mut warnings = Vec::new();
+        if self.cut_off || self.vacate {
+            check_not_control_plane(name, session.ledger.node(name.as_str()).await?.as_ref(), self.control_plane)?;
+        }
+        let heartbeat = view::heartbeat(session, name).await?;
+        if let Some(at) = heartbeat.filter(|at| Timestamp::now().duration_since(*at) < LIVE_LEASE) {
+            warnings.push(format!(
+                "a kubelet renewed the Lease of {name} at {at:.0}, so its machine may not have lost anything"
+            ));
+        }
+        let change = session.change(Action::Release, &self.reason).await;
+        let until = change.at.checked_add(self.window)?;
+        let release = Release { until, cut_off: self.cut_off, vacate: self.vacate, change: change.clone() };
+        let Recorded { before, after } = session.ledger.record(name.as_str(), &Event::Release(release)).await?;
+        let was_revoked = before.as_ref().is_some_and(|record| record.state().revocation().is_some());
+        let is_cut_off = self.cut_off || (self.vacate && after.state().is_contested(change.at));
+        if before.is_none() {
+            warnings
+                .push(format!("{name} had no record, so this only lifts the join window for a machine of that name"));
+        }
+        if was_revoked && !is_cut_off {
+            warnings.push(
+                "its certificates and join secret work again; if they were stolen, run this again with --cut-off"
+                    .to_owned(),
+            );
+        }
+        warnings.iter().for_each(warn);
+        let text = format!("Released {name}. Its machine may join, with a new secret if need be, until {until}.");
+        session.print(text, &json!({ "name": name, "change": change, "releasedUntil": until, "warnings": warnings }));
+        Ok(())
+    }
+}

@@ -1,0 +1,167 @@
+//! `node-join`'s default action: gets credentials for the kubelet, unless the machine has valid ones.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use jiff::Timestamp;
+
+use super::files::NodeFiles;
+use super::installed_credentials::{self, InstalledCertificate};
+use super::keys::Keys;
+use super::options::Options;
+use super::provers::Provers;
+use super::transport::{Server, Servers};
+use super::{check_reply, restart, save_credentials, sync};
+use crate::authorizers::Attempt;
+use crate::retry::{self, AttemptError, Deadline, Failure};
+use crate::wire::{
+    BIND_PATH, Bound, Challenge, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, Reason,
+};
+
+/// The longest that a node which could already start its kubelet is kept waiting.
+const OPTIONAL_CALL: Duration = Duration::from_secs(20);
+
+/// Leaves the machine with credentials, and says how.
+pub fn join(options: &Options) -> Result<String, Failure> {
+    let deadline = Deadline::after(options.timeout);
+    options.check_layout()?;
+    let provers = Provers::new(options)?;
+    let files = NodeFiles::new(&options.root, options.layout);
+    let servers = Servers::new(options, files.learnt_cas(&options.discovery.digest()?))?;
+    let _lock = retry::until(&deadline, || {
+        files.try_lock()?.ok_or_else(|| AttemptError::retry("another node-join is running"))
+    })?;
+    let run = Run { options, provers, files, servers };
+    let held = installed_credentials::inspect(&run.files, Timestamp::now());
+    if options.bind_secret {
+        let held =
+            held.context("--bind-secret needs the node's current kubelet certificate, and there is no valid one")?;
+        return run.bind(&held, &deadline);
+    }
+    if options.kubelet.save(&run.files)? && run.files.has_kubeconfig() {
+        restart::request(options, &run.files)?;
+    }
+    let Some(held) = held.filter(|_| !options.force) else { return run.join(&deadline) };
+
+    // Whatever happens now, the kubelet can start, so no failure may hold up the boot.
+    let brief = Deadline::after(deadline.limit(OPTIONAL_CALL));
+    let holds = format!("{} already holds a certificate that is valid until {}", held.node, held.expires_at);
+    let mut notes =
+        Vec::from_iter(restart::run_if_requested(options, &run.files).err().map(|error| format!("{error:#}")));
+    if !run.files.knows_its_name() {
+        notes
+            .push(run.bind(&held, &brief).unwrap_or_else(|failure| format!("its join secret is not bound: {failure}")));
+    }
+    // A token would lapse before the kubelet, which is still running on its certificate, ever read it.
+    if held.is_due && options.credential == CredentialKind::Certificate {
+        match run.join(&brief) {
+            Ok(summary) => return Ok(summary),
+            Err(failure @ Failure::Other(_)) => return Err(failure),
+            Err(failure) => notes.push(format!("it is due for renewal, which failed: {failure}")),
+        }
+    }
+    Ok([vec![holds], notes].concat().join("; "))
+}
+
+struct Run<'a> {
+    options: &'a Options,
+    provers: Provers,
+    files: NodeFiles,
+    servers: Servers<'a>,
+}
+
+impl Run<'_> {
+    /// Joins, with a new secret if the admin has voided the old.
+    fn join(&self, deadline: &Deadline) -> Result<String, Failure> {
+        match self.join_and_install(deadline) {
+            Err(Failure::Denied { reason: Some(Reason::SecretVoided), .. }) => {
+                self.files.discard_join_secret()?;
+                self.join_and_install(deadline)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn join_and_install(&self, deadline: &Deadline) -> Result<String, Failure> {
+        let Self { options, files, .. } = self;
+        let keys = (options.credential == CredentialKind::Certificate).then(Keys::generate).transpose()?;
+        files.check_writable()?;
+        let request = JoinRequest {
+            credential: options.credential,
+            // It is saved before it is sent. If the reply were lost, nothing else would get this machine back in.
+            join_secret: Some(files.join_secret()?),
+            ..JoinRequest::default()
+        };
+        let (reply, roots) = retry::until(deadline, || {
+            self.servers.first_answer(deadline, |server| {
+                Ok((self.ask(server, request.clone(), keys.as_ref(), deadline)?, server.roots.clone()))
+            })
+        })?;
+        // This waits for a wrong clock to be corrected, which asking for more certificates would not do.
+        let checked = retry::until(deadline, || check_reply::check(&reply, keys.as_ref(), Timestamp::now()))?;
+        if files.has_kubeconfig() {
+            restart::request(options, files)?;
+        }
+        files.learn_cas(&checked.ca_bundle, &roots, &options.discovery.digest()?)?;
+        save_credentials::save(files, &checked, &options.kubelet)?;
+        if options.force && keys.is_none() {
+            files.retire_certificate()?;
+        }
+        restart::run_if_requested(options, files)?;
+        Ok(format!("joined as {}; the {} is valid until {}", checked.node_name, options.credential, checked.expires_at))
+    }
+
+    /// Asks one server. It may want other names in the CSRs, or a second round of proof, and gets each at once.
+    fn ask(
+        &self,
+        server: &Server<'_>,
+        mut request: JoinRequest,
+        keys: Option<&Keys>,
+        deadline: &Deadline,
+    ) -> Result<JoinReply, AttemptError> {
+        let (authorizer, prover) = self.provers.offered_by(server)?;
+        request.authorizer = authorizer.to_owned();
+        request.node_name = prover.node_name().map(ToString::to_string);
+        let mut expected: Option<ExpectedCsr> = None;
+        let mut challenge: Option<Challenge> = None;
+        loop {
+            // A challenge is for one set of CSRs, so they are not made again while it is being answered.
+            if let Some(keys) = keys.filter(|_| challenge.is_none()) {
+                keys.fill(&mut request, expected.as_ref())?;
+            }
+            request.challenge_state = challenge.as_ref().map(|challenge| challenge.state.clone());
+            let binding = &|| Ok(request.binding(&server.info()?.cluster_name));
+            let data = challenge.as_ref().map(|challenge| challenge.data.as_str());
+            request.proof = prover.prove(&Attempt { binding, challenge: data, deadline })?;
+            match server.post(JOIN_PATH, &request) {
+                Err(AttemptError::Challenge(next)) if challenge.is_none() => challenge = Some(next),
+                Err(AttemptError::Mismatch(names)) if expected.is_none() => {
+                    expected = Some(names);
+                    challenge = None;
+                }
+                answer => return answer,
+            }
+        }
+    }
+
+    /// Lets a node that was adopted get back in by itself once its certificate has expired.
+    fn bind(&self, held: &InstalledCertificate, deadline: &Deadline) -> Result<String, Failure> {
+        let request = serde_json::json!({ "joinSecret": self.files.join_secret()? });
+        let servers = self.servers.as_node(held)?;
+        let bound: Bound =
+            retry::until(deadline, || servers.first_answer(deadline, |server| server.post(BIND_PATH, &request)))?;
+        let kubelet = retry::until(deadline, || servers.first_answer(deadline, |server| server.get(KUBELET_PATH)))?;
+        sync::apply_on_join(&self.files, &kubelet)?;
+        self.files.save_name(&bound.node_name, &bound.provider_id)?;
+        Ok(format!("the join secret of {} is bound", bound.node_name))
+    }
+}
+
+/// Checks and installs certificates for `keys` that came by some other way than a server.
+#[cfg(feature = "server")]
+pub fn install(reply: &JoinReply, keys: &Keys, files: &NodeFiles) -> Result<(), Failure> {
+    let _lock = files.try_lock()?.context("a node-join is running")?;
+    let at_once = Deadline::after(Duration::ZERO);
+    let checked = retry::until(&at_once, || check_reply::check(reply, Some(keys), Timestamp::now()))?;
+    Ok(save_credentials::save(files, &checked, &super::kubelet_flags::KubeletFlags::default())?)
+}

@@ -1,0 +1,104 @@
+//! Chooses how this machine proves what it is.
+
+use std::path::Path;
+
+use super::options::{AUTO, Options};
+use super::transport::Server;
+use crate::authorizers::{PROVERS, Prover, ProverContext};
+use crate::retry::{AttemptError, Failure};
+use crate::text::printable;
+
+/// The ways in which this machine can prove itself, in order of preference. There is at least one.
+pub struct Provers(Vec<(&'static str, Box<dyn Prover>)>);
+
+impl Provers {
+    pub fn new(options: &Options) -> Result<Self, Failure> {
+        Self::on_machine(options, Path::new("/sys"))
+    }
+
+    /// The first whose authorizer the server has on. The server is asked only if there is a choice.
+    pub fn offered_by(&self, server: &Server<'_>) -> Result<(&'static str, &dyn Prover), AttemptError> {
+        if let [(name, prover)] = self.0.as_slice() {
+            return Ok((name, prover.as_ref()));
+        }
+        let offered = &server.info()?.authorizers;
+        let found = self.0.iter().find(|(name, _)| offered.iter().any(|offered| offered == name));
+        found.map(|(name, prover)| (*name, prover.as_ref())).ok_or_else(|| {
+            AttemptError::Final(Failure::Usage(format!(
+                "this machine can use the authorizer {}, and {} offers only {}; turn one on in the server's config",
+                self.names().join(" or "),
+                server.url,
+                printable(&offered.join(", "))
+            )))
+        })
+    }
+
+    fn on_machine(options: &Options, sys: &Path) -> Result<Self, Failure> {
+        let context = ProverContext {
+            sys,
+            flags: &options.prover_flags.0,
+            node_name: options.node_name.as_ref(),
+            has_tls_certificate: options.tls_cert.is_some(),
+        };
+        let mut wanted: Vec<_> = PROVERS.iter().collect();
+        wanted.retain(
+            |(name, entry)| {
+                if options.authorizer == AUTO { (entry.fits)(&context) } else { options.authorizer == *name }
+            },
+        );
+        if wanted.is_empty() {
+            let why = "this machine's DMI data names neither AWS nor Google Compute Engine; give --authorizer";
+            return Err(Failure::Usage(why.to_owned()));
+        }
+        for (owner, entry) in PROVERS {
+            let Some(flag) = (entry.flags)().into_iter().find(|flag| context.flags.contains_id(flag.get_id().as_str()))
+            else {
+                continue;
+            };
+            wanted.retain(|(name, _)| name == owner);
+            if wanted.is_empty() {
+                let flag = flag.get_long().unwrap_or_default();
+                return Err(Failure::Usage(format!("--{flag} is for --authorizer {owner} only")));
+            }
+        }
+        let mut provers = Vec::new();
+        for (name, entry) in wanted {
+            let prover = (entry.build)(&context)?;
+            if options.node_name.is_some() && prover.node_name().is_none() {
+                let why = format!("--node-name is for alwaysallow only: with {name}, the server picks the name");
+                return Err(Failure::Usage(why));
+            }
+            provers.push((*name, prover));
+        }
+        Ok(Self(provers))
+    }
+
+    fn names(&self) -> Vec<&'static str> {
+        self.0.iter().map(|(name, _)| *name).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[test]
+    fn auto_tells_the_clouds_from_each_other_and_from_the_rest() {
+        let options = Options::parse_from(["node-join", "--server", "https://join.test", "--ca-file", "ca.crt"]);
+        for (field, text, expected) in [
+            ("sys_vendor", "Amazon EC2\n", "aws aws-sts"),
+            ("bios_version", "4.11.amazon\n", "aws aws-sts"),
+            ("product_name", "Google Compute Engine\n", "gce"),
+            // A Chromebook.
+            ("sys_vendor", "Google\n", ""),
+            ("sys_vendor", "Xen\n", ""),
+        ] {
+            let sys = tempfile::tempdir().unwrap();
+            crate::files::write(&sys.path().join("class/dmi/id").join(field), text, 0o644).unwrap();
+            let names = Provers::on_machine(&options, sys.path()).map(|provers| provers.names()).unwrap_or_default();
+            assert_eq!(names.join(" "), expected, "{text}");
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Writes the credentials of a checked reply where the kubelet reads them.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+
+use super::check_reply::{Checked, Credential};
+use super::files::{NodeFiles, OWN_SUFFIX};
+use super::kubelet_flags::KubeletFlags;
+use super::{kubeadm, sync};
+use crate::files::{self, PRIVATE, PUBLIC};
+use crate::wire::{Secret, kubeconfig};
+
+/// The file that makes the credentials count as valid is written last, so a run that is cut short is simply repeated.
+pub fn save(node: &NodeFiles, reply: &Checked, flags: &KubeletFlags) -> Result<()> {
+    node.save_name(&reply.node_name, &reply.provider_id)?;
+    sync::apply_on_join(node, &reply.kubelet)?;
+    files::write(&node.state().join("ca.crt"), &reply.ca_bundle, PUBLIC)?;
+    match &reply.credential {
+        Credential::Token(token) => {
+            let text = kubeconfig::with_token(&reply.api_server, &reply.ca_bundle, token)?;
+            if node.awaits_kubeadm() {
+                // kubeadm refuses a machine that has a bootstrap kubeconfig, and writes that itnode.
+                kubeadm::write(node.state(), reply, &text, flags)?;
+            } else {
+                files::write(node.bootstrap_kubeconfig(), &text, PRIVATE)?;
+            }
+            node.note_token(reply.expires_at)
+        }
+        Credential::Certificates { client, serving } => {
+            let path = format!("{}/kubelet-client-current.pem", node.pki_reference);
+            let text = kubeconfig::with_certificate(&reply.api_server, &reply.ca_bundle, &path)?;
+            files::write(node.kubeconfig(), &text, PRIVATE)?;
+            save_serving(node, serving.as_ref())?;
+            store(node, "kubelet-client", client)
+        }
+    }
+}
+
+fn save_serving(node: &NodeFiles, pair: Option<&Secret>) -> Result<()> {
+    // Where a kubelet without serverTLSBootstrap looks, before it signs one for itnode.
+    let [key, certificate] = ["kubelet.key", "kubelet.crt"].map(|name| node.pki.join(name));
+    if let Some(pair) = pair {
+        store(node, "kubelet-server", pair)?;
+        files::link(&key, "kubelet-server-current.pem")?;
+        files::link(&certificate, "kubelet-server-current.pem")?;
+    } else if let Some(stale) = node.own_serving_pair() {
+        // The rule no longer gives one. Left here, it would make every run ask again.
+        for link in [key, certificate, stale].iter().filter(|path| path.is_symlink()) {
+            fs::remove_file(link).with_context(|| format!("cannot remove {}", link.display()))?;
+        }
+    }
+    Ok(())
+}
+
+/// Stores a pair as the kubelet does. It can rotate only if `-current.pem` is a symbolic link.
+fn store(node: &NodeFiles, prefix: &str, pair: &Secret) -> Result<()> {
+    let name = format!("{prefix}-{}{OWN_SUFFIX}", Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S"));
+    files::write(&node.pki.join(&name), pair.expose(), PRIVATE)?;
+    files::link(&node.pki.join(format!("{prefix}-current.pem")), &name)?;
+    let is_earlier = |other: &str| other != name && other.starts_with(prefix) && other.ends_with(OWN_SUFFIX);
+    for entry in fs::read_dir(&node.pki)?.flatten().filter(|entry| entry.file_name().to_str().is_some_and(is_earlier)) {
+        // An old key that stays does less harm than a run that fails here.
+        let _ = fs::remove_file(entry.path());
+    }
+    Ok(())
+}

@@ -1,0 +1,233 @@
+//! [`Config`]: the top level of the file, and the checks that span several blocks.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ipnet::IpNet;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::helm::{self, Deployed};
+use super::source;
+use super::yaml::{self, YamlError, from_yaml};
+use crate::gates::TokenSettings;
+use crate::machine::HostName;
+use crate::net::{Limits, Listen, TlsSettings};
+use crate::policy::{KubeletSettings, Policy, Reserved, RuleSettings};
+use crate::protocols::{Protocol, kops_legacy, kubeconfig, v1};
+use crate::settings::{ConfigPath, Folder, List};
+use crate::wire::{CredentialKind, HttpsUrl};
+use crate::{authorizers, lifecycle, pki, signers};
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Config {
+    #[serde(rename = "apiVersion")]
+    _api_version: ApiVersion,
+    #[serde(rename = "kind")]
+    _kind: Kind,
+    pub cluster: Cluster,
+    #[serde(default = "default_listen")]
+    #[schemars(with = "String")]
+    pub listen: Listen,
+    #[serde(default = "default_metrics_listen")]
+    #[schemars(with = "String")]
+    pub metrics_listen: Listen,
+    pub tls: TlsSettings,
+    #[serde(default)]
+    pub limits: Limits,
+    signer: Option<signers::Settings>,
+    #[serde(default)]
+    pub tokens: TokenSettings,
+    #[serde(default)]
+    pub lifecycle: lifecycle::Settings,
+    #[serde(default)]
+    pub webhook: Webhook,
+    /// Turns on the route that the kops node-authorizer's client calls.
+    pub kops: Option<kops_legacy::Settings>,
+    pub kubernetes: Option<Kubernetes>,
+    pub standalone: Option<Standalone>,
+    pub authorizers: authorizers::Settings,
+    /// The settings of every kubelet. A rule's own block overrides them.
+    #[serde(default)]
+    pub kubelet: KubeletSettings,
+    pub rules: List<RuleSettings>,
+    /// Where relative paths start.
+    #[serde(skip)]
+    pub folder: Arc<Folder>,
+    /// Whether it was made from flags. It then lacks what our own clients must be told, such as the API server's URL.
+    #[serde(skip)]
+    pub is_generated: bool,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+enum ApiVersion {
+    #[serde(rename = "nodeauthorizer.dev/v1")]
+    V1,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+enum Kind {
+    Config,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Cluster {
+    pub name: String,
+    #[schemars(with = "String")]
+    pub api_server: HttpsUrl,
+    pub ca_file: ConfigPath,
+    #[serde(default)]
+    #[schemars(with = "List<String>")]
+    pub service_cidr: List<IpNet>,
+    #[serde(default)]
+    pub reserved_names: List<String>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Webhook {
+    #[schemars(with = "List<String>")]
+    pub allow_from: List<IpNet>,
+}
+
+impl Default for Webhook {
+    fn default() -> Self {
+        Self {
+            allow_from: List(["127.0.0.0/8", "::1/128"].iter().filter_map(|network| network.parse().ok()).collect()),
+        }
+    }
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Kubernetes {
+    pub kubeconfig: Option<ConfigPath>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Standalone {
+    pub ledger_file: ConfigPath,
+}
+
+fn default_listen() -> Listen {
+    Listen((Ipv6Addr::UNSPECIFIED, 10443).into())
+}
+
+fn default_metrics_listen() -> Listen {
+    Listen((Ipv4Addr::LOCALHOST, 10444).into())
+}
+
+pub fn is_cluster_name(name: &str) -> bool {
+    (1..=253).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
+}
+
+impl Config {
+    /// For the admin's commands, which also take the chart's values or manifests. `path` is where `text` came from.
+    pub fn from_any_form(text: &str, path: &Path) -> Result<Self> {
+        let Some(deployed) = Deployed::find_in(text)? else {
+            return Ok(Self { folder: Folder::of(path), ..Self::parse(text)? });
+        };
+        Ok(Self { folder: Folder::in_pod(helm::POD_FOLDER, &deployed.files)?, ..Self::parse_deployed(&deployed)? })
+    }
+
+    pub(super) fn parse_deployed(deployed: &Deployed) -> Result<Self> {
+        Self::parse(&deployed.config).map_err(|error| match error.downcast_ref::<YamlError>() {
+            Some(YamlError { message, .. }) if deployed.is_generated => {
+                anyhow!(yaml::with_keys_for_place::<Self>(message, &deployed.config))
+            }
+            _ => error,
+        })
+    }
+
+    /// The protocols that the server speaks.
+    pub fn protocols(&self) -> Vec<Arc<dyn Protocol>> {
+        fn share(protocol: impl Protocol + 'static) -> Arc<dyn Protocol> {
+            Arc::new(protocol)
+        }
+
+        let all = [
+            (!self.is_generated).then_some(v1::V1).map(share),
+            (!self.is_generated).then_some(kubeconfig::Kubeconfig).map(share),
+            self.kops.map(share),
+        ];
+        all.into_iter().flatten().collect()
+    }
+
+    pub fn signer(&self) -> Result<Option<signers::Chosen<'_>>> {
+        self.signer.as_ref().map(signers::Settings::chosen).transpose()
+    }
+
+    /// The path of a standalone server's ledger.
+    pub fn ledger_file(&self) -> Option<PathBuf> {
+        Some(self.standalone.as_ref()?.ledger_file.unwatched(&self.folder))
+    }
+
+    /// `own_names` are the SANs of the server's certificate.
+    pub fn policy(&self, own_names: &[String]) -> Result<Policy> {
+        let cluster = &self.cluster;
+        let hosts = own_names
+            .iter()
+            .chain(cluster.reserved_names.iter())
+            .map(String::as_str)
+            .chain([cluster.api_server.host()]);
+        let offered = [
+            self.signer.as_ref().map(|_| CredentialKind::Certificate),
+            self.standalone.is_none().then_some(CredentialKind::Token),
+        ];
+        let offered: Vec<_> = offered.into_iter().flatten().collect();
+        let kubelet = self.kubelet.over(&crate::policy::kubelet_defaults(&cluster.service_cidr)).context("kubelet")?;
+        Policy::new(
+            &self.rules,
+            &self.authorizers.given().catalog(),
+            &offered,
+            Reserved::new(hosts, &cluster.service_cidr),
+            &kubelet,
+        )
+    }
+
+    /// The SANs of the server's certificate, as far as they can be told from here. Its file may be elsewhere.
+    pub fn own_names(&self) -> Vec<String> {
+        let chain = self.tls.cert_file.as_ref().and_then(|file| pki::read_certificates(&file.at(&self.folder)).ok());
+        let from_file = chain.and_then(|chain| pki::alternative_names(&pki::parse(chain.first()?).ok()?).ok());
+        from_file.into_iter().flatten().chain(self.tls.names.iter().map(ToString::to_string)).collect()
+    }
+
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        ensure!(!text.lines().any(|line| line.starts_with("-----BEGIN")), "it holds PEM, and is not a config file");
+        let config: Self = from_yaml(&source::our_document(text)?)?;
+        config.check()?;
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!(
+            is_cluster_name(&self.cluster.name),
+            "cluster.name: use 1 to 253 letters, digits, dots, dashes and underscores"
+        );
+        for name in self.cluster.reserved_names.iter() {
+            let host = name.strip_prefix("*.").unwrap_or(name).trim_end_matches('.').to_ascii_lowercase();
+            ensure!(
+                host.parse::<HostName>().is_ok(),
+                "cluster.reservedNames: {name:?} is not a DNS name or an address"
+            );
+        }
+        ensure!(self.kubernetes.is_none() || self.standalone.is_none(), "give `kubernetes` or `standalone`, not both");
+        ensure!(
+            self.signer.is_some() || self.standalone.is_none(),
+            "signer: a standalone server needs one, as it has no tokens"
+        );
+        let authorizers = self.authorizers.given();
+        for protocol in self.protocols() {
+            protocol.check(&authorizers.catalog().names(), self.standalone.is_some())?;
+        }
+        let has_ca_key = self.signer()?.is_some_and(signers::Chosen::has_key);
+        self.tls.check(has_ca_key)?;
+        ensure!(has_ca_key || self.standalone.is_none(), "signer.kubernetes: it needs a running cluster");
+        authorizers.check()
+    }
+}

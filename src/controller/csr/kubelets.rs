@@ -1,0 +1,79 @@
+//! Judges a kubelet's own requests: to renew its client certificate, and for a serving certificate.
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use super::verdict::{Verdict, read_client_csr, read_csr};
+use crate::admission::Admission;
+use crate::kube::certificate_fingerprint;
+use crate::kube::csr::{self, CLIENT_SIGNER, Request};
+use crate::ledger::Holder;
+use crate::policy::Assessment;
+use crate::wire::{NodeName, Outcome};
+
+pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> {
+    let node = csr::user(request).strip_prefix("system:node:").and_then(|name| name.parse::<NodeName>().ok());
+    // Without a fingerprint, as before Kubernetes 1.32, we cannot tell who asks.
+    let (Some(node), Some(sha256)) = (node, certificate_fingerprint(request.spec.extra.as_ref())) else {
+        return Ok(Verdict::NotOurs);
+    };
+    let Some(record) = admission.ledger.get(node.as_str()).await? else { return Ok(Verdict::NotOurs) };
+    let state = record.state();
+    let now = Timestamp::now();
+    let owner = match (state.holder(sha256, now), state.live_owner()) {
+        _ if state.revocation().is_some() => return Ok(Verdict::deny("Revoked", "The node is revoked.")),
+        (Holder::Former, _) => {
+            return Ok(Verdict::deny("NotTheOwner", "The certificate that asks is an earlier machine's."));
+        }
+        // A node that did not join through us now has a dead machine's name.
+        (Holder::Other, _) => return Ok(Verdict::NotOurs),
+        (Holder::Unknown, None) if !state.is_contested(now) => return Ok(Verdict::NotOurs),
+        (Holder::Unknown, _) | (Holder::Owner, None) => {
+            let message = "The certificate that asks is not on the node's record.";
+            return Ok(Verdict::DenyLater("NotTheOwner", message.to_owned()));
+        }
+        (Holder::Owner, _) if state.is_full() => return Ok(Verdict::too_many()),
+        (Holder::Owner, Some(owner)) => owner,
+    };
+    let reassessed = admission.lifecycle().reassess(owner).await;
+    let assessment = match reassessed.and_then(|assessment| assessment.check_name(&node).map(|()| assessment)) {
+        Ok(assessment) => assessment,
+        Err(refusal) if refusal.reason.outcome() == Outcome::Retry => return Err(refusal.into()),
+        Err(refusal) => {
+            tracing::warn!(node = node.as_str(), cause = %refusal, "a node would no longer be admitted");
+            return Ok(Verdict::deny(
+                "NoLongerAdmitted",
+                format!("The machine would not be admitted now: {}.", refusal.reason.as_str()),
+            ));
+        }
+    };
+    let verdict = if request.spec.signer_name == CLIENT_SIGNER {
+        renewal(request, &node)
+    } else {
+        serving(request, &node, &assessment)
+    };
+    Ok(verdict.unwrap_or_else(|denial| denial))
+}
+
+fn renewal(request: &Request, node: &NodeName) -> Result<Verdict, Verdict> {
+    if read_client_csr(request)?.1 != *node {
+        return Err(Verdict::deny("WrongNode", "A node may renew its own certificate only."));
+    }
+    Ok(Verdict::Approve("NodeAuthorizerRenewal", "The node's owner asks, and is still admitted.".to_owned()))
+}
+
+/// Compares the SANs with the cloud's record of the machine. Neither DNS nor the Node's own addresses prove anything.
+fn serving(request: &Request, node: &NodeName, assessment: &Assessment) -> Result<Verdict, Verdict> {
+    let allowed = assessment.names_on_request(node).ok_or(Verdict::NotOurs)?;
+    let csr = read_csr(request, "server auth")?;
+    let hosts = csr.kubelet_serving(node.as_str()).ok_or_else(|| {
+        Verdict::deny(
+            "NotAKubeletRequest",
+            "The request must be for this node, with DNS names and addresses and nothing more.",
+        )
+    })?;
+    Ok(match hosts.difference(&allowed).next() {
+        Some(host) => Verdict::DenyLater("NameNotAllowed", format!("{host} is not this machine's, or is reserved.")),
+        None => Verdict::Approve("NodeAuthorizerServing", "Every name in the request is the machine's.".to_owned()),
+    })
+}

@@ -1,0 +1,10 @@
+//! Approves or denies the CSRs of our tokens and our nodes, and records the certificates that result.
+
+mod approver;
+mod kubelets;
+mod queue;
+mod signed;
+mod tokens;
+mod verdict;
+
+pub use self::approver::run;

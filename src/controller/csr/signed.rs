@@ -1,0 +1,49 @@
+//! Records each client certificate that the controller manager signs, whoever approved it, so that it can be cut off.
+
+use anyhow::Result;
+use kube::ResourceExt;
+
+use crate::admission::Admission;
+use crate::kube::certificate_fingerprint;
+use crate::kube::csr::{self, Request, is_from_our_token};
+use crate::ledger::{CertificateEntry, Event, Lineage, Owner, RecordError, Rejection, Usage};
+use crate::pki::{self, sha256_hex};
+use crate::wire::NodeName;
+
+/// Returns false if the certificate that asked for this one is not on record. It may be, once its own CSR is seen.
+pub async fn record(admission: &Admission, request: &Request) -> Result<bool> {
+    let pem = request.status.as_ref().and_then(|status| status.certificate.as_ref());
+    let chain = pem.and_then(|pem| pki::certificates(&String::from_utf8_lossy(&pem.0)).ok()).unwrap_or_default();
+    let Some(der) = chain.first() else { return Ok(true) };
+    let leaf = pki::parse(der)?;
+    let Some(node) = pki::node_as_authenticated(leaf.subject()).and_then(|node| node.parse::<NodeName>().ok()) else {
+        return Ok(true);
+    };
+    let lineage = lineage(request, &node, sha256_hex(leaf.public_key().raw));
+    let is_newcomer = matches!(lineage, Lineage::OtherToken { .. });
+    let event = Event::AddCertificates { entries: vec![CertificateEntry::of(der, Usage::Client)?], lineage };
+    let record = match admission.ledger.record(node.as_str(), &event).await {
+        Err(RecordError::Rejected(rejection)) => return Ok(rejection == Rejection::NoRecord),
+        recorded => recorded?.after,
+    };
+    // The new node may be waiting for us to notice that the name's owner has gone. If this fails, a sweep notices.
+    if is_newcomer && record.state().owner().is_some_and(Owner::has_cloud) {
+        let _ = admission.lifecycle().check_presence(record).await;
+    }
+    Ok(true)
+}
+
+fn lineage(request: &Request, node: &NodeName, key_sha256: String) -> Lineage {
+    let user = csr::user(request);
+    if user.starts_with("system:bootstrap:") && !is_from_our_token(request) {
+        return Lineage::OtherToken { filed_at: request.creation_timestamp().map(|time| time.0).unwrap_or_default() };
+    }
+    // An admin's request has a fingerprint too, but is not a renewal.
+    if user.strip_prefix("system:node:") != Some(node.as_str()) {
+        return Lineage::Key(key_sha256);
+    }
+    match certificate_fingerprint(request.spec.extra.as_ref()) {
+        Some(sha256) => Lineage::Renewal(sha256.to_owned()),
+        None => Lineage::AnonymousRenewal,
+    }
+}

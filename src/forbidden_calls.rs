@@ -1,0 +1,58 @@
+//! Ways around the steps of a join. None of them compiles, and `.ci/forbidden-calls` checks that each fails with the
+//! error that its comment names. No other build has this module.
+
+use jiff::Timestamp;
+
+use crate::gates::GatesPassed;
+use crate::issuer::{Authority, Issuer, Profile, Wanted};
+use crate::ledger::{Claim, Event, Ledger, NameState, Offer};
+use crate::machine::{Evidence, Machine, Proved, Recalled, Simulated};
+use crate::policy::{Assessment, Grant, Policy};
+
+fn decide_on_a_machine_from_the_admins_description(policy: &Policy, machine: Machine<Simulated>) {
+    policy.decide(machine, Timestamp::now()); // E0308
+}
+
+fn decide_on_a_machine_from_its_record(policy: &Policy, machine: Machine<Recalled>) {
+    policy.decide(machine, Timestamp::now()); // E0308
+}
+
+fn call_a_machine_proved(evidence: &Evidence) -> Proved<'_> {
+    Proved(evidence) // E0423
+}
+
+fn keep_a_proof_for_a_later_request<'r>(machine: Machine<Proved<'r>>) -> Machine<Proved<'static>> {
+    machine // lifetime may not live long enough
+}
+
+fn skip_the_gates() -> GatesPassed {
+    GatesPassed(()) // E0423
+}
+
+fn make_a_grant(policy: &Policy, machine: Machine<Proved<'_>>) {
+    Grant(policy.decide(machine, Timestamp::now()).unwrap()); // E0423
+}
+
+fn ask_for_a_name_with_no_grant(ledger: &Ledger, assessment: &Assessment) {
+    ledger.offer(assessment, true); // E0308
+}
+
+fn record_a_join_with_no_grant() -> Event {
+    Event::Join(Default::default()) // E0277
+}
+
+fn change_a_record_with_no_event(state: &mut NameState) {
+    state.access = Default::default(); // E0616
+}
+
+fn make_a_claim() -> Claim {
+    Claim::default() // E0599
+}
+
+async fn read_credentials_with_no_claim(issuer: &Issuer, offer: &Offer<'_>, wanted: &Wanted) {
+    issuer.prepare(offer, wanted).await.unwrap().0; // E0616
+}
+
+fn sign_with_no_claim(authority: &Authority, profile: &Profile<'_>, key: &rcgen::SubjectPublicKeyInfo) {
+    authority.sign(profile, key, std::time::Duration::ZERO); // E0624
+}

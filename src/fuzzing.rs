@@ -1,0 +1,81 @@
+//! The entry points for the targets in `fuzz/`. No other build has them.
+
+use std::sync::LazyLock;
+
+use axum::http::Request;
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use crate::authorizers::aws::certificates::{Form, RegionKeys};
+use crate::authorizers::aws::document;
+use crate::authorizers::aws_sts::{signed_call, verifier as sts};
+use crate::issuer::{Csr, Wanted};
+use crate::pki;
+use crate::protocols::{Call, Protocol, kops_legacy, kubeconfig, v1};
+
+static KEYS: LazyLock<[RegionKeys; 2]> = LazyLock::new(|| {
+    let folder = std::env::var("FUZZ_KEYS").expect("use fuzz/run");
+    [(Form::Rsa2048, "rsa2048"), (Form::Dsa, "dsa")].map(|(form, name)| {
+        let keys = RegionKeys::open(form, folder.as_ref()).unwrap();
+        // If the seed did not verify, the fuzzer would never get as far as a signature.
+        let seed = BASE64_STANDARD.encode(std::fs::read(format!("{folder}/../cms/{name}-nocerts-stream")).unwrap());
+        assert!(RUNTIME.block_on(document::verify(&seed, &keys)).is_ok(), "the {name} seed does not verify");
+        keys
+    })
+});
+
+static RUNTIME: LazyLock<tokio::runtime::Runtime> =
+    LazyLock::new(|| tokio::runtime::Builder::new_current_thread().build().unwrap());
+
+/// Whatever verifies must be the one document that the seeds were signed for.
+pub fn cms(data: &[u8]) {
+    for proof in [BASE64_STANDARD.encode(data), String::from_utf8_lossy(data).into_owned()] {
+        for facts in KEYS.iter().filter_map(|keys| RUNTIME.block_on(document::verify(&proof, keys)).ok()) {
+            assert_eq!(facts.id, "aws:111122223333:eu-west-1:i-0abc");
+        }
+    }
+}
+
+/// Reads the data as a proof, and as STS's reply.
+pub fn sts(data: &[u8]) {
+    let text = String::from_utf8_lossy(data);
+    // The seed's date stands for the present, or no proof would get past the check of the clock.
+    let now = jiff::Timestamp::now().strftime(signed_call::DATE_FORMAT).to_string();
+    if let Ok(proof) = sts::parse(&text.replace("20260101T000000Z", &now)) {
+        for host in proof.endpoints().1 {
+            assert!(host.starts_with(&format!("sts.{}.", proof.region)) && !host.contains(['/', '@', ':']));
+            assert!(proof.headers(&host, "binding").iter().all(|(_, value)| !value.contains(char::is_control)));
+        }
+    }
+    if let Ok(reply) = roxmltree::Document::parse(&text) {
+        sts::refusal(reqwest::StatusCode::FORBIDDEN, reply.root());
+        sts::only(reply.root(), &["GetCallerIdentityResponse", "GetCallerIdentityResult", "Arn"]);
+    }
+}
+
+pub fn csr(data: &[u8]) {
+    for csr in [data, pki::pem_block("CERTIFICATE REQUEST", data).as_bytes()].map(Csr::parse).into_iter().flatten() {
+        assert_eq!(Csr::parse(csr.pem().as_bytes()).unwrap().key_sha256(), csr.key_sha256());
+    }
+}
+
+/// Reads the data as a body, and as three lines with a URI, a join secret and a body. Every protocol gets both.
+pub fn request(data: &[u8]) {
+    let text = String::from_utf8_lossy(data);
+    let mut lines = text.splitn(3, '\n');
+    let [uri, secret, rest] = [(); 3].map(|()| lines.next().unwrap_or_default());
+    let kops: kops_legacy::Settings = serde_json::from_str(r#"{"authorizer": "aws"}"#).unwrap();
+    for request in [Request::post("/").body(&*text), Request::post(uri).header("join-secret", secret).body(rest)] {
+        let Ok((head, body)) = request.map(Request::into_parts) else { continue };
+        let call = Call { caller: [127, 0, 0, 1].into(), head, body: body.to_owned() };
+        let protocols: [&dyn Protocol; 3] = [&v1::V1, &kubeconfig::Kubeconfig, &kops];
+        for request in protocols.iter().filter_map(|protocol| protocol.read(&call).ok()) {
+            let _ = Wanted::of(&request);
+            request.binding("prod");
+        }
+    }
+    let _ = v1::secret_from_json(&text);
+}
+
+pub fn config(data: &[u8]) {
+    crate::config::review(&String::from_utf8_lossy(data));
+}

@@ -1,0 +1,220 @@
+//! A join's two steps in the issuer: prepare [`Unreleased`] credentials, and release them with the ledger's [`Claim`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use jiff::Timestamp;
+
+use super::authority::Authority;
+use super::csr::Csr;
+use super::order::Order;
+use super::profile::{Profile, Signed};
+use super::tokens::{NewToken, TokenSecrets};
+use crate::kube::CallError;
+use crate::ledger::{Claim, Event, Issuance, Ledger, Lineage, Offer, RecordError, StoreError};
+use crate::pki::{self, Certificate, sha256};
+use crate::settings::Folder;
+use crate::signers::{Chosen, CsrSigner, Signer};
+use crate::wire::{CredentialKind, JoinRequest, NodeName, Reason, Refusal, Secret};
+
+/// What a request asks for, checked for form.
+pub enum Wanted {
+    Certificates { client: Box<Csr>, serving: Option<Csr> },
+    Token,
+}
+
+impl Wanted {
+    pub fn of(request: &JoinRequest) -> Result<Self, Refusal> {
+        if request.credential == CredentialKind::Token {
+            return Ok(Self::Token);
+        }
+        let parse = |field: &str, text: &Option<String>| {
+            let csr = text.as_ref().map(|text| Csr::parse(text.as_bytes())).transpose();
+            csr.map_err(|why| Refusal::malformed(format!("`{field}`: {why}.")))
+        };
+        let client = parse("clientCsr", &request.client_csr)?;
+        let client = client.ok_or_else(|| Refusal::malformed("`clientCsr` is required for a certificate."))?;
+        Ok(Self::Certificates { client: client.into(), serving: parse("servingCsr", &request.serving_csr)? })
+    }
+}
+
+/// Credentials that must not leave memory until the ledger has them. Only [`Issuer::release`] can read them.
+pub struct Unreleased<'a>(Contents<'a>);
+
+enum Contents<'a> {
+    /// The client certificate, and then any serving certificate.
+    Certificates(Vec<Signed>),
+    /// Others can read what the cluster's signer makes, so it is asked only after the claim.
+    Order(Order<'a>),
+    Token(NewToken),
+}
+
+impl Unreleased<'_> {
+    /// What the ledger must record.
+    pub fn issuance(&self) -> Issuance {
+        match &self.0 {
+            Contents::Certificates(signed) => {
+                Issuance::Certificates(signed.iter().map(|it| it.entry.clone()).collect())
+            }
+            Contents::Order(_) => Issuance::Certificates(Vec::new()),
+            Contents::Token(token) => Issuance::Token(token.entry().clone()),
+        }
+    }
+}
+
+/// Credentials that are on record.
+pub struct Released {
+    pub name: NodeName,
+    pub expires_at: Timestamp,
+    pub client_certificate: Option<String>,
+    pub serving_certificate: Option<String>,
+    pub token: Option<Secret>,
+    /// The certificates' serials, or the token's ID.
+    pub identifiers: Vec<String>,
+}
+
+pub struct Issuer {
+    /// Absent if the config has no signer.
+    certificates: Option<CertificateSource>,
+    /// Absent when standalone.
+    tokens: Option<TokenSecrets>,
+    bundle: Vec<Certificate>,
+}
+
+enum CertificateSource {
+    Authority(Arc<Authority>),
+    Csr(Box<dyn CsrSigner>),
+}
+
+impl Issuer {
+    /// `bundle` is what nodes trust.
+    pub async fn new(
+        signer: Option<Chosen<'_>>,
+        client: Option<&kube::Client>,
+        bundle: &[Certificate],
+        folder: &Folder,
+    ) -> anyhow::Result<Self> {
+        let mut certificates = None;
+        if let Some(signer) = signer {
+            certificates = Some(match signer.build(folder, client).await? {
+                Signer::Key(ca) => {
+                    CertificateSource::Authority(Authority::new(ca, bundle).await.context(signer.key())?.into())
+                }
+                Signer::Csr(signer) => CertificateSource::Csr(signer),
+            });
+        }
+        Ok(Self { certificates, tokens: client.map(TokenSecrets::new), bundle: bundle.to_vec() })
+    }
+
+    /// The CA, if this process can sign with it.
+    pub fn authority(&self) -> Option<&Arc<Authority>> {
+        match self.certificates.as_ref()? {
+            CertificateSource::Authority(authority) => Some(authority),
+            CertificateSource::Csr(_) => None,
+        }
+    }
+
+    /// Makes the credentials, with no effect that anyone else can see.
+    pub async fn prepare<'a>(&'a self, offer: &Offer<'_>, wanted: &'a Wanted) -> Result<Unreleased<'a>, Refusal> {
+        let assessment = offer.grant().assessment();
+        let name = offer.name();
+        let Wanted::Certificates { client, serving } = wanted else {
+            let token = NewToken::generate(assessment.lifetime(CredentialKind::Token)).map_err(unavailable)?;
+            return Ok(Unreleased(Contents::Token(token)));
+        };
+        let ttl = spread(assessment.lifetime(CredentialKind::Certificate), name);
+        let serving = serving.as_ref().zip(assessment.serving_names(name));
+        Ok(Unreleased(match self.certificates.as_ref().ok_or_else(|| unavailable("there is no signer"))? {
+            CertificateSource::Csr(signer) => Contents::Order(Order::new(signer.as_ref(), name, client, serving, ttl)?),
+            CertificateSource::Authority(authority) => {
+                let mut wanted = vec![(Profile::KubeletClient(name), &**client)];
+                wanted.extend(serving.as_ref().map(|(csr, hosts)| (Profile::KubeletServing(name, hosts), *csr)));
+                let signings: Vec<_> =
+                    wanted.iter().map(|(profile, csr)| authority.sign(profile, csr.key(), ttl)).collect();
+                Contents::Certificates(futures::future::try_join_all(signings).await.map_err(unavailable)?)
+            }
+        }))
+    }
+
+    /// Hands out credentials that the claim covers. A token's Secret is made only now, since others can read it.
+    pub async fn release(
+        &self,
+        unreleased: Unreleased<'_>,
+        claim: Claim,
+        ledger: &Ledger,
+    ) -> Result<Released, Refusal> {
+        if !claim.covers(&unreleased.issuance()) {
+            let cause =
+                "the stored record lacks these credentials; check the NodeJoin definition and admission webhooks";
+            return Err(Refusal::outage(Reason::LedgerUnavailable, cause));
+        }
+        if let Some((id, secrets)) = claim.ended_token().zip(self.tokens.as_ref())
+            && let Err(error) = secrets.remove(id).await
+        {
+            tracing::warn!(%error, "a replaced token's Secret is left for the sweep; its requests are denied already");
+        }
+        let signed = match unreleased.0 {
+            Contents::Certificates(signed) => signed,
+            Contents::Order(order) => self.place(order, &claim, ledger).await?,
+            Contents::Token(token) => return self.publish(&token, &claim, ledger).await,
+        };
+        let mut chains = signed.iter().map(|signed| pki::to_pem(&signed.chain));
+        Ok(Released {
+            name: claim.name().clone(),
+            expires_at: signed.iter().map(|signed| signed.entry.expires_at).min().unwrap_or_default(),
+            identifiers: signed.iter().map(|signed| signed.entry.serial.clone()).collect(),
+            client_certificate: chains.next(),
+            serving_certificate: chains.next(),
+            token: None,
+        })
+    }
+
+    /// Has the certificates signed, and records them.
+    async fn place(&self, order: Order<'_>, claim: &Claim, ledger: &Ledger) -> Result<Vec<Signed>, Refusal> {
+        let owner = claim.record().state().owner().ok_or_else(|| unavailable("the stored record has no owner"))?;
+        let signed = order.place(&self.bundle).await.map_err(unavailable)?;
+        let entries = signed.iter().map(|signed| signed.entry.clone()).collect();
+        let event = Event::AddCertificates { entries, lineage: Lineage::Join(owner.version()) };
+        let record = ledger.record(claim.name().as_str(), &event).await.map_err(not_recorded)?.after;
+        // If the owner has changed meanwhile, the certificates have been recorded as cut off.
+        let is_owners = signed.iter().all(|signed| record.state().certificates().contains(&signed.entry));
+        if is_owners { Ok(signed) } else { Err(StoreError::Conflict.into()) }
+    }
+
+    async fn publish(&self, token: &NewToken, claim: &Claim, ledger: &Ledger) -> Result<Released, Refusal> {
+        let secrets = self.tokens.as_ref().ok_or_else(|| unavailable("a standalone server has no tokens"))?;
+        let identifiers = vec![token.entry().id.clone()];
+        let created = secrets.create(token, claim).await;
+        if created.as_ref().is_err_and(CallError::is_conflict) {
+            // Someone else's token has this ID. If it stayed on record, the sweep would delete their Secret.
+            ledger
+                .record(claim.name().as_str(), &Event::ForgetTokens(identifiers.clone()))
+                .await
+                .map_err(not_recorded)?;
+        }
+        Ok(Released {
+            name: claim.name().clone(),
+            expires_at: token.entry().expires_at,
+            identifiers,
+            client_certificate: None,
+            serving_certificate: None,
+            token: Some(created.map_err(unavailable)?),
+        })
+    }
+}
+
+/// Shortens the lifetime by up to a tenth, depending on the name, so that nodes that joined together do not all expire together.
+fn spread(ttl: Duration, name: &NodeName) -> Duration {
+    let digest = sha256(name.as_str().as_bytes());
+    let share = digest.as_ref().first_chunk().map_or(0, |bytes| u16::from_be_bytes(*bytes));
+    ttl.mul_f64(1.0 - f64::from(share) / f64::from(u16::MAX) / 10.0)
+}
+
+fn unavailable(cause: impl std::fmt::Display) -> Refusal {
+    Refusal::outage(Reason::SignerUnavailable, cause)
+}
+
+fn not_recorded(error: RecordError) -> Refusal {
+    Refusal::outage(Reason::LedgerUnavailable, error)
+}

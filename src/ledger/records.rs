@@ -1,0 +1,171 @@
+//! [`Ledger`]: reads records, and stores the result of an event.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::cluster::ClusterStore;
+use super::file::FileStore;
+use super::nodes::{NodeState, Nodes};
+use super::object::NodeJoin;
+use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Transition, apply};
+use super::store::{ATTEMPTS, Store, StoreError};
+use crate::clock::now_to_the_second;
+use crate::wire::JoinSecret;
+
+pub struct Ledger {
+    pub(super) store: Box<dyn Store>,
+    /// Absent when standalone.
+    nodes: Option<Nodes>,
+    pub(super) deletes_stale_nodes: bool,
+}
+
+/// What an event did to a record.
+pub struct Recorded {
+    pub before: Option<Arc<NodeJoin>>,
+    pub after: Arc<NodeJoin>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RecordError {
+    #[error("the record does not allow it: {0:?}")]
+    Rejected(Rejection),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl Ledger {
+    pub fn in_file(path: &Path) -> anyhow::Result<Self> {
+        Ok(Self { store: Box::new(FileStore::open(path)?), nodes: None, deletes_stale_nodes: false })
+    }
+
+    /// Starts to follow the cluster's records. It is not ready until it has them all.
+    pub fn in_cluster(client: &kube::Client, deletes_stale_nodes: bool) -> Self {
+        Self { store: Box::new(ClusterStore::new(client)), nodes: Some(Nodes::new(client)), deletes_stale_nodes }
+    }
+
+    /// Applies an event to the name's present record, and stores the result in one conditional write if it differs.
+    pub async fn record(&self, name: &str, event: &Event) -> Result<Recorded, RecordError> {
+        for _ in 0..ATTEMPTS {
+            let before = self.store.get(name).await?;
+            let state = before.as_deref().map(NodeJoin::state);
+            let transition = apply(state, event, now_to_the_second()).map_err(RecordError::Rejected)?;
+            if let Some(same) = before.clone().filter(|before| before.state() == transition.state()) {
+                return Ok(Recorded { before, after: same });
+            }
+            match self.write(name, before.as_deref(), transition).await {
+                Err(StoreError::Conflict) => {}
+                written => return Ok(Recorded { before, after: Arc::new(written?) }),
+            }
+        }
+        Err(StoreError::Conflict.into())
+    }
+
+    /// Deletes a record that nothing needs any more, and returns whether it did.
+    pub async fn collect(&self, record: &NodeJoin) -> Result<bool, StoreError> {
+        let is_unneeded = |node: Option<NodeSummary>| {
+            let transition = apply(Some(record.state()), &Event::Collect { node }, now_to_the_second());
+            transition.is_ok_and(|transition| transition.effects().contains(&Effect::DeleteRecord))
+        };
+        // The Node is read only if it is all that could keep the record.
+        if !is_unneeded(None) || !is_unneeded(self.node(record.name()).await?) {
+            return Ok(false);
+        }
+        self.store.delete(record).await.map(|()| true)
+    }
+
+    /// Withdraws any second name that a replica gave a machine, while the order of the two is still known.
+    pub async fn withdraw_second_names(&self) -> Result<(), StoreError> {
+        for name in self.store.names_sharing_a_machine() {
+            self.store.get(&name).await?;
+        }
+        Ok(())
+    }
+
+    /// The name's record as it is now.
+    pub async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+        self.store.get(name).await
+    }
+
+    /// The name's record as it was last seen. This makes no call to the API server, and works while that is down.
+    pub async fn last_seen(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+        self.store.last_seen(name).await
+    }
+
+    /// The records' names, for going through the records without holding them all. This may lag.
+    pub async fn names(&self) -> Result<Vec<String>, StoreError> {
+        self.store.names().await
+    }
+
+    /// The records that `wanted` picks. This may lag.
+    pub async fn select(&self, wanted: fn(&NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
+        self.store.select(wanted).await
+    }
+
+    /// The names whose records cannot be read, which [`Self::names`] and [`Self::select`] leave out.
+    pub fn unreadable(&self) -> Vec<String> {
+        self.store.unreadable()
+    }
+
+    pub fn names_with_tokens(&self) -> Vec<String> {
+        self.store.names_with_tokens()
+    }
+
+    /// The name that the machine has. This may lag.
+    pub async fn name_of(&self, machine: &str) -> Result<Option<String>, StoreError> {
+        Ok(self.store.find(machine, None).await?.map(|record| record.name().to_owned()))
+    }
+
+    /// Whether this is the machine's join secret. This may lag.
+    pub async fn has_secret(&self, machine: &str, secret: &JoinSecret) -> Result<bool, StoreError> {
+        let record = self.store.find(machine, None).await?;
+        Ok(record.is_some_and(|record| record.state().owner().is_some_and(|owner| owner.has_secret(secret))))
+    }
+
+    pub fn nodes(&self) -> Option<&Nodes> {
+        self.nodes.as_ref()
+    }
+
+    /// The Node of this name. A standalone server sees none.
+    pub async fn node(&self, name: &str) -> Result<Option<NodeSummary>, StoreError> {
+        match &self.nodes {
+            Some(nodes) => nodes.summary(name).await,
+            None => Ok(None),
+        }
+    }
+
+    pub async fn node_state(&self, name: &str) -> Result<NodeState, StoreError> {
+        match &self.nodes {
+            Some(nodes) => nodes.state(name).await,
+            None => Ok(NodeState::Unknown),
+        }
+    }
+
+    pub async fn readiness(&self) -> Result<(), StoreError> {
+        self.store.readiness().await
+    }
+
+    /// Checks that the storage works, for [`Self::readiness`]. Returns the API server's time, if one answered.
+    pub async fn probe(&self) -> Option<Timestamp> {
+        self.store.probe().await
+    }
+
+    /// Waits until the ledger is ready, or has failed for the first time.
+    pub async fn first_contact(&self) -> Result<(), StoreError> {
+        self.store.first_contact().await
+    }
+
+    /// Stores a transition from `current`. It conflicts if the record has changed since that was read.
+    pub(super) async fn write(
+        &self,
+        name: &str,
+        current: Option<&NodeJoin>,
+        transition: Transition,
+    ) -> Result<NodeJoin, StoreError> {
+        match current {
+            Some(current) => self.store.replace(current.next(transition)).await,
+            None => self.store.create(NodeJoin::first(name, transition)).await,
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The plain values that a record holds. Each keeps the fields that it does not know, which a newer replica may write.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::machine::ProvenFacts;
+use crate::pki::{self, sha256_hex};
+
+pub(super) type UnknownFields = serde_json::Map<String, serde_json::Value>;
+
+/// What was known of a machine at its latest join, or when it was adopted.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Details {
+    pub authorizer: String,
+    pub rule: String,
+    /// Absent if no cloud knows the machine.
+    pub provider_id: Option<String>,
+    pub source_address: Option<IpAddr>,
+    pub proven: ProvenFacts,
+    pub started_at: Option<Timestamp>,
+}
+
+/// A certificate that was issued for the name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CertificateEntry {
+    /// It is client or serving; or foreign, if a node that did not join through this server got it.
+    #[schemars(with = "String")]
+    pub usage: Usage,
+    /// The fingerprint of the DER, as the API server reports it.
+    pub sha256: String,
+    pub serial: String,
+    /// In place of the fingerprint: the key of a certificate that has been approved, and may not be signed yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_sha256: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub valid_from: Option<Timestamp>,
+    pub expires_at: Timestamp,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Usage {
+    #[default]
+    Client,
+    Serving,
+    Foreign,
+    /// A usage that a later release has added.
+    #[serde(untagged)]
+    Other(String),
+}
+
+impl CertificateEntry {
+    pub fn of(der: &[u8], usage: Usage) -> anyhow::Result<Self> {
+        let certificate = pki::parse(der)?;
+        let (valid_from, expires_at) = pki::validity(&certificate);
+        Ok(Self {
+            usage,
+            sha256: sha256_hex(der),
+            serial: hex::encode(certificate.serial.to_bytes_be()),
+            valid_from: Some(valid_from),
+            expires_at,
+            ..Self::default()
+        })
+    }
+
+    pub(super) fn is_client(&self) -> bool {
+        self.usage == Usage::Client
+    }
+
+    pub(super) fn with_usage(&self, usage: Usage) -> Self {
+        Self { usage, ..self.clone() }
+    }
+}
+
+/// A bootstrap token that was issued for the name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TokenEntry {
+    /// The public half of the token, before the dot.
+    pub id: String,
+    pub expires_at: Timestamp,
+    /// The one public key that this token may have certified, once a CSR has named it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_sha256: Option<String>,
+    /// The Node's heartbeat when the key was pinned. A different one shows that the kubelet has its certificate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub earlier_heartbeat: Option<Timestamp>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+/// A change that an admin made.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Change {
+    pub at: Timestamp,
+    #[schemars(with = "String")]
+    pub action: Action,
+    pub by: String,
+    pub note: String,
+    /// In the revocation of a name that has no owner: the provider ID of its Node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provider_id: Option<String>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    #[default]
+    Revoke,
+    Release,
+    Adopt,
+    ConfirmGone,
+    Import,
+    /// An action that a later release has added.
+    #[serde(untagged)]
+    Other(String),
+}

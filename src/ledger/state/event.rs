@@ -1,0 +1,223 @@
+//! Everything that can happen to a name, what must then be done elsewhere, and why an event can be rejected.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::entries::{CertificateEntry, Change, Details, TokenEntry};
+use super::name::{NameState, OwnerVersion};
+use crate::machine::Presence;
+use crate::wire::{JoinSecret, NodeName, Reason, Refusal};
+
+pub enum Event {
+    Join(Join),
+    /// The owner of a record that has no join secret offers one, and shows this client certificate.
+    Bind {
+        secret: JoinSecret,
+        certificate: CertificateEntry,
+    },
+    /// A token is used to ask for a certificate.
+    UseToken(TokenUse),
+    /// The Secrets of the tokens with these IDs no longer exist.
+    ForgetTokens(Vec<String>),
+    /// The controller manager has signed certificates for the name.
+    AddCertificates {
+        entries: Vec<CertificateEntry>,
+        lineage: Lineage,
+    },
+    /// The cloud has answered about the owner.
+    Observe {
+        owner: OwnerVersion,
+        presence: Presence,
+    },
+    /// The owner has been absent since this time, which is long enough for it to count as gone.
+    AcceptAbsence {
+        owner: OwnerVersion,
+        since: Timestamp,
+    },
+    /// The admin says that an absent owner is gone.
+    ConfirmGone(Change),
+    Revoke(Change),
+    Release(Release),
+    /// A running node's machine becomes the owner, with no secret and with certificates that we have never seen.
+    Adopt {
+        machine: String,
+        details: Details,
+        change: Change,
+    },
+    /// Another copy of the record is merged in.
+    Import {
+        copy: Box<NameState>,
+        change: Change,
+    },
+    /// The owner turns out to have an older record under another name.
+    Withdraw,
+    /// Asks for the record to be removed, if nothing needs it. `node` is the Node of that name.
+    Collect {
+        node: Option<NodeSummary>,
+    },
+}
+
+/// A machine that policy has admitted asks for the name. Only the ledger makes one, and only from a `Grant`.
+pub struct Join {
+    pub(in crate::ledger) machine: String,
+    pub(in crate::ledger) details: Details,
+    /// Absent for a protocol that has no join secret.
+    pub(in crate::ledger) secret: Option<JoinSecret>,
+    pub(in crate::ledger) is_within_join_window: bool,
+    pub(in crate::ledger) allows_new_secret_after_restart: bool,
+    pub(in crate::ledger) issuance: Issuance,
+    /// The lifetime of what is issued.
+    pub(in crate::ledger) lifetime: Duration,
+    /// The Node of that name. It matters only if the machine is not the owner yet.
+    pub(in crate::ledger) node: Option<NodeSummary>,
+    pub(in crate::ledger) may_delete_stale_node: bool,
+}
+
+/// What a join hands out, as the ledger records it.
+#[derive(Clone)]
+pub enum Issuance {
+    /// Empty if they are signed only after the claim, and added by [`Event::AddCertificates`].
+    Certificates(Vec<CertificateEntry>),
+    Token(TokenEntry),
+}
+
+pub struct TokenUse {
+    pub id: String,
+    pub key_sha256: String,
+    /// When the API server received the CSR.
+    pub filed_at: Timestamp,
+    /// The Node's latest heartbeat.
+    pub heartbeat: Option<Timestamp>,
+}
+
+/// How a certificate came to be signed, which decides whose it is.
+pub enum Lineage {
+    /// We asked for it, after this join.
+    Join(OwnerVersion),
+    /// A node renewed the certificate with this fingerprint.
+    Renewal(String),
+    /// A node renewed, and the API server did not say with which certificate, as before Kubernetes 1.32.
+    AnonymousRenewal,
+    /// It was asked for with a bootstrap token that is not ours, such as kubeadm's.
+    OtherToken { filed_at: Timestamp },
+    /// All that is known is the hash of its key, to which one of our tokens may have been pinned.
+    Key(String),
+}
+
+pub struct Release {
+    pub until: Timestamp,
+    /// Void every certificate that exists now, and the join secret.
+    pub cut_off: bool,
+    /// Forget the owner.
+    pub vacate: bool,
+    pub change: Change,
+}
+
+/// What the ledger needs to know of a Node object.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeSummary {
+    pub uid: Option<String>,
+    pub created_at: Option<Timestamp>,
+    pub provider_id: Option<String>,
+    pub is_control_plane: bool,
+    pub has_had_kubelet: bool,
+}
+
+/// Work that follows from a decision, and that the caller does.
+#[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::enum_variant_names, reason = "each is a deletion, and the reader should see that")]
+pub enum Effect {
+    /// Delete the earlier owner's Node, before the new state is stored.
+    DeleteNode { uid: Option<String> },
+    /// Delete the Secret of the token with this ID, after the new state is stored.
+    DeleteTokenSecret(String),
+    /// Delete the record, and store nothing.
+    DeleteRecord,
+}
+
+/// Why an event changes nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Rejection {
+    NoRecord,
+    Revoked {
+        note: String,
+    },
+    SecretVoided,
+    AlreadyJoined,
+    NameInUse {
+        why: String,
+    },
+    JoinWindowClosed,
+    TooManyCredentials {
+        live: usize,
+        wait: Duration,
+    },
+    /// The certificate that was shown, or that asked for a renewal, is not the owner's.
+    NotOnRecord,
+    /// The token is not one of this name's.
+    UnknownToken,
+    TokenEnded,
+    TokenExpired,
+    TokenAlreadyUsed,
+    RecordFull,
+    NotAbsent,
+    StillNeeded,
+}
+
+impl Rejection {
+    /// The answer for a machine whose own request was rejected.
+    pub fn into_refusal(self, name: &NodeName) -> Refusal {
+        let release = format!("`node-authorizer nodes release {name}`");
+        match self {
+            Self::Revoked { note } => {
+                Refusal::new(Reason::Revoked, format!("The node {name} is revoked. Only {release} ends that."))
+                    .because(note)
+            }
+            Self::SecretVoided => Refusal::new(
+                Reason::SecretVoided,
+                "The admin has voided this join secret. Make a new one: node-join does so by itself.",
+            ),
+            Self::AlreadyJoined => {
+                let detail = format!(
+                    "This machine has joined before, and not with this join secret. If it has lost its secret, the \
+                     admin runs {release}."
+                );
+                Refusal::new(Reason::AlreadyJoined, detail)
+            }
+            Self::NameInUse { why } => {
+                let detail = format!(
+                    "Another machine has the name {name}. Try again: it passes on once that one is gone. Where no \
+                     cloud can say so, the admin runs {release}."
+                );
+                Refusal::new(Reason::NameInUse, detail).because(why).after(Duration::from_secs(10))
+            }
+            Self::JoinWindowClosed => {
+                let detail = format!(
+                    "This machine started too long ago for a first join. Stop and start it, or have the admin run \
+                     {release}."
+                );
+                Refusal::new(Reason::JoinWindowClosed, detail)
+            }
+            Self::TooManyCredentials { live, wait } => {
+                let detail =
+                    format!("This machine already has {live} live credentials. Find out why it keeps asking for more.");
+                Refusal::new(Reason::RateLimited, detail).after(wait)
+            }
+            Self::NoRecord | Self::NotOnRecord => {
+                let detail = format!(
+                    "This certificate is not on record for {name}. The admin runs `node-authorizer nodes adopt {name}`."
+                );
+                Refusal::new(Reason::NotAdopted, detail)
+            }
+            // No request of a machine's leads to these.
+            Self::UnknownToken
+            | Self::TokenEnded
+            | Self::TokenExpired
+            | Self::TokenAlreadyUsed
+            | Self::RecordFull
+            | Self::NotAbsent
+            | Self::StillNeeded => Refusal::outage(Reason::ServerError, format_args!("{self:?}")),
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Decides whether a machine may have a name, and records its join.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::event::{Effect, Issuance, Join, NodeSummary, Rejection};
+use super::name::{Access, Liveness, NameState, Occupancy, Owner, OwnerSecret, Tenure, hash_secret};
+use crate::wire::CredentialKind;
+
+/// Two sources can give one start slightly different times, and that must not look like a restart.
+const SAME_START: SignedDuration = SignedDuration::from_secs(30);
+
+/// A record lists every live credential. Past this many, a machine may join only [`SLOW_JOINS_PER_LIFETIME`] times in
+/// one credential's lifetime. That keeps the record far below etcd's size limit, and never locks the machine out.
+const UNLIMITED_CREDENTIALS: usize = 128;
+const SLOW_JOINS_PER_LIFETIME: u32 = 512;
+
+pub(super) fn join(state: &mut NameState, join: &Join, now: Timestamp) -> Result<Vec<Effect>, Rejection> {
+    if let Some(change) = state.revocation() {
+        return Err(Rejection::Revoked { note: change.note.clone() });
+    }
+    let secret_hash = join.secret.as_ref().map(|secret| hash_secret(&join.machine, secret));
+    if secret_hash.as_ref().is_some_and(|hash| state.cut_off.secrets.contains(hash)) {
+        return Err(Rejection::SecretVoided);
+    }
+    let mut effects = Vec::new();
+    let same_machine = state.owner().filter(|owner| owner.machine == join.machine);
+    let has_secret = same_machine.zip(join.secret.as_ref()).is_some_and(|(owner, secret)| owner.has_secret(secret));
+    match same_machine {
+        Some(owner) if has_secret || state.is_released(now) || may_go_without_secret(owner, join) => {}
+        Some(_) => return Err(Rejection::AlreadyJoined),
+        None => effects.extend(check_newcomer(state, join, now)?),
+    }
+    let joined_at = same_machine.map_or(Some(now), |owner| owner.tenure.joined_at);
+    let last_join_at = state.last_join_at();
+    effects.extend(state.token().map(|token| Effect::DeleteTokenSecret(token.id.clone())));
+
+    // Whatever was issued to another machine, or under another secret, is cut off.
+    if !has_secret {
+        state.cut_off_all_certificates(now);
+        let secret = secret_hash.map_or(OwnerSecret::Repeatable, OwnerSecret::Bound);
+        state.occupancy = Occupancy::Owned(Owner::new(&join.machine, secret, Tenure::default()));
+    }
+    drop_expired(state, now);
+    check_rate(state, join, last_join_at, now)?;
+    state.end_token();
+    state.access = Access::Normal;
+    if let Some(owner) = state.owner_mut() {
+        let credential = add_credentials(owner, &join.issuance);
+        owner.liveness = Liveness::Present;
+        owner.tenure =
+            Tenure { joined_at, last_join_at: Some(now), credential: Some(credential), details: join.details.clone() };
+    }
+    Ok(effects)
+}
+
+/// Whether the Node is that of the name's present or last owner. A record outlives its machine, and meanwhile a
+/// control-plane node can take the name. A kubelet writes its own provider ID, so a match alone never proves a Node ours.
+pub(super) fn was_left_by_owner(node: &NodeSummary, state: &NameState) -> bool {
+    let (tenure, gone_at) = match &state.occupancy {
+        Occupancy::Unused => return false,
+        Occupancy::Owned(owner) => (&owner.tenure, owner.gone_at()),
+        Occupancy::Vacated { tenure, at, .. } => (tenure, Some(*at)),
+    };
+    let is_later = node.created_at.zip(gone_at).is_some_and(|(created, gone)| created > gone);
+    let provider_ids = node.provider_id.as_ref().zip(tenure.details.provider_id.as_ref());
+    !node.is_control_plane && provider_ids.map_or(!is_later, |(nodes, owners)| nodes == owners)
+}
+
+/// Whether the owner may join without its secret: because it never had one, or because it has restarted since its
+/// latest join and its rule allows a new secret then.
+fn may_go_without_secret(owner: &Owner, join: &Join) -> bool {
+    let starts = join.details.started_at.zip(owner.details().started_at);
+    let has_restarted = starts.is_some_and(|(latest, recorded)| latest.duration_since(recorded) > SAME_START);
+    join.is_within_join_window
+        && match owner.secret {
+            OwnerSecret::Repeatable => true,
+            OwnerSecret::Bound(_) => join.allows_new_secret_after_restart && has_restarted,
+            OwnerSecret::Unbound => false,
+        }
+}
+
+/// Checks a machine that is not the owner, and says if a stale Node must be deleted for it.
+fn check_newcomer(state: &NameState, join: &Join, now: Timestamp) -> Result<Option<Effect>, Rejection> {
+    let in_use = |why: &str| Rejection::NameInUse { why: why.to_owned() };
+    // With no cloud to say that the owner is gone, the admin's release decides.
+    if let Some(owner) = state.live_owner().filter(|owner| owner.has_cloud() || !state.is_released(now)) {
+        return Err(in_use(&format!("it belongs to {}", owner.machine)));
+    }
+    if !join.is_within_join_window && !state.is_released(now) {
+        return Err(Rejection::JoinWindowClosed);
+    }
+    let Some(node) = &join.node else { return Ok(None) };
+    let objection = if node.has_had_kubelet {
+        "a Node of that name has had a kubelet, and did not join through us"
+    } else if node.is_control_plane {
+        "a Node of that name is labelled as part of the control plane"
+    } else if node.provider_id.is_none() || node.provider_id != join.details.provider_id {
+        "a Node of that name exists, without this machine's provider ID"
+    } else {
+        return Ok(None);
+    };
+    if !was_left_by_owner(node, state) {
+        return Err(in_use(objection));
+    }
+    if !join.may_delete_stale_node {
+        return Err(in_use("its earlier owner's Node is still there, and lifecycle.deleteStaleNodes is off"));
+    }
+    Ok(Some(Effect::DeleteNode { uid: node.uid.clone() }))
+}
+
+fn check_rate(
+    state: &NameState,
+    join: &Join,
+    last_join_at: Option<Timestamp>,
+    now: Timestamp,
+) -> Result<(), Rejection> {
+    let live = match join.issuance {
+        Issuance::Certificates(_) => state.certificates().len(),
+        Issuance::Token(_) => state.ended_tokens.len(),
+    };
+    let since_last = Duration::try_from(now.duration_since(last_join_at.unwrap_or_default())).unwrap_or_default();
+    let wait = (join.lifetime / SLOW_JOINS_PER_LIFETIME).saturating_sub(since_last);
+    if live >= UNLIMITED_CREDENTIALS && !wait.is_zero() {
+        return Err(Rejection::TooManyCredentials { live, wait });
+    }
+    Ok(())
+}
+
+fn drop_expired(state: &mut NameState, now: Timestamp) {
+    if let Some(owner) = state.owner_mut() {
+        owner.certificates.retain(|entry| entry.expires_at > now);
+    }
+    state.foreign.retain(|entry| entry.expires_at > now);
+    state.cut_off.certificates.retain(|entry| entry.expires_at > now);
+}
+
+fn add_credentials(owner: &mut Owner, issuance: &Issuance) -> CredentialKind {
+    match issuance {
+        Issuance::Certificates(entries) => {
+            owner.certificates.extend_from_slice(entries);
+            CredentialKind::Certificate
+        }
+        Issuance::Token(entry) => {
+            owner.token = Some(entry.clone());
+            CredentialKind::Token
+        }
+    }
+}

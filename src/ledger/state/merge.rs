@@ -1,0 +1,91 @@
+//! Merges an exported copy of a record with the one in the ledger.
+//!
+//! The copy that changed later wins. But no fingerprint is lost, and neither is a revocation, unless a later release
+//! ended it.
+
+use jiff::Timestamp;
+
+use super::entries::{Action, Change};
+use super::name::{NameState, Occupancy, OwnerSecret};
+
+pub(super) fn import(current: Option<&NameState>, copy: &NameState, now: Timestamp) -> NameState {
+    // The copy's tokens have no Secrets in this cluster.
+    let mut copy = copy.clone();
+    copy.end_token();
+    copy.ended_tokens.clear();
+    let Some(mut own) = current.cloned() else { return copy };
+
+    let is_same_holder = is_same_holder(&own, &copy);
+    // Times are to the second. Within one second, the copy that has cut off the other's certificates came later.
+    if (changed_at(&copy), has_cut_off(&copy, &own)) > (changed_at(&own), has_cut_off(&own, &copy)) {
+        own.end_token();
+        copy.ended_tokens = std::mem::take(&mut own.ended_tokens);
+        return merge(copy, own, is_same_holder, now);
+    }
+    merge(own, copy, is_same_holder, now)
+}
+
+fn merge(mut later: NameState, mut earlier: NameState, is_same_holder: bool, now: Timestamp) -> NameState {
+    let revocation = earlier.revocation().cloned();
+    if is_same_holder {
+        add_missing(&mut later.foreign, std::mem::take(&mut earlier.foreign));
+    } else {
+        earlier.cut_off_owners_certificates(now);
+    }
+    if let (Occupancy::Owned(own), Occupancy::Owned(other)) = (&mut later.occupancy, earlier.occupancy)
+        && is_same_holder
+    {
+        match other.secret {
+            _ if own.secret_hash().is_some() => {}
+            OwnerSecret::Bound(hash) if !later.cut_off.secrets.contains(&hash) => own.secret = OwnerSecret::Bound(hash),
+            OwnerSecret::Bound(_) | OwnerSecret::Unbound => own.end_repeats(),
+            OwnerSecret::Repeatable => {}
+        }
+        add_missing(&mut own.certificates, other.certificates);
+    }
+
+    add_missing(&mut later.cut_off.certificates, earlier.cut_off.certificates);
+    add_missing(&mut later.cut_off.secrets, earlier.cut_off.secrets);
+    let secret = later.owner().and_then(|owner| owner.secret_hash());
+    if secret.is_some_and(|hash| later.cut_off.secrets.iter().any(|voided| voided == hash)) {
+        later.void_credentials(now);
+    }
+    later.cut_off.unseen_until = later.cut_off.unseen_until.max(earlier.cut_off.unseen_until);
+
+    let was_ended =
+        |revoked: &Change| later.history.iter().any(|it| it.action == Action::Release && it.at >= revoked.at);
+    if let Some(revoked) = revocation.filter(|revoked| later.revocation().is_none() && !was_ended(revoked)) {
+        later.revoke(&revoked);
+    }
+    later
+}
+
+/// Whether both copies describe the same machine, with no new secret between them that cut off its certificates.
+fn is_same_holder(own: &NameState, copy: &NameState) -> bool {
+    match (own.owner(), copy.owner()) {
+        (Some(own), Some(other)) => {
+            let shares_a_certificate = own.certificates.iter().any(|entry| other.certificates.contains(entry));
+            own.machine == other.machine
+                && (own.secret_hash() == other.secret_hash() || own.adopted_at.is_some() || shares_a_certificate)
+        }
+        (own, other) => own.is_none() && other.is_none(),
+    }
+}
+
+fn has_cut_off(state: &NameState, other: &NameState) -> bool {
+    other.certificates().iter().any(|entry| state.cut_off.certificates.contains(entry))
+}
+
+/// An import does not count as a change, so that a newer backup still wins over an older one that was imported first.
+fn changed_at(state: &NameState) -> Option<Timestamp> {
+    let changes = state.history.iter().filter(|change| change.action != Action::Import);
+    changes.map(|change| change.at).max().max(state.last_join_at())
+}
+
+fn add_missing<T: PartialEq>(list: &mut Vec<T>, more: Vec<T>) {
+    for item in more {
+        if !list.contains(&item) {
+            list.push(item);
+        }
+    }
+}

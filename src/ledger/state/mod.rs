@@ -1,0 +1,22 @@
+//! A name's states, and the one function that changes them.
+//!
+//! Nothing here does I/O or reads a clock. The fields of [`NameState`] are private to this folder, so the only way to
+//! get a changed state is [`apply`]. `docs/architecture.md` has a diagram.
+
+mod certificates;
+mod entries;
+mod event;
+mod join;
+mod merge;
+#[cfg(test)]
+mod model_tests;
+mod name;
+mod steps;
+mod stored;
+mod transition;
+
+pub use self::entries::{Action, CertificateEntry, Change, Details, TokenEntry, Usage};
+pub use self::event::{Effect, Event, Issuance, Join, Lineage, NodeSummary, Rejection, Release, TokenUse};
+pub use self::name::{Holder, NameState, Owner};
+pub use self::stored::{NodeJoinDefinition, Spec};
+pub use self::transition::{Transition, apply};

@@ -1,0 +1,366 @@
+//! The state of one node name, and the questions that can be asked of it.
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use jiff::{SignedDuration, Timestamp};
+
+use super::entries::{CertificateEntry, Change, Details, TokenEntry, UnknownFields};
+use crate::machine::StoredMachine;
+use crate::pki::sha256_hex;
+use crate::wire::{CredentialKind, JoinSecret};
+
+/// How long a certificate that we never saw is assumed to last. kops issues them for up to 485 days.
+pub(super) const UNSEEN_LIFETIME: SignedDuration = SignedDuration::from_hours(24 * 500);
+
+/// Keeps a record well under etcd's size limit. Otherwise a node could grow its record until it cannot be revoked.
+pub(super) const MOST_CERTIFICATES: usize = 2000;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NameState {
+    pub(super) occupancy: Occupancy,
+    pub(super) access: Access,
+    pub(super) cut_off: CutOff,
+    /// The client certificates of a node that took the name without us, such as a control-plane node.
+    pub(super) foreign: Vec<CertificateEntry>,
+    /// Tokens that may no longer be used. They are listed until they expire, so that their Secrets can be removed
+    /// without the right to list Secrets.
+    pub(super) ended_tokens: Vec<TokenEntry>,
+    pub(super) history: Vec<Change>,
+    pub(super) unknown: UnknownFields,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "nearly every record has an owner")]
+pub(super) enum Occupancy {
+    /// No machine has had the name. The record exists because of a revocation or a release.
+    #[default]
+    Unused,
+    Owned(Owner),
+    /// The owner has been forgotten. Its details stay, to recognise the Node that it left.
+    Vacated {
+        tenure: Tenure,
+        absent_since: Option<Timestamp>,
+        at: Timestamp,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Owner {
+    pub(super) machine: String,
+    pub(super) secret: OwnerSecret,
+    pub(super) liveness: Liveness,
+    pub(super) tenure: Tenure,
+    /// While this is set, a certificate for the name that we have never seen counts as the owner's.
+    pub(super) adopted_at: Option<Timestamp>,
+    pub(super) certificates: Vec<CertificateEntry>,
+    /// The one token that may still be used.
+    pub(super) token: Option<TokenEntry>,
+}
+
+/// When and how a machine has used the name.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Tenure {
+    pub joined_at: Option<Timestamp>,
+    pub last_join_at: Option<Timestamp>,
+    /// What the latest join gave.
+    pub credential: Option<CredentialKind>,
+    pub details: Details,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum OwnerSecret {
+    /// The salted hash of the owner's join secret.
+    Bound(String),
+    /// The owner joined by a protocol that has no secret. It may ask again until its token is used.
+    Repeatable,
+    /// The owner cannot join until it binds a secret, or the admin releases the name.
+    Unbound,
+}
+
+/// What the cloud has said of the owner.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Liveness {
+    Present,
+    Absent {
+        since: Timestamp,
+    },
+    /// `absent_since` is set if the cloud had stopped listing the machine, which means that it may turn up again.
+    Gone {
+        at: Timestamp,
+        absent_since: Option<Timestamp>,
+    },
+}
+
+/// What the admin has last decided about the name.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) enum Access {
+    #[default]
+    Normal,
+    Revoked(Change),
+    /// Until then, the join window does not apply and the owner may bring a new secret.
+    Released {
+        until: Timestamp,
+    },
+}
+
+/// Credentials that must never work again.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct CutOff {
+    pub certificates: Vec<CertificateEntry>,
+    /// An earlier owner's certificates were never seen, so until then any certificate that is not on record may be one.
+    pub unseen_until: Option<Timestamp>,
+    /// The hashes of join secrets that the admin has declared stolen.
+    pub secrets: Vec<String>,
+}
+
+/// Whose a client certificate for the name is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holder {
+    Owner,
+    /// It belongs to an earlier owner, or to an owner that is gone.
+    Former,
+    /// It belongs to a node that took the name without us, after our owner had gone.
+    Other,
+    Unknown,
+}
+
+/// Identifies an owner as of one join, so that news from before a later join can be ignored.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OwnerVersion {
+    pub(super) machine: String,
+    pub(super) secret: OwnerSecret,
+    pub(super) last_join_at: Option<Timestamp>,
+}
+
+impl NameState {
+    /// The state in one word, as `nodes list` shows it.
+    pub fn summary(&self, now: Timestamp) -> &'static str {
+        match self.owner() {
+            _ if self.revocation().is_some() => "revoked",
+            _ if self.is_released(now) => "released",
+            None => "vacant",
+            Some(Owner { liveness: Liveness::Gone { .. }, .. }) => "gone",
+            Some(Owner { liveness: Liveness::Absent { .. }, .. }) => "absent",
+            Some(Owner { secret: OwnerSecret::Bound(_), .. }) => "joined",
+            Some(_) => "no-secret",
+        }
+    }
+
+    /// The owner, even if its machine is gone.
+    pub fn owner(&self) -> Option<&Owner> {
+        match &self.occupancy {
+            Occupancy::Owned(owner) => Some(owner),
+            Occupancy::Unused | Occupancy::Vacated { .. } => None,
+        }
+    }
+
+    pub fn live_owner(&self) -> Option<&Owner> {
+        self.owner().filter(|owner| owner.gone_at().is_none())
+    }
+
+    /// The owner's machine ID.
+    pub fn machine(&self) -> Option<&str> {
+        self.owner().map(Owner::machine)
+    }
+
+    /// The details of the owner, or of the last one if the name is vacant.
+    pub fn details(&self) -> Option<&Details> {
+        self.tenure().map(|tenure| &tenure.details)
+    }
+
+    pub fn last_join_at(&self) -> Option<Timestamp> {
+        self.tenure()?.last_join_at
+    }
+
+    /// Whether the cloud has stopped listing an owner that does not count as gone yet.
+    pub fn is_absent(&self) -> bool {
+        self.owner().is_some_and(|owner| matches!(owner.liveness, Liveness::Absent { .. }))
+    }
+
+    pub fn revocation(&self) -> Option<&Change> {
+        match &self.access {
+            Access::Revoked(change) => Some(change),
+            Access::Normal | Access::Released { .. } => None,
+        }
+    }
+
+    pub fn is_released(&self, now: Timestamp) -> bool {
+        matches!(self.access, Access::Released { until } if now < until)
+    }
+
+    pub fn token(&self) -> Option<&TokenEntry> {
+        self.owner()?.token.as_ref()
+    }
+
+    pub fn ended_tokens(&self) -> &[TokenEntry] {
+        &self.ended_tokens
+    }
+
+    pub fn has_tokens(&self) -> bool {
+        self.token().is_some() || !self.ended_tokens.is_empty()
+    }
+
+    pub fn certificates(&self) -> &[CertificateEntry] {
+        self.owner().map_or(&[], |owner| &owner.certificates)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.certificates().len() + self.foreign.len() >= MOST_CERTIFICATES
+    }
+
+    /// Whether someone who may no longer use the name could still hold a valid certificate for it.
+    pub fn is_contested(&self, now: Timestamp) -> bool {
+        let cut_off = self.cut_off.certificates.iter().map(|entry| entry.expires_at).chain(self.cut_off.unseen_until);
+        let of_gone_owner = self.owner().filter(|owner| owner.gone_at().is_some()).into_iter().flat_map(|owner| {
+            let unseen = owner.adopted_at.and_then(|at| at.checked_add(UNSEEN_LIFETIME).ok());
+            owner.certificates.iter().filter(|entry| entry.is_client()).map(|entry| entry.expires_at).chain(unseen)
+        });
+        cut_off.chain(of_gone_owner).any(|expiry| now < expiry)
+    }
+
+    /// Says whose the certificate with this fingerprint is.
+    pub fn holder(&self, sha256: &str, now: Timestamp) -> Holder {
+        let is_in = |entries: &[CertificateEntry]| lists(entries, sha256);
+        let owner = self.live_owner();
+        if is_in(&self.cut_off.certificates) {
+            Holder::Former
+        } else if is_in(self.certificates()) {
+            if owner.is_some() { Holder::Owner } else { Holder::Former }
+        } else if is_in(&self.foreign) && (owner.is_none() || self.is_absent()) {
+            // Another node's certificate counts only once there is reason to think that our owner has gone.
+            Holder::Other
+        } else if owner.is_some_and(|owner| owner.adopted_at.is_some()) && !self.is_contested(now) {
+            Holder::Owner
+        } else {
+            Holder::Unknown
+        }
+    }
+
+    /// Why the API server should refuse a request that this node made with this certificate.
+    pub fn denial(&self, sha256: Option<&str>, now: Timestamp) -> Option<&'static str> {
+        match sha256.map(|sha256| self.holder(sha256, now)) {
+            _ if self.revocation().is_some() => Some("the node is revoked"),
+            Some(Holder::Former) => Some("this certificate was issued to a machine that no longer has the node's name"),
+            // A list of bad fingerprints is not enough. Anyone can change a certificate's fingerprint and leave it
+            // valid, by adding bytes after its signature, or by negating the `s` of an ECDSA signature.
+            Some(Holder::Unknown) if self.is_contested(now) => {
+                Some("this name has had an earlier owner, and this certificate is not on its record")
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether a node of this name is denied if its certificate is not on record.
+    pub fn denies_unknown_certificates(&self, now: Timestamp) -> bool {
+        self.revocation().is_some() || self.is_contested(now)
+    }
+
+    /// Whether two records are copies of one name's history in one cluster, from different times.
+    pub fn is_related_to(&self, other: &Self) -> bool {
+        // With no cloud, a machine is only its name or subject, which another cluster may have too.
+        let is_same_machine = match (self.owner(), other.owner()) {
+            (Some(own), Some(other)) => {
+                own.machine == other.machine && (own.has_cloud() || own.secret_hash() == other.secret_hash())
+            }
+            (own, other) => own.is_none() && other.is_none(),
+        };
+        is_same_machine || other.all_certificates().any(|entry| self.knows(&entry.sha256))
+    }
+
+    /// Whether any list on the record has this fingerprint.
+    pub(super) fn knows(&self, sha256: &str) -> bool {
+        !sha256.is_empty() && self.all_certificates().any(|entry| entry.sha256 == sha256)
+    }
+
+    pub(super) fn tenure(&self) -> Option<&Tenure> {
+        match &self.occupancy {
+            Occupancy::Unused => None,
+            Occupancy::Owned(Owner { tenure, .. }) | Occupancy::Vacated { tenure, .. } => Some(tenure),
+        }
+    }
+
+    fn all_certificates(&self) -> impl Iterator<Item = &CertificateEntry> {
+        self.certificates().iter().chain(&self.foreign).chain(&self.cut_off.certificates)
+    }
+}
+
+impl Owner {
+    pub fn machine(&self) -> &str {
+        &self.machine
+    }
+
+    pub fn details(&self) -> &Details {
+        &self.tenure.details
+    }
+
+    /// What its latest join asked for. An adopted node has never asked.
+    pub fn credential(&self) -> Option<CredentialKind> {
+        self.tenure.credential
+    }
+
+    /// What an authorizer needs to ask about the machine again.
+    pub fn stored_machine(&self) -> StoredMachine<'_> {
+        let Details { authorizer, provider_id, proven, .. } = self.details();
+        StoredMachine { authorizer, id: &self.machine, provider_id: provider_id.as_deref(), proven }
+    }
+
+    pub fn version(&self) -> OwnerVersion {
+        OwnerVersion {
+            machine: self.machine.clone(),
+            secret: self.secret.clone(),
+            last_join_at: self.tenure.last_join_at,
+        }
+    }
+
+    /// Whether a cloud can say if the machine still exists.
+    pub fn has_cloud(&self) -> bool {
+        self.details().provider_id.is_some()
+    }
+
+    /// The machine's account and region, or its project and zone.
+    pub fn location(&self) -> &str {
+        self.machine.rsplit_once([':', '/']).map_or("", |(location, _)| location)
+    }
+
+    pub fn absent_since(&self) -> Option<Timestamp> {
+        match self.liveness {
+            Liveness::Present => None,
+            Liveness::Absent { since } => Some(since),
+            Liveness::Gone { absent_since, .. } => absent_since,
+        }
+    }
+
+    pub fn gone_at(&self) -> Option<Timestamp> {
+        match self.liveness {
+            Liveness::Gone { at, .. } => Some(at),
+            Liveness::Present | Liveness::Absent { .. } => None,
+        }
+    }
+
+    pub fn has_secret(&self, secret: &JoinSecret) -> bool {
+        let offered = hash_secret(&self.machine, secret);
+        self.secret_hash().is_some_and(|own| verify_slices_are_equal(own.as_bytes(), offered.as_bytes()).is_ok())
+    }
+
+    /// The signed client certificate that lasts longest.
+    pub fn latest_certificate(&self) -> Option<&CertificateEntry> {
+        let signed = self.certificates.iter().filter(|entry| entry.is_client() && !entry.sha256.is_empty());
+        signed.max_by_key(|entry| entry.expires_at)
+    }
+
+    pub(super) fn secret_hash(&self) -> Option<&str> {
+        match &self.secret {
+            OwnerSecret::Bound(hash) => Some(hash),
+            OwnerSecret::Repeatable | OwnerSecret::Unbound => None,
+        }
+    }
+}
+
+/// Whether one of the entries has this fingerprint. An entry that has only a key never matches.
+pub(super) fn lists(entries: &[CertificateEntry], sha256: &str) -> bool {
+    !sha256.is_empty() && entries.iter().any(|entry| entry.sha256 == sha256)
+}
+
+/// Salted with the machine's ID, so that the ledger does not show which machines share a secret.
+pub(super) fn hash_secret(machine: &str, secret: &JoinSecret) -> String {
+    format!("sha256:{}", sha256_hex(format!("{machine}\n{}", secret.expose()).as_bytes()))
+}

@@ -1,0 +1,133 @@
+//! [`apply`], the only way in which a record changes.
+
+use jiff::Timestamp;
+
+use super::entries::Change;
+use super::event::{Effect, Event, NodeSummary, Rejection, Release};
+use super::name::{Access, Liveness, NameState, Occupancy, Owner, OwnerSecret, OwnerVersion, Tenure};
+use super::{certificates, join, merge};
+use crate::machine::Presence;
+
+/// The result of an event. A store accepts nothing else, and only [`apply`] makes one.
+#[derive(Debug)]
+pub struct Transition {
+    state: NameState,
+    effects: Vec<Effect>,
+}
+
+impl Transition {
+    pub fn state(&self) -> &NameState {
+        &self.state
+    }
+
+    pub fn effects(&self) -> &[Effect] {
+        &self.effects
+    }
+
+    pub fn into_state(self) -> NameState {
+        self.state
+    }
+}
+
+/// Decides what an event does to a name. `current` is `None` if the name has no record.
+pub fn apply(current: Option<&NameState>, event: &Event, now: Timestamp) -> Result<Transition, Rejection> {
+    let may_create = matches!(
+        event,
+        Event::Join(_) | Event::Revoke(_) | Event::Release(_) | Event::Adopt { .. } | Event::Import { .. }
+    );
+    let mut state = current.cloned().or_else(|| may_create.then(NameState::default)).ok_or(Rejection::NoRecord)?;
+    let mut effects = Vec::new();
+    match event {
+        Event::Join(request) => effects = join::join(&mut state, request, now)?,
+        Event::Bind { secret, certificate } => certificates::bind(&mut state, secret, certificate, now)?,
+        Event::UseToken(token) => certificates::use_token(&mut state, token)?,
+        Event::ForgetTokens(ids) => forget_tokens(&mut state, ids),
+        Event::AddCertificates { entries, lineage } => {
+            entries.iter().try_for_each(|entry| certificates::add(&mut state, entry, lineage, now))?;
+        }
+        Event::Observe { owner, presence } => observe(&mut state, owner, *presence, now),
+        Event::AcceptAbsence { owner, since } => {
+            if state.owner().is_some_and(|own| own.version() == *owner && own.absent_since() == Some(*since)) {
+                state.mark_gone(now);
+            }
+        }
+        Event::ConfirmGone(change) if state.is_absent() => {
+            state.mark_gone(now);
+            state.log(change);
+        }
+        Event::ConfirmGone(_) => return Err(Rejection::NotAbsent),
+        Event::Revoke(change) => {
+            // The provider ID is needed only to recognise a machine that is not on record.
+            let provider_id = change.provider_id.clone().filter(|_| state.live_owner().is_none());
+            state.revoke(&Change { provider_id, ..change.clone() });
+        }
+        Event::Release(request) => release(&mut state, request, now),
+        Event::Adopt { machine, details, change } => {
+            let tenure = Tenure { joined_at: Some(now), details: details.clone(), ..Tenure::default() };
+            adopt(&mut state, machine, tenure, now)?;
+            state.log(change);
+        }
+        Event::Import { copy, change } => {
+            state = merge::import(current, copy, now);
+            if current != Some(&state) {
+                state.log(change);
+            }
+        }
+        Event::Withdraw => state.vacate(now),
+        Event::Collect { node } if is_needed(&state, node.as_ref(), now) => return Err(Rejection::StillNeeded),
+        Event::Collect { .. } => effects.push(Effect::DeleteRecord),
+    }
+    Ok(Transition { state, effects })
+}
+
+fn forget_tokens(state: &mut NameState, ids: &[String]) {
+    if let Some(owner) = state.owner_mut() {
+        owner.token.take_if(|token| ids.contains(&token.id));
+    }
+    state.ended_tokens.retain(|token| !ids.contains(&token.id));
+}
+
+/// Notes what the cloud says. An owner that was taken for gone, and turns up again, gets its certificates back.
+fn observe(state: &mut NameState, asked_about: &OwnerVersion, presence: Presence, now: Timestamp) {
+    // Ignore the answer if the machine has rejoined since we asked.
+    let Some(owner) = state.owner_mut().filter(|owner| owner.version() == *asked_about) else { return };
+    match (presence, owner.liveness) {
+        (Presence::Present, _) => owner.liveness = Liveness::Present,
+        (Presence::Absent, Liveness::Present) => owner.liveness = Liveness::Absent { since: now },
+        (Presence::Absent, _) => {}
+        (Presence::Gone, _) => state.mark_gone(now),
+    }
+}
+
+fn release(state: &mut NameState, request: &Release, now: Timestamp) {
+    if request.cut_off {
+        state.void_credentials(now);
+    }
+    if request.vacate {
+        state.vacate(now);
+    }
+    state.access = Access::Released { until: request.until };
+    state.log(&request.change);
+}
+
+fn adopt(state: &mut NameState, machine: &str, tenure: Tenure, now: Timestamp) -> Result<(), Rejection> {
+    if let Some(owner) = state.live_owner() {
+        return Err(Rejection::NameInUse { why: format!("it belongs to {}", owner.machine) });
+    }
+    state.vacate(now);
+    // The node that took the name without us is the one that is being adopted.
+    let certificates = state.take_foreign();
+    let owner = Owner::new(machine, OwnerSecret::Unbound, tenure);
+    state.occupancy = Occupancy::Owned(Owner { adopted_at: Some(now), certificates, ..owner });
+    Ok(())
+}
+
+/// Whether anything would be lost with the record.
+fn is_needed(state: &NameState, node: Option<&NodeSummary>, now: Timestamp) -> bool {
+    state.live_owner().is_some()
+        || state.has_tokens()
+        || state.is_released(now)
+        || state.denies_unknown_certificates(now)
+        // Without its record, a stale Node would look like a control-plane node's, and keep its name for ever.
+        || node.is_some_and(|node| join::was_left_by_owner(node, state))
+}

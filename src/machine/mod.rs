@@ -1,0 +1,17 @@
+//! What we know about a machine, and how we came to know it.
+//!
+//! An authorizer turns a proof into [`Facts`]. No later step knows about any particular cloud.
+
+mod catalog;
+mod facts;
+mod host_name;
+mod provenance;
+mod schema;
+mod verifier;
+
+pub use self::catalog::Catalog;
+pub use self::facts::{Facts, Presence, ProvenFacts, StoredMachine};
+pub use self::host_name::HostName;
+pub use self::provenance::{Authorizer, Identified, Machine, Proved, Recalled, Simulated};
+pub use self::schema::{FactSchema, Key};
+pub use self::verifier::{Diagnosis, Evidence, Inventory, RuleValues, Verification, Verifier};

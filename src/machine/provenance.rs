@@ -1,0 +1,177 @@
+//! Machines, each marked in its type with how we came to know of it.
+//!
+//! Policy can assess any machine, but grants only a `Machine<Proved>`. The fields here are private to this file, and
+//! [`Authorizer::prove`] is the only function that makes a [`Proved`].
+
+use std::sync::Arc;
+
+use super::facts::{Facts, Presence, ProvenFacts, StoredMachine};
+use super::schema::FactSchema;
+use super::verifier::{Evidence, Inventory, RuleValues, Verification, Verifier};
+use crate::wire::{ProviderId, Refusal};
+
+/// The machine proved itself with this evidence. It borrows the request, so it cannot be kept for a later one.
+pub struct Proved<'r>(&'r Evidence);
+
+/// The machine is known from its record or its provider ID, and has shown no proof now.
+pub struct Recalled;
+
+/// The machine is used only to see what policy would say of it.
+pub struct Simulated;
+
+/// An authorizer that is turned on.
+pub struct Authorizer {
+    pub name: &'static str,
+    pub schema: Arc<FactSchema>,
+    pub verifier: Arc<dyn Verifier>,
+    /// Absent if there is no cloud to ask.
+    pub inventory: Option<Arc<dyn Inventory>>,
+}
+
+/// A machine whose identity is known, before its cloud has been asked about it.
+pub struct Identified<'a, How> {
+    authorizer: &'a Authorizer,
+    facts: Facts,
+    how: How,
+}
+
+/// A machine with all of its facts.
+pub struct Machine<How> {
+    authorizer: &'static str,
+    schema: Arc<FactSchema>,
+    proven: ProvenFacts,
+    facts: Facts,
+    how: How,
+}
+
+impl Authorizer {
+    pub async fn prove<'r>(&self, evidence: &'r Evidence) -> Result<Identified<'_, Proved<'r>>, Refusal> {
+        match self.verifier.verify(evidence).await? {
+            Verification::Verified(facts) => Ok(Identified { authorizer: self, facts: *facts, how: Proved(evidence) }),
+            Verification::Challenge(challenge) => Err(Refusal::challenge(challenge)),
+        }
+    }
+
+    /// A machine on record, with the facts that its proof showed at its latest join.
+    pub fn recall(&self, machine: &StoredMachine<'_>) -> Result<Identified<'_, Recalled>, Refusal> {
+        let facts = machine.facts();
+        self.verifier.check_still_trusted(&facts)?;
+        Ok(Identified { authorizer: self, facts, how: Recalled })
+    }
+
+    /// The machines that a provider ID may mean.
+    pub async fn locate(
+        &self,
+        id: &ProviderId,
+        values: RuleValues<'_>,
+    ) -> Result<Vec<Identified<'_, Recalled>>, Refusal> {
+        let Some(inventory) = &self.inventory else { return Ok(Vec::new()) };
+        let found = inventory.locate(id, values).await?;
+        Ok(found.into_iter().map(|facts| Identified { authorizer: self, facts, how: Recalled }).collect())
+    }
+
+    /// Whether a machine on record still exists. With no cloud to say otherwise, it does.
+    pub async fn presence(&self, machine: &StoredMachine<'_>) -> Result<Presence, Refusal> {
+        match &self.inventory {
+            Some(inventory) => inventory.presence(&machine.facts()).await,
+            None => Ok(Presence::Present),
+        }
+    }
+}
+
+impl<'a, How> Identified<'a, How> {
+    pub fn authorizer(&self) -> &'a Authorizer {
+        self.authorizer
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    /// A copy that can be assessed, and never granted.
+    pub fn simulated(&self) -> Identified<'a, Simulated> {
+        Identified { authorizer: self.authorizer, facts: self.facts.clone(), how: Simulated }
+    }
+
+    /// Asks the cloud for the rest of the facts. `wanted` are the keys that the rules read.
+    pub async fn look_up(self, wanted: &[&str]) -> Result<Machine<How>, Refusal> {
+        let Self { authorizer, facts, how } = self;
+        let proven = ProvenFacts::of(&facts);
+        let facts = match &authorizer.inventory {
+            Some(inventory) => inventory.look_up(facts, wanted).await?,
+            None => facts,
+        };
+        Ok(Machine { authorizer: authorizer.name, schema: Arc::clone(&authorizer.schema), proven, facts, how })
+    }
+}
+
+impl<How> Machine<How> {
+    pub fn authorizer(&self) -> &'static str {
+        self.authorizer
+    }
+
+    pub fn schema(&self) -> &FactSchema {
+        &self.schema
+    }
+
+    pub fn proven(&self) -> &ProvenFacts {
+        &self.proven
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.facts
+    }
+}
+
+impl<'r> Machine<Proved<'r>> {
+    /// The request in which it proved itself.
+    pub fn evidence(&self) -> &'r Evidence {
+        self.how.0
+    }
+}
+
+impl Machine<Simulated> {
+    pub fn simulate(authorizer: &'static str, schema: Arc<FactSchema>, facts: Facts) -> Self {
+        Self { authorizer, schema, proven: ProvenFacts::default(), facts, how: Simulated }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use async_trait::async_trait;
+
+    use super::*;
+    use crate::wire::{Challenge, JoinRequest, Reason};
+
+    /// Accepts a proof that repeats the challenge which it sent.
+    struct TwoRounds;
+
+    #[async_trait]
+    impl Verifier for TwoRounds {
+        async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+            match &evidence.request.challenge_state {
+                Some(state) if evidence.proof()? == state => Ok(Facts { id: "m".into(), ..Facts::default() }.into()),
+                _ => Ok(Verification::Challenge(Challenge { data: "42".into(), state: "42".into() })),
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_challenge_proves_nothing_until_it_is_answered() {
+        let authorizer =
+            Authorizer { name: "two", schema: Arc::default(), verifier: Arc::new(TwoRounds), inventory: None };
+        let mut evidence = Evidence {
+            request: JoinRequest::default(),
+            caller: [127, 0, 0, 1].into(),
+            certificates: [].into(),
+            binding: String::new().into(),
+            proof_format: None,
+        };
+        let refusal = authorizer.prove(&evidence).await.err().unwrap();
+        assert_eq!(refusal.reason, Reason::Challenge);
+        let challenge = refusal.challenge.unwrap();
+        evidence.request.proof = Some(challenge.data.into());
+        evidence.request.challenge_state = Some(challenge.state);
+        assert_eq!(authorizer.prove(&evidence).await.unwrap().facts().id, "m");
+    }
+}

@@ -1,0 +1,87 @@
+//! Which facts an authorizer gives, and so what a rule for it may say.
+
+use jiff::Timestamp;
+use serde_json::{Map, Value, json};
+
+use super::facts::Facts;
+
+#[derive(Default)]
+pub struct FactSchema {
+    /// A rule for this name applies to every authorizer of the family. It also starts each machine's ID.
+    pub family: &'static str,
+    pub keys: Vec<Key>,
+    /// A rule must match on at least one key of each of these groups.
+    pub required: Vec<Vec<String>>,
+    /// The values that a rule's `nodeName` can have, with the default first.
+    pub namings: &'static [&'static str],
+    /// Whether a cloud gives the machine's addresses and start time.
+    pub has_cloud: bool,
+    /// Whether the caller picks its own name.
+    pub self_named: bool,
+}
+
+/// A key of a rule's `match`.
+#[derive(Clone)]
+pub struct Key {
+    pub name: String,
+    /// Whether it holds a map, as `tags` does.
+    pub is_map: bool,
+    /// Whether a machine can have several values for it.
+    pub is_list: bool,
+    /// Turns a value that the admin gives into the spellings that a real machine would have, in the same order.
+    pub spell: fn(&str, &Facts) -> Vec<String>,
+    /// Whether it says only whose or where a machine is, and nothing of what it is for.
+    pub is_broad: bool,
+    /// Whether the cloud may fill it in some time after boot.
+    pub arrives_late: bool,
+    /// Whether a value in a rule could ever match. One that cannot is a typo, and would lock nodes out.
+    pub accepts: fn(&str) -> bool,
+    pub example: &'static str,
+    /// What a rule that leaves the key out requires.
+    pub default: Option<&'static str>,
+}
+
+impl FactSchema {
+    pub fn key(&self, name: &str) -> Option<&Key> {
+        self.keys.iter().find(|key| key.name == name)
+    }
+
+    /// The facts as `when` and `explain` see them. Every fact is there, and is empty if the machine has none.
+    pub fn view(&self, facts: &Facts, now: Timestamp) -> Map<String, Value> {
+        let age = facts.started_at.map_or(0, |start| now.duration_since(start).as_secs().max(0));
+        let mut view = Map::new();
+        view.insert("id".to_owned(), json!(facts.id));
+        view.insert("providerId".to_owned(), json!(facts.provider_id));
+        view.insert("addresses".to_owned(), json!(facts.addresses));
+        view.insert("ageSeconds".to_owned(), json!(age));
+        for naming in self.namings {
+            view.insert((*naming).to_owned(), json!(facts.names.get(*naming).map_or("", String::as_str)));
+        }
+        for key in &self.keys {
+            let values = facts.values.get(&key.name).map(Vec::as_slice).unwrap_or_default();
+            let value = match (key.is_map, key.is_list) {
+                (true, _) => json!(facts.maps.get(&key.name).cloned().unwrap_or_default()),
+                (_, true) => json!(values),
+                _ => json!(values.first().map_or("", String::as_str)),
+            };
+            view.insert(key.name.clone(), value);
+        }
+        view
+    }
+}
+
+impl Key {
+    pub fn new(name: &str, accepts: fn(&str) -> bool, example: &'static str) -> Self {
+        Self {
+            name: name.to_owned(),
+            is_map: false,
+            is_list: false,
+            spell: |value, _| vec![value.to_owned()],
+            is_broad: false,
+            arrives_late: false,
+            accepts,
+            example,
+            default: None,
+        }
+    }
+}

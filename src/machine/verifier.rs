@@ -1,0 +1,103 @@
+//! The two traits that an authorizer implements: one checks a proof, and one asks a cloud about the machine.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::facts::{Facts, Presence};
+use crate::pki::Certificate;
+use crate::wire::{Challenge, JoinRequest, ProviderId, Refusal, Secret};
+
+/// Everything that a caller presented.
+pub struct Evidence {
+    pub request: JoinRequest,
+    /// The connection's peer. An IPv4-mapped address has been made plain IPv4.
+    pub caller: IpAddr,
+    /// The TLS client's chain. The client holds the first one's key, and nothing else has been checked.
+    pub certificates: Arc<[Certificate]>,
+    /// What a proof must carry, if it can carry the caller's data.
+    pub binding: Secret,
+    /// Set if the protocol sends the proof in another format than the authorizer's usual one.
+    #[cfg_attr(not(feature = "aws"), allow(dead_code))]
+    pub proof_format: Option<&'static str>,
+}
+
+impl Evidence {
+    pub fn proof(&self) -> Result<&str, Refusal> {
+        let proof = self.request.proof.as_ref().map(|proof| proof.expose()).filter(|proof| !proof.trim().is_empty());
+        proof.ok_or_else(|| Refusal::malformed("`proof` is missing or empty. Send what the metadata service served."))
+    }
+}
+
+pub enum Verification {
+    /// The facts that the proof itself shows, which include the machine's ID.
+    Verified(Box<Facts>),
+    /// The proof needs a second round. The caller asks again, perhaps at another replica, and brings the challenge back.
+    #[allow(dead_code, reason = "the present authorizers all need one round only")]
+    Challenge(Challenge),
+}
+
+impl From<Facts> for Verification {
+    fn from(facts: Facts) -> Self {
+        Self::Verified(Box::new(facts))
+    }
+}
+
+/// Gives every value that the rules name for a `match` key.
+pub type RuleValues<'a> = &'a (dyn Fn(&str) -> Vec<String> + Sync);
+
+/// One of `doctor`'s checks of an authorizer.
+pub struct Diagnosis {
+    pub check: String,
+    pub problem: Option<String>,
+    pub fix: String,
+}
+
+/// Turns a proof into facts, and does nothing else.
+#[async_trait]
+pub trait Verifier: Send + Sync {
+    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal>;
+
+    /// Refuses a machine on record if whatever vouched for it is no longer trusted.
+    fn check_still_trusted(&self, _proven: &Facts) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// Called when a valid proof turns out to be a stranger's. That matters where checking a proof costs a call.
+    fn penalize_source(&self, _caller: IpAddr) {}
+
+    /// Whether the connection's client certificate is the proof, so that mutual TLS does not apply.
+    fn reads_client_certificate(&self) -> bool {
+        false
+    }
+
+    /// The binding that a proof says it was made for. Only `explain` uses this, since a join brings its own.
+    fn binding_in(&self, _proof: &str) -> Result<String, Refusal> {
+        Ok(String::new())
+    }
+
+    /// Finds what would keep machines from joining. `provider_ids` show where the cluster's machines are.
+    async fn diagnose(&self, _provider_ids: &[String], _: RuleValues<'_>) -> Vec<Diagnosis> {
+        Vec::new()
+    }
+}
+
+/// A cloud's own list of its machines.
+#[async_trait]
+pub trait Inventory: Send + Sync {
+    /// Adds what the cloud knows. A record that is not whole yet is a retry. A fact that costs a call of its own is
+    /// left out unless it is among the `wanted` keys.
+    async fn look_up(&self, proven: Facts, wanted: &[&str]) -> Result<Facts, Refusal>;
+
+    /// Says whether the machine still exists. If the cloud cannot be asked, that is an error and never an absence.
+    async fn presence(&self, proven: &Facts) -> Result<Presence, Refusal>;
+
+    /// What a proof would show, for each machine that the provider ID may mean.
+    async fn locate(&self, provider_id: &ProviderId, values: RuleValues<'_>) -> Result<Vec<Facts>, Refusal>;
+
+    /// Whether one call can ask about many machines.
+    fn batches_look_ups(&self) -> bool {
+        false
+    }
+}

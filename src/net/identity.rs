@@ -1,0 +1,114 @@
+//! The server's own certificate: from files, or issued and renewed by the signer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use jiff::{SignedDuration, Timestamp};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use tokio::sync::watch;
+
+use super::settings::TlsSettings;
+use crate::issuer::{Authority, Profile};
+use crate::machine::HostName;
+use crate::pki;
+use crate::settings::Folder;
+
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
+
+/// After a larger step back in the clock, the certificate may not be valid yet.
+const LARGEST_STEP_BACK: SignedDuration = SignedDuration::from_mins(1);
+
+pub struct Identity {
+    /// The certificate and its expiry. It is absent only if the signer has been down since the start.
+    current: watch::Sender<Option<(Arc<CertifiedKey>, Timestamp)>>,
+    names: Vec<String>,
+    renewal: Option<Renewal>,
+}
+
+struct Renewal {
+    authority: Arc<Authority>,
+    hosts: Vec<HostName>,
+    ttl: Duration,
+}
+
+impl Identity {
+    pub async fn new(settings: &TlsSettings, authority: Option<&Arc<Authority>>, folder: &Folder) -> Result<Self> {
+        if let Some((cert_file, key_file)) = settings.cert_file.as_ref().zip(settings.key_file.as_ref()) {
+            let pair = pki::read_identity(&cert_file.at(folder), &key_file.at(folder))?;
+            let leaf = pki::parse(pair.end_entity_cert()?)?;
+            let names = pki::alternative_names(&leaf)?;
+            let expiry = pki::validity(&leaf).1;
+            return Ok(Self { current: watch::Sender::new(Some((Arc::new(pair), expiry))), names, renewal: None });
+        }
+        let authority = authority
+            .context("names: this needs the signer `local` or `awsKms`; otherwise give certFile and keyFile")?;
+        let ttl = settings.certificate_ttl.map_or(Duration::from_hours(720), |ttl| ttl.0);
+        ensure!(ttl >= Duration::from_secs(10), "certificateTtl: the least is 10s");
+        let renewal = Renewal { authority: Arc::clone(authority), hosts: settings.names.to_vec(), ttl };
+        let names = settings.names.iter().map(ToString::to_string).collect();
+        Ok(Self { current: watch::Sender::new(renewal.issue().await), names, renewal: Some(renewal) })
+    }
+
+    /// The certificate's SANs.
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        self.current.borrow().as_ref().map(|(_, expiry)| *expiry)
+    }
+
+    /// Renews when half of the remaining life has passed, and keeps the old certificate until that works.
+    pub async fn keep_fresh(&self) {
+        let Some(renewal) = &self.renewal else { return std::future::pending().await };
+        loop {
+            let since = Timestamp::now();
+            let half = self.expires_at().unwrap_or_default().duration_since(since) / 2;
+            // This follows the wall clock, so that the certificate is also replaced when the clock is stepped.
+            loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                if !(-LARGEST_STEP_BACK..half).contains(&Timestamp::now().duration_since(since)) {
+                    break;
+                }
+            }
+            loop {
+                if let Some(fresh) = renewal.issue().await {
+                    self.current.send_replace(Some(fresh));
+                    break;
+                }
+                tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
+            }
+        }
+    }
+}
+
+impl Renewal {
+    /// The key is new each time, and is never written anywhere.
+    async fn issue(&self) -> Option<(Arc<CertifiedKey>, Timestamp)> {
+        let issue = async || -> Result<_> {
+            let key = pki::new_key()?;
+            #[expect(clippy::disallowed_methods, reason = "the server's own certificate is no node's credential")]
+            let signed = self.authority.sign_without_claim(&Profile::Server(&self.hosts), &key, self.ttl).await?;
+            tracing::info!(serial = signed.entry.serial, expiresAt = %signed.entry.expires_at, "issued the server's certificate");
+            Ok((Arc::new(CertifiedKey::from_der(signed.chain, key.into(), &pki::provider())?), signed.entry.expires_at))
+        };
+        issue()
+            .await
+            .inspect_err(|error| tracing::warn!(cause = format!("{error:#}"), "cannot issue the server's certificate"))
+            .ok()
+    }
+}
+
+impl ResolvesServerCert for Identity {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.current.borrow().as_ref().map(|(pair, _)| Arc::clone(pair))
+    }
+}
+
+impl std::fmt::Debug for Identity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Identity").field("names", &self.names).finish_non_exhaustive()
+    }
+}

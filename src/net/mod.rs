@@ -1,0 +1,16 @@
+//! The listener, its limits on connections, and TLS. Nothing here knows about joins.
+
+mod connections;
+mod identity;
+mod listener;
+mod queue;
+mod request_body;
+mod settings;
+mod tls;
+
+pub use self::connections::{Endpoint, Peer, Service};
+pub use self::identity::Identity;
+pub use self::listener::{AcceptRuntime, bind};
+pub use self::request_body::read_body;
+pub use self::settings::{Limits, Listen, TlsSettings};
+pub use self::tls::Tls;

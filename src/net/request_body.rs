@@ -1,0 +1,45 @@
+//! Reads a request's body, within limits on its size and on the time that it takes.
+
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+
+use crate::wire::{Reason, Refusal};
+
+const LARGEST_BODY: usize = 64 << 10;
+
+pub async fn read_body(body: Body, timeout: Duration) -> Result<String, Refusal> {
+    let too_large = || Refusal::new(Reason::TooLarge, "The body is larger than 64 KiB.");
+    let cut_short = || Refusal::new(Reason::RequestTimeout, "The body did not arrive whole and in time. Try again.");
+    // A Content-Length that is too large is refused before any of the body is sent.
+    if body.size_hint().lower() > LARGEST_BODY as u64 {
+        return Err(too_large());
+    }
+    let read =
+        tokio::time::timeout(timeout, Limited::new(body, LARGEST_BODY).collect()).await.map_err(|_| cut_short())?;
+    let body =
+        read.map_err(|error| if error.is::<LengthLimitError>() { too_large() } else { cut_short().because(error) })?;
+    // The copy frees the connection's read buffer, which the bytes would otherwise keep for the whole join.
+    String::from_utf8(body.to_bytes().to_vec()).map_err(|_| Refusal::malformed("The body is not UTF-8 text."))
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::{StreamExt, stream};
+
+    use super::*;
+
+    async fn reason(sizes: &'static [usize], then_hangs: bool) -> Option<Reason> {
+        let chunks = stream::iter(sizes).map(|size| Ok::<_, std::io::Error>(vec![b'a'; *size]));
+        let body = Body::from_stream(chunks.chain(stream::pending().take(then_hangs.into())));
+        read_body(body, Duration::from_secs(10)).await.err().map(|refusal| refusal.reason)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_body_with_no_stated_length_is_held_to_the_size_and_the_time() {
+        assert_eq!(reason(&[LARGEST_BODY], false).await, None);
+        assert_eq!(reason(&[LARGEST_BODY, 1], true).await, Some(Reason::TooLarge));
+        assert_eq!(reason(&[1], true).await, Some(Reason::RequestTimeout));
+    }
+}

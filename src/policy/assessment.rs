@@ -1,0 +1,127 @@
+//! What the matching rule says about a machine. This is information only, and no credential can be issued from it.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::reserved::Reserved;
+use super::rule::{Rule, SourceAddress};
+use super::when::RequestFacts;
+use crate::machine::{Facts, HostName};
+use crate::wire::{CredentialKind, Kubelet, NodeName, Reason, Refusal};
+
+pub struct Assessment {
+    rule: Arc<Rule>,
+    reserved: Arc<Reserved>,
+    name: Result<NodeName, Refusal>,
+    is_within_join_window: bool,
+    addresses: Vec<IpAddr>,
+    serving_names: Vec<HostName>,
+    movable_names: Vec<HostName>,
+}
+
+impl Assessment {
+    /// `age` is the time since the machine started, where a cloud records that.
+    pub(super) fn new(rule: &Arc<Rule>, reserved: &Arc<Reserved>, facts: &Facts, age: Option<Duration>) -> Self {
+        let name = match (facts.names.get(rule.naming), age) {
+            (Some(name), _) => name.parse().map_err(|why| by_rule(rule, Reason::NameNotAllowed, format!("{why}."))),
+            (None, Some(_)) => Err(Refusal::not_ready(format_args!("the cloud gives no {} for it", rule.naming))),
+            (None, None) => Err(by_rule(
+                rule,
+                Reason::NameNotAllowed,
+                format!("This machine has no {} to be named by.", rule.naming),
+            )),
+        };
+        Self {
+            rule: Arc::clone(rule),
+            reserved: Arc::clone(reserved),
+            name,
+            is_within_join_window: rule.join_window.zip(age).is_none_or(|(window, age)| age <= window),
+            addresses: facts.addresses.clone(),
+            serving_names: facts.serving_names.clone(),
+            movable_names: facts.movable_names.clone(),
+        }
+    }
+
+    pub fn rule(&self) -> &str {
+        &self.rule.name
+    }
+
+    /// The name for a first join. A machine that has joined before keeps the name that it has.
+    pub fn proposed_name(&self) -> Result<&NodeName, Refusal> {
+        self.name.as_ref().map_err(Refusal::clone)
+    }
+
+    /// Whether the machine started recently enough for a first join.
+    pub fn is_within_join_window(&self) -> bool {
+        self.is_within_join_window
+    }
+
+    /// Checks that the rule allows the request's source address and its kind of credential.
+    pub fn check_request(&self, request: &RequestFacts) -> Result<(), Refusal> {
+        if let Some(caller) = request.source.filter(|caller| !self.allows_source(*caller)) {
+            let detail = format!(
+                "The request came from {caller}, which this machine may not call from. Call the server directly; behind \
+                 a load balancer or NAT, the admin must name its addresses in the rule's sourceAddress."
+            );
+            return Err(by_rule(&self.rule, Reason::WrongSourceAddress, detail));
+        }
+        if !self.rule.credentials.contains(&request.credential) {
+            let kind = request.credential;
+            let detail = format!("This machine cannot have a {kind} here. Ask for the other kind of credential.");
+            return Err(by_rule(&self.rule, Reason::CredentialNotAllowed, detail));
+        }
+        Ok(())
+    }
+
+    /// Checks that a name is not reserved, whether it is new or the machine already has it.
+    pub fn check_name(&self, name: &NodeName) -> Result<(), Refusal> {
+        if self.reserved.covers(name.as_str()) {
+            let detail = format!("The name {name} belongs to the control plane, and no node may have it.");
+            return Err(Refusal::new(Reason::NameNotAllowed, detail));
+        }
+        Ok(())
+    }
+
+    /// The SANs of the serving certificate, if the rule gives one.
+    pub fn serving_names(&self, name: &NodeName) -> Option<BTreeSet<HostName>> {
+        let all = self.serving_names.iter().cloned().chain([HostName::Dns(name.clone())]);
+        self.rule.serving_certificate.then(|| all.filter(|host| !self.reserved.covers(&host.to_string())).collect())
+    }
+
+    /// The SANs that the machine's kubelet may ask for. They include the names and addresses that can move elsewhere.
+    pub fn names_on_request(&self, name: &NodeName) -> Option<BTreeSet<HostName>> {
+        let movable = self.addresses.iter().copied().map(HostName::Address).chain(self.movable_names.iter().cloned());
+        let mut names = self.serving_names(name)?;
+        names.extend(movable.filter(|host| !self.reserved.covers(&host.to_string())));
+        Some(names)
+    }
+
+    pub fn allows_new_secret_after_restart(&self) -> bool {
+        self.rule.new_secret_after_restart
+    }
+
+    pub fn kubelet(&self) -> &Kubelet {
+        &self.rule.kubelet
+    }
+
+    pub fn lifetime(&self, credential: CredentialKind) -> Duration {
+        match credential {
+            CredentialKind::Certificate => self.rule.certificate_ttl,
+            CredentialKind::Token => self.rule.token_ttl,
+        }
+    }
+
+    fn allows_source(&self, caller: IpAddr) -> bool {
+        self.rule.source_address.iter().any(|source| match source {
+            SourceAddress::Any => true,
+            SourceAddress::Instance => self.addresses.contains(&caller),
+            SourceAddress::Network(network) => network.contains(&caller),
+        })
+    }
+}
+
+fn by_rule(rule: &Rule, reason: Reason, detail: String) -> Refusal {
+    Refusal::new(reason, detail).because(format_args!("rule {}", rule.name))
+}

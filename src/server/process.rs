@@ -1,0 +1,51 @@
+//! What lasts for the life of the server, through every reload.
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::authorizers::ReloadCache;
+use crate::clock::Clocks;
+use crate::config::Config;
+use crate::limits::ConcurrencyLimiter;
+use crate::net::Limits;
+use crate::protocols::Protocol;
+use crate::telemetry::audit::AuditLog;
+
+pub struct Process {
+    /// Absent when standalone.
+    pub client: Option<kube::Client>,
+    /// Where joins run, whichever thread has their connection.
+    pub runtime: Handle,
+    pub limits: Limits,
+    pub protocols: Vec<Arc<dyn Protocol>>,
+    /// The authorizers' caches and limits.
+    pub cache: ReloadCache,
+    pub joins_in_progress: Arc<ConcurrencyLimiter>,
+    pub downloads_in_progress: ConcurrencyLimiter,
+    pub clocks: Arc<Clocks>,
+    pub audit: AuditLog,
+    /// The connections and joins that a shutdown waits for.
+    pub tasks: TaskTracker,
+    pub stopping: CancellationToken,
+}
+
+impl Process {
+    pub fn new(config: &Config, client: Option<kube::Client>) -> Self {
+        Self {
+            client,
+            runtime: Handle::current(),
+            limits: config.limits,
+            protocols: config.protocols(),
+            cache: ReloadCache::default(),
+            joins_in_progress: Arc::default(),
+            downloads_in_progress: ConcurrencyLimiter::default(),
+            clocks: Arc::default(),
+            audit: AuditLog::new(),
+            tasks: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Starts the server, runs its background tasks, and stops it cleanly.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use axum::Router;
+use tokio::sync::watch;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::app::{App, Live};
+use super::process::Process;
+use super::{reload, rights, routes};
+use crate::config::{Config, Origin};
+use crate::controller;
+use crate::ledger::Ledger;
+use crate::net::{self, AcceptRuntime, Endpoint, Service};
+use crate::tasks::{self, supervised};
+use crate::telemetry::{decision_log, events};
+
+/// This lets a join finish, and is within a pod's default grace period.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(25);
+
+const METRICS_CONNECTIONS: u16 = 8;
+
+pub struct Server {
+    origin: Origin,
+    config: Config,
+    app: App,
+    listener: TcpListener,
+    /// Absent for a config that was generated from flags, which has no such port.
+    metrics_listener: Option<TcpListener>,
+}
+
+impl Server {
+    /// Checks all of the config and binds the ports. An API server or cloud that is down does not stop this.
+    pub async fn prepare(origin: Origin) -> Result<Self> {
+        let config = load_once_tls_files_exist(&origin).await?;
+        let folder = &config.folder;
+        let kubeconfig =
+            config.kubernetes.as_ref().and_then(|kubernetes| Some(kubernetes.kubeconfig.as_ref()?.unwatched(folder)));
+        let client =
+            if config.standalone.is_none() { Some(crate::kube::connect(kubeconfig.as_deref()).await?) } else { None };
+        let listener = net::bind(config.listen.0).context("listen")?;
+        let metrics_listener = (!config.is_generated).then(|| net::bind(config.metrics_listen.0));
+        let metrics_listener = metrics_listener.transpose().context("metricsListen")?;
+        let process = Arc::new(Process::new(&config, client));
+        let ledger = || {
+            Ok(Arc::new(match &process.client {
+                Some(client) => Ledger::in_cluster(client, config.lifecycle.delete_stale_nodes),
+                None => Ledger::in_file(&config.ledger_file().context("there is no ledger")?)?,
+            }))
+        };
+        let app = App::new(&config, &process, ledger).await?;
+        Ok(Self { origin, config, app, listener, metrics_listener })
+    }
+
+    pub fn address(&self) -> Result<SocketAddr> {
+        Ok(self.listener.local_addr()?)
+    }
+
+    /// Serves until `stop`, and then finishes the requests that have begun.
+    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
+        let address = self.address()?;
+        let metrics = self.metrics_listener.as_ref().map_or(Ok(address), TcpListener::local_addr)?;
+        let process = Arc::clone(&self.app.process);
+        let needed = rights::needed(&self.config, &self.app.admission.policy);
+        let (apps, live) = watch::channel(Arc::new(self.app));
+        let live = Live(live);
+
+        let log_name = decision_log::own_name(address.port());
+        let log_ends = CancellationToken::new();
+        let publishing = publish_decisions(Arc::clone(&process), log_name.clone(), log_ends.clone());
+        let publisher = tokio::spawn(supervised("publishes decisions", publishing));
+
+        let acceptor = AcceptRuntime::start()?;
+        let api = service(&live, routes::api(&live, !self.config.is_generated), true);
+        acceptor.serve(self.listener, api, process.limits.max_connections.get())?;
+        if let Some(listener) = self.metrics_listener {
+            acceptor.serve(listener, service(&live, routes::metrics(&live), false), METRICS_CONNECTIONS)?;
+        }
+        tracing::info!(%address, %metrics, version = env!("CARGO_PKG_VERSION"), "listening");
+
+        let background = supervised("approves CSRs and checks machines", work_in_background(live, log_name));
+        let background = AbortOnDropHandle::new(tokio::spawn(background));
+        let reports = async {
+            if let Some(client) = &process.client {
+                tokio::join!(events::publish(client, &process.audit.decisions), rights::report(client, &needed));
+            }
+            std::future::pending().await
+        };
+        let failed_task = tokio::select! {
+            () = reload::follow(&self.origin, &self.config, &apps) => None,
+            () = reports => None,
+            () = stop => None,
+            name = tasks::failure() => Some(name),
+        };
+
+        drop(background);
+        tracing::info!("stopping");
+        process.stopping.cancel();
+        process.tasks.close();
+        if tokio::time::timeout(SHUTDOWN_TIMEOUT, process.tasks.wait()).await.is_err() {
+            tracing::warn!(unfinished = process.tasks.len(), "stopped with requests unfinished");
+        }
+        log_ends.cancel();
+        let _ = tokio::time::timeout(Duration::from_secs(2), publisher).await;
+        failed_task.map_or(Ok(()), |name| Err(anyhow!("the task that {name} has panicked")))
+    }
+}
+
+struct Port {
+    live: Live,
+    has_tls: bool,
+}
+
+impl Endpoint for Port {
+    fn tls(&self) -> Option<TlsAcceptor> {
+        self.has_tls.then(|| self.live.get().tls.acceptor())
+    }
+
+    fn has_priority(&self, source: IpAddr) -> bool {
+        self.live.get().webhook_callers.iter().any(|network| network.contains(&source))
+    }
+
+    fn note_failed_handshake(&self, source: IpAddr, error: &io::Error) {
+        self.live.get().process.audit.record_failed_handshake(source, error);
+    }
+}
+
+fn service(live: &Live, router: Router, has_tls: bool) -> Service {
+    let process = &live.get().process;
+    Service {
+        router,
+        endpoint: Box::new(Port { live: live.clone(), has_tls }),
+        limits: process.limits,
+        tasks: process.tasks.clone(),
+        stopping: process.stopping.clone(),
+    }
+}
+
+async fn publish_decisions(process: Arc<Process>, name: String, end: CancellationToken) {
+    if let Some(client) = &process.client {
+        process.audit.decisions.publish(client, &name, &process.clocks, &end).await;
+    }
+}
+
+/// Runs the controllers, hands them each new config, and renews the certificate of the latest.
+async fn work_in_background(mut live: Live, own_log: String) {
+    let first = Arc::clone(&live.0.borrow_and_update());
+    let (admissions, latest) = watch::channel(Arc::clone(&first.admission));
+    let controllers = controller::run(first.process.client.clone(), latest, &own_log);
+    let mut app = first;
+    let reloads = async {
+        loop {
+            tokio::select! {
+                () = app.identity.keep_fresh() => {}
+                Ok(()) = live.0.changed() => {}
+            }
+            app = Arc::clone(&live.0.borrow_and_update());
+            admissions.send_replace(Arc::clone(&app.admission));
+        }
+    };
+    tokio::join!(controllers, reloads);
+}
+
+/// Waits for the TLS files, because on a new control-plane node another program may write them after we start.
+async fn load_once_tls_files_exist(origin: &Origin) -> Result<Config> {
+    let mut has_said = false;
+    loop {
+        let config = origin.load(&origin.folder())?;
+        let mut files =
+            config.tls.cert_file.iter().chain(&config.tls.key_file).map(|file| file.unwatched(&config.folder));
+        let Some(missing) = files.find(|file| {
+            file.metadata().map_or_else(|error| error.kind() == std::io::ErrorKind::NotFound, |file| file.len() == 0)
+        }) else {
+            return Ok(config);
+        };
+        if !std::mem::replace(&mut has_said, true) {
+            tracing::warn!(file = %missing.display(), "waiting for the TLS files");
+        }
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+}

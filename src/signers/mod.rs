@@ -1,0 +1,17 @@
+//! Where the CA's key is kept. Each folder has one signer, and `issuer/` decides what it signs.
+
+#[cfg(feature = "aws")]
+mod aws_kms;
+mod kubernetes;
+pub mod local;
+mod registry;
+mod signer;
+
+pub use self::signer::{CaKey, Chosen, CsrSigner, KeyOutage, OwnCa, Signer};
+
+// Each signer's key in the config file, its module, and the feature that it needs.
+registry::signers! {
+    "local" => local if "server",
+    "kubernetes" => kubernetes if "server",
+    "awsKms" => aws_kms if "aws",
+}

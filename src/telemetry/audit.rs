@@ -1,0 +1,150 @@
+//! Writes the audit line of each request, and adds its outcome to the decision log and the metrics.
+
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use super::decision_log::{Decision, RecentDecisions};
+use super::metrics::METRICS;
+use crate::limits::RateLimiter;
+use crate::pki::random;
+use crate::wire::{CredentialKind, NodeName, Refusal};
+
+/// What is known of a request by the time it ends. Each step fills in what it finds out.
+pub struct AuditFields {
+    pub request_id: String,
+    caller: IpAddr,
+    start: Instant,
+    pub authorizer: Option<&'static str>,
+    pub credential: Option<CredentialKind>,
+    pub machine: Option<String>,
+    /// The proof is valid, and does not by itself fail every rule.
+    pub may_be_ours: bool,
+    pub rule: Option<String>,
+    pub node: Option<String>,
+    /// What policy would have said if the shadow rules were real: `allow` and a rule, or a reason.
+    pub shadow: Option<String>,
+    /// The certificates' serials, or a token's ID.
+    pub issued: Vec<String>,
+}
+
+pub struct AuditLog {
+    pub decisions: RecentDecisions,
+    /// Limits the lines that strangers cause, which would otherwise push the others out of a rotated log.
+    strangers: RateLimiter,
+    /// How many lines have been left out since the last one that was written.
+    unlogged: AtomicU64,
+}
+
+impl AuditFields {
+    pub fn begin(caller: IpAddr) -> Self {
+        Self {
+            request_id: request_id(),
+            caller,
+            start: Instant::now(),
+            authorizer: None,
+            credential: None,
+            machine: None,
+            may_be_ours: false,
+            rule: None,
+            node: None,
+            shadow: None,
+            issued: Vec::new(),
+        }
+    }
+}
+
+impl AuditLog {
+    pub fn new() -> Self {
+        Self { decisions: RecentDecisions::new(), strangers: RateLimiter::new(20, 1000), unlogged: AtomicU64::new(0) }
+    }
+
+    pub fn record_join(&self, fields: &AuditFields, refusal: Option<&Refusal>) {
+        let outcome = refusal.map_or("allow", Refusal::outcome);
+        let reason = refusal.map(|refusal| refusal.reason.as_str());
+        let detail = refusal.map(|refusal| &refusal.detail);
+        let cause = refusal.and_then(|refusal| refusal.cause.as_ref());
+        self.decisions.add(Decision {
+            request_ids: vec![fields.request_id.clone()],
+            caller: fields.caller.to_string(),
+            machine: fields.machine.clone().unwrap_or_default(),
+            node: fields.node.clone().unwrap_or_default(),
+            rule: fields.rule.clone().unwrap_or_default(),
+            outcome: outcome.to_owned(),
+            reason: reason.unwrap_or_default().to_owned(),
+            detail: detail.cloned().unwrap_or_default(),
+            cause: cause.cloned().unwrap_or_default(),
+            ..Decision::default()
+        });
+        METRICS.count_decision(fields.authorizer.unwrap_or_default(), outcome, reason.unwrap_or_default());
+        if !fields.may_be_ours && self.skips_strangers_line() {
+            return;
+        }
+        tracing::info!(
+            target: "audit",
+            requestId = fields.request_id,
+            caller = %fields.caller,
+            authorizer = fields.authorizer,
+            credential = fields.credential.map(CredentialKind::as_str),
+            machine = fields.machine,
+            rule = fields.rule,
+            node = fields.node,
+            outcome,
+            reason,
+            detail,
+            cause,
+            shadow = fields.shadow,
+            issued = Some(fields.issued.join(" ")).filter(|issued| !issued.is_empty()),
+            milliseconds = u64::try_from(fields.start.elapsed().as_millis()).ok(),
+            unlogged = self.take_unlogged(),
+            "join"
+        );
+    }
+
+    /// `node` is absent if the caller showed no valid kubelet certificate.
+    pub fn record_bind(&self, request_id: &str, caller: IpAddr, node: Option<&NodeName>, refusal: Option<&Refusal>) {
+        if node.is_none() && self.skips_strangers_line() {
+            return;
+        }
+        tracing::info!(
+            target: "audit",
+            requestId = request_id,
+            %caller,
+            node = node.map(NodeName::as_str),
+            outcome = refusal.map_or("allow", Refusal::outcome),
+            reason = refusal.map(|refusal| refusal.reason.as_str()),
+            detail = refusal.map(|refusal| &refusal.detail),
+            unlogged = self.take_unlogged(),
+            "bind"
+        );
+    }
+
+    /// Lets `why` explain a machine that never got as far as a request.
+    pub fn record_failed_handshake(&self, caller: IpAddr, error: &dyn Display) {
+        tracing::debug!(%caller, %error, "a TLS handshake failed");
+        self.decisions.add(Decision {
+            caller: caller.to_string(),
+            outcome: "retry".to_owned(),
+            reason: "tls-handshake".to_owned(),
+            detail: "The TLS handshake failed. Check the node's CA and clock, and the name that it calls.".to_owned(),
+            cause: error.to_string(),
+            ..Decision::default()
+        });
+    }
+
+    fn skips_strangers_line(&self) -> bool {
+        let is_over_limit = !self.strangers.take(Instant::now());
+        self.unlogged.fetch_add(is_over_limit.into(), Ordering::Relaxed);
+        is_over_limit
+    }
+
+    fn take_unlogged(&self) -> Option<u64> {
+        Some(self.unlogged.swap(0, Ordering::Relaxed)).filter(|count| *count > 0)
+    }
+}
+
+/// Makes an ID for a request. We never take one from the caller, who could make it collide with another's.
+pub fn request_id() -> String {
+    hex::encode(random::<8>().unwrap_or_default())
+}

@@ -1,0 +1,74 @@
+//! Publishes a Kubernetes Event for each join of a verified machine. No request waits for this.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::{ObjectMeta, PostParams};
+use kube::{Api, Client};
+use tokio::sync::broadcast::error::RecvError;
+use tokio::time::Instant;
+
+use super::decision_log::{Decision, RecentDecisions};
+use crate::kube::call;
+
+const PAUSE: Duration = Duration::from_millis(200);
+
+/// One machine gets one Event for each reason in this time.
+const REPEAT_INTERVAL: Duration = Duration::from_mins(10);
+
+pub async fn publish(client: &Client, decisions: &RecentDecisions) {
+    // Kubernetes keeps the Events of cluster-scoped objects in this namespace.
+    let events = Api::<Event>::namespaced(client.clone(), "default");
+    let mut feed = decisions.subscribe();
+    let mut sent = HashMap::new();
+    let mut is_failing = false;
+    loop {
+        let decision = match feed.recv().await {
+            Ok(decision) => decision,
+            Err(RecvError::Lagged(_)) => continue,
+            Err(RecvError::Closed) => return,
+        };
+        let key = (decision.machine.clone(), decision.reason.clone());
+        if sent.get(&key).is_some_and(|at: &Instant| at.elapsed() < REPEAT_INTERVAL) {
+            continue;
+        }
+        sent.retain(|_, at| at.elapsed() < REPEAT_INTERVAL);
+        sent.insert(key, Instant::now());
+        let failure = call("create an Event", events.create(&PostParams::default(), &event(decision))).await.err();
+        if let Some(error) = failure.as_ref().filter(|_| !is_failing) {
+            tracing::warn!(%error, "joins leave no Events");
+        }
+        is_failing = failure.is_some();
+        tokio::time::sleep(PAUSE).await;
+    }
+}
+
+/// Events are widely readable, so this says no more than the caller was told.
+fn event(decision: Decision) -> Event {
+    let Decision { at, machine, node, reason, detail, request_ids, .. } = decision;
+    let (kind, title, message) = match reason.is_empty() {
+        true => ("Normal", "JoinAdmitted", format!("{machine} joined.")),
+        false => ("Warning", "JoinRefused", format!("{machine}: {reason}: {detail}")),
+    };
+    // A machine that no rule matched has no name yet.
+    let name = if node.is_empty() { machine.rsplit([':', '/']).next().unwrap_or_default().to_owned() } else { node };
+    Event {
+        metadata: ObjectMeta { generate_name: Some("node-authorizer-".to_owned()), ..ObjectMeta::default() },
+        involved_object: ObjectReference {
+            kind: Some("Node".to_owned()),
+            uid: Some(name.clone()),
+            name: Some(name),
+            ..ObjectReference::default()
+        },
+        type_: Some(kind.to_owned()),
+        reason: Some(title.to_owned()),
+        message: Some(format!("{message} (request {})", request_ids.join(" "))),
+        source: Some(EventSource { component: Some("node-authorizer".to_owned()), host: None }),
+        first_timestamp: Some(Time(at)),
+        last_timestamp: Some(Time(at)),
+        count: Some(1),
+        ..Event::default()
+    }
+}

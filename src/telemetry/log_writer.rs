@@ -1,0 +1,65 @@
+//! Writes log lines from a thread of their own, so that a pipe that nobody reads or a disk that hangs holds up no join.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::time::Duration;
+
+use super::metrics::METRICS;
+
+/// While the log works, a line is written before its request is answered. This is how long that may take.
+const WRITE_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// Lines that may wait while the log is stuck. Later ones are lost, and counted.
+const MOST_WAITING: usize = 1024;
+
+struct Line {
+    bytes: Vec<u8>,
+    /// Dropped once the line has been written.
+    _done: SyncSender<()>,
+}
+
+pub struct LogWriter {
+    lines: SyncSender<Line>,
+    /// While this is set, no caller waits for its line.
+    is_stuck: Arc<AtomicBool>,
+}
+
+impl LogWriter {
+    pub fn start(mut target: impl Write + Send + 'static) -> io::Result<Arc<Self>> {
+        let (lines, waiting) = mpsc::sync_channel::<Line>(MOST_WAITING);
+        let is_stuck = Arc::new(AtomicBool::new(false));
+        let writer = Self { lines, is_stuck: Arc::clone(&is_stuck) };
+        std::thread::Builder::new().name("log".to_owned()).spawn(move || {
+            while let Ok(first) = waiting.recv() {
+                for line in [first].into_iter().chain(waiting.try_iter()) {
+                    if target.write_all(&line.bytes).is_err() {
+                        METRICS.lost_log_lines.inc();
+                    }
+                }
+                is_stuck.store(false, Ordering::Relaxed);
+            }
+        })?;
+        Ok(Arc::new(writer))
+    }
+}
+
+/// Each write is one whole line.
+impl Write for &LogWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let (done, written) = mpsc::sync_channel(0);
+        if self.lines.try_send(Line { bytes: bytes.to_vec(), _done: done }).is_err() {
+            METRICS.lost_log_lines.inc();
+        } else if !self.is_stuck.load(Ordering::Relaxed)
+            && written.recv_timeout(WRITE_TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout)
+        {
+            self.is_stuck.store(true, Ordering::Relaxed);
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

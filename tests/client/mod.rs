@@ -1,0 +1,9 @@
+//! `node-join`.
+
+mod boot;
+mod discovery;
+mod install;
+mod join;
+mod kubelet_settings;
+mod replies;
+mod shipped;

@@ -1,0 +1,9 @@
+//! The background work, all against a real control plane.
+
+mod cluster {
+    mod brake;
+    mod clocks;
+    mod kubelet_requests;
+    mod renewals;
+    mod watches;
+}

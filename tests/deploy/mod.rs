@@ -1,0 +1,6 @@
+//! What we ship beside the programs: the chart, the Terraform modules and the units.
+
+mod chart;
+mod linters;
+mod setup;
+mod terraform;

@@ -1,0 +1,5 @@
+//! The checks that ask someone else.
+
+mod cluster {
+    mod token_approval;
+}

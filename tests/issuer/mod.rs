@@ -1,0 +1,9 @@
+//! Certificates and tokens.
+
+mod certificates;
+mod signing_ca;
+
+mod cluster {
+    mod ca_rotation;
+    mod tokens;
+}

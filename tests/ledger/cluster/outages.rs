@@ -1,0 +1,49 @@
+//! An API server that is down, or not set up, is a retry.
+
+use crate::support::world::named;
+use crate::support::*;
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn waits_for_the_api_server_and_for_the_resource_definition() {
+    let world = World::in_own_cluster("127.0.0.1");
+    let cluster = world.cluster();
+    let running = world.start();
+    running.join(&named("a")).send().ok();
+
+    cluster.stop_api_server();
+    let started_during = world.start_from(&world.config.to_string());
+    for server in [&running, &started_during] {
+        for request in [named("a"), named("b"), with(&named("a"), json!({"joinSecret": OTHER_SECRET}))] {
+            server.join(&request).send().problem("503 ledger-unavailable");
+        }
+        until("the server to be unready", || !server.is_ready());
+        assert_eq!(server.call("/healthz").send().status, 200);
+    }
+
+    cluster.start_api_server();
+    for server in [&running, &started_during] {
+        until("the server to be ready", || server.is_ready());
+        server.refuses(server.join(&with(&named("a"), json!({"joinSecret": OTHER_SECRET}))), "403 already-joined");
+    }
+    let token = running.token_for("b");
+    cluster.use_token(&token, &pki::node_csr("b").pem).unwrap();
+
+    cluster.kubectl().words("delete crd nodejoins.nodeauthorizer.dev").run().ok();
+    until("the log to name the fix", || running.daemon.log().contains("kubectl apply -f charts/node-authorizer/crds/"));
+    running.join(&named("c")).send().problem("503 ledger-unavailable");
+}
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn is_not_ready_while_etcd_is_frozen() {
+    let world = World::in_own_cluster("127.0.0.1");
+    let server = world.start();
+    world.cluster().signal_etcd("STOP");
+    until("the log to name etcd", || server.daemon.log().contains("check etcd"));
+    assert!(!server.is_ready());
+    server.shows("ledger_ready 0");
+    world.cluster().signal_etcd("CONT");
+    until("the server to be ready", || server.is_ready());
+    server.join(&named("a")).send().ok();
+}

@@ -1,0 +1,15 @@
+//! Who owns each name, in both stores.
+
+mod file;
+mod model;
+mod ownership;
+mod replacement;
+
+mod cluster {
+    mod foreign_nodes;
+    mod outages;
+    mod records;
+    mod replicas;
+    mod restore;
+    mod stale_nodes;
+}

@@ -1,0 +1,8 @@
+//! The wire formats.
+
+mod bad_requests;
+mod openapi;
+
+pub mod cluster {
+    pub mod kops;
+}

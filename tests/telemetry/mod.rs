@@ -1,0 +1,5 @@
+//! Logs and metrics.
+
+mod logging;
+mod metrics;
+mod secrecy;
