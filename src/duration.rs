@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 
 use crate::text::quoted;
 
-/// Ten years, so that adding a duration to the present cannot overflow.
+/// The longest duration that is accepted: ten years, so that adding it to the present cannot overflow.
 const LONGEST: SignedDuration = SignedDuration::from_hours(87_600);
 
 /// Reads a positive duration as Go writes it: `30s`, `5m`, `1h30m0s`.

@@ -1,4 +1,4 @@
-//! Writes that leave either the old file or the new one, whenever the process or the power stops.
+//! Atomic file writes, which leave either the old file or the new one if the process or the power stops.
 
 use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};

@@ -8,10 +8,10 @@ use crate::duration;
 use crate::text::report;
 use crate::wire::{Challenge, ExpectedCsr, Reason};
 
-/// Jitter adds up to as much again, so no pause is longer than 30 seconds.
+/// The longest backoff before jitter. Jitter can double it, so the backoff is never more than 30 seconds.
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
-/// An attempt that is given less than this fails for that reason alone, and hides the real one.
+/// The least time that an attempt gets. With less, it would time out and hide the real cause of the failure.
 const SHORTEST_ATTEMPT: Duration = Duration::from_millis(500);
 
 /// Why a run ends without success.
@@ -67,9 +67,9 @@ pub enum AttemptError {
         why: String,
         at_least: Duration,
     },
-    /// The CSRs must be made again, to say this.
+    /// The CSRs must be made again, with these names.
     Mismatch(ExpectedCsr),
-    /// The proof must be made again, to answer this.
+    /// The proof must be made again, to answer this challenge.
     Challenge(Challenge),
     Final(Failure),
 }
@@ -125,7 +125,8 @@ pub fn until<T>(deadline: &Deadline, mut attempt: impl FnMut() -> Result<T, Atte
             };
             return Err(Failure::GaveUp(format!("{}: {why}{wait}", duration::show(deadline.start.elapsed()))));
         }
-        // Added rather than compared, or nodes that were all told the same wait would all return together.
+        // Add the backoff to the server's wait. Taking the larger would bring back together all nodes that were told
+        // the same wait.
         let pause = at_least.saturating_add(pauses.next().unwrap_or(LONGEST_PAUSE));
         let pause = pause.min((2 * LONGEST_PAUSE).max(at_least)).min(room);
         report(format_args!("node-join: trying again in {:.1}s: {why}", pause.as_secs_f64()));

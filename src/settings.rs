@@ -22,7 +22,7 @@ use crate::duration;
 use crate::files;
 use crate::pki::sha256_hex;
 
-/// Past the size of any file that a config can use.
+/// How much of a file is hashed to detect a change. It is more than any file that a config can use.
 const LARGEST_COMPARED: u64 = 5 << 20;
 
 /// A path that cannot be used without saying which folder a relative one starts at.
@@ -44,12 +44,13 @@ impl ConfigPath {
     }
 }
 
-/// A config file's folder, and the state of each file just before it was read.
+/// A config file's folder, and a hash of each file from just before it was read.
 #[derive(Debug, Default)]
 pub struct Folder {
     path: PathBuf,
     seen: Mutex<BTreeMap<PathBuf, String>>,
-    /// For a config that runs in a pod: those of the pod's files that are known here, under their paths there.
+    /// If the config runs in a pod, this holds local copies of the pod's files that we know, under their paths in the
+    /// pod.
     copies: Option<TempDir>,
 }
 
@@ -60,7 +61,7 @@ impl Folder {
         Arc::new(folder)
     }
 
-    /// The folder `path` of a pod that has these files, by their absolute paths.
+    /// Stands in for the folder `path` in a pod. `pod_files` are the contents of the pod's files, by absolute path.
     pub fn in_pod(path: &str, pod_files: &BTreeMap<String, String>) -> anyhow::Result<Arc<Self>> {
         let copies = tempfile::tempdir().context("cannot make a temporary folder")?;
         for (path, contents) in pod_files {
@@ -69,7 +70,7 @@ impl Folder {
         Ok(Arc::new(Self { path: path.into(), seen: Mutex::default(), copies: Some(copies) }))
     }
 
-    /// Whether the config runs in a pod, whose keys and cloud credentials are not to be had here.
+    /// Whether the config runs in a pod, whose keys and cloud credentials are not available here.
     pub fn is_in_pod(&self) -> bool {
         self.copies.is_some()
     }
@@ -83,7 +84,8 @@ impl Folder {
     }
 }
 
-/// Of a file's contents, or of the PEM files in a folder down to `depth`. A pipe can be read only once, and has none.
+/// Hashes a file's contents, or the PEM files in a folder down to `depth`. A pipe can be read only once, so it is not
+/// hashed.
 fn digest(path: &Path, depth: u8) -> String {
     if path.is_file() {
         let mut contents = Vec::new();
@@ -114,7 +116,7 @@ pub fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) ->
     T::deserialize(deserializer).map(Some)
 }
 
-/// A list, for which one value will do.
+/// A list in the config. A single value is accepted as a list of one.
 #[derive(Clone, Debug)]
 pub struct List<T>(pub Vec<T>);
 

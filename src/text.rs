@@ -1,4 +1,4 @@
-//! Keeps other people's text from acting as anything but text.
+//! Escapes and shortens untrusted text, so that it is safe in a log, a terminal or a shell.
 
 use std::error::Error;
 
@@ -7,7 +7,7 @@ pub fn quoted(text: &str) -> String {
     format!("{:?}", shorten(text, 100))
 }
 
-/// One line, free of terminal control codes.
+/// Returns the text as one line of bounded length, free of terminal control codes.
 pub fn printable(text: &str) -> String {
     shorten(text, 1000).chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
@@ -32,7 +32,7 @@ pub fn causes(error: &(dyn Error + 'static)) -> String {
     text
 }
 
-/// `; did you mean "x"?` for the known word that is nearest to a wrong one, if any is near.
+/// Returns `; did you mean "x"?` with the known word that is most like `wrong`, or nothing if none is close.
 #[cfg(feature = "server")]
 pub fn suggest(wrong: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let likeness = |word: &str| strsim::jaro_winkler(&wrong.to_lowercase(), &word.to_lowercase());

@@ -24,7 +24,7 @@ pub struct Lab {
     world: World,
     ec2: BusyEc2,
     fleet: Vec<Member>,
-    /// As many again.
+    /// A second fleet of the same size.
     reserve: Vec<Member>,
 }
 
@@ -43,7 +43,7 @@ fn main() {
         ("vault", |lab| vec![peers::vault(lab, Mood::Instant, NODES), peers::vault(lab, Mood::Real, 1000)]),
         ("stock", |lab| vec![peers::stock(lab, "", 300), peers::stock(lab, peers::RAISED_QPS, 2000)]),
         ("kubernetes", |lab| vec![ours::with_the_clusters_signer(lab)]),
-        // Late, since its Secrets keep the cluster's garbage collector busy afterwards.
+        // This runs late, since its Secrets keep the cluster's garbage collector busy afterwards.
         ("token", |lab| vec![ours::tokens(lab)]),
         ("twice", |lab| vec![ours::twice(lab)]),
         ("embedded", |_| vec![ours::embedded(NODES)]),
@@ -66,7 +66,7 @@ impl Lab {
         let conditions = json!({"account": aws::ACCOUNT, "vpc": "vpc-0abc", "instanceProfile": "nodes.prod"});
         world.only("aws", json!({"certificates": "aws"}), conditions).configure(json!({
             "authorizers": {"alwaysallow": null}, "webhook": {"allowFrom": "127.0.0.1/32"},
-            // With a label, the server also follows every Node.
+            // Give a label, so that the server also has to watch every Node.
             "kubelet": {"labels": {"node-role.kubernetes.io/worker": ""}},
         }));
         world.environment.push(one_heap());
@@ -76,7 +76,7 @@ impl Lab {
         Self { world, ec2, fleet, reserve }
     }
 
-    /// Takes the records out behind the API server's back, which is far quicker than through it.
+    /// Deletes the records directly in etcd, which is far quicker than through the API server.
     fn clear_ledger(&self) {
         let cluster = self.world.cluster();
         for prefix in ["nodeauthorizer.dev/nodejoins", "secrets/kube-system/bootstrap", "certificatesigningrequests"] {
@@ -86,12 +86,12 @@ impl Lab {
     }
 }
 
-/// As the image sets it.
+/// The variable that limits malloc to one arena, as the image sets it.
 fn one_heap() -> (&'static str, String) {
     ("MALLOC_ARENA_MAX", "1".to_owned())
 }
 
-/// About 12 KiB, as with a kubelet's list of images.
+/// A Node of about 12 KiB, which is its size once a kubelet has listed its images.
 fn full_sized_node(index: usize) -> Value {
     let map = |count: usize| -> Value {
         (0..count).map(|n| (format!("example.com/key-{n}"), format!("value-{n}"))).collect()

@@ -19,11 +19,11 @@ pub struct Row {
     pub joined: usize,
     pub seconds: f64,
     pub retries: usize,
-    /// Of the server, for each node.
+    /// The server's processor time for each node.
     pub cpu_ms: Option<f64>,
     pub peak_mib: Option<f64>,
     pub notes: Vec<String>,
-    /// Left out of the chart.
+    /// Whether the row is left out of the chart.
     pub is_detail: bool,
 }
 
@@ -98,7 +98,7 @@ pub fn with_webhook<T>(target: &Target, node: &str, work: impl FnOnce() -> T) ->
         });
         start.elapsed()
     });
-    // A stall also stands for the calls that were due while it lasted.
+    // Count a stall once for each call that would have been made while it lasted.
     let due = |took: Duration| std::iter::successors(Some(took), |left| left.checked_sub(WEBHOOK_PAUSE));
     let times: Vec<_> = times.into_iter().flat_map(due).collect();
     let [p99, longest] = [99, 100].map(|percent| percentile(times.clone(), percent));
@@ -141,7 +141,7 @@ pub fn until_idle() {
     eprintln!("The machine is not idle, so the figures will be low");
 }
 
-/// The kernel counts in hundredths of a second.
+/// The processor time that a process has used. The kernel counts it in hundredths of a second.
 pub fn cpu_ms(daemon: &Daemon) -> f64 {
     let stat = read(format!("/proc/{}/stat", daemon.child.id()));
     stat.rsplit(") ")

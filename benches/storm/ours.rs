@@ -1,4 +1,4 @@
-//! This server, in each of its ways of issuing.
+//! The benchmarks of this server, one for each way in which it issues credentials.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -66,7 +66,7 @@ fn p256(lab: &Lab) -> (Pair, Value) {
     (ca, changes)
 }
 
-/// Three runs of each in turn, and the median of each.
+/// Alternates a storm of joins with bare creates of as many records, three times by default, and returns both medians.
 pub fn beside_the_ceiling(lab: &mut Lab) -> Vec<Row> {
     let mut ours = Vec::new();
     let mut ceilings = Vec::new();
@@ -92,7 +92,7 @@ pub fn beside_the_ceiling(lab: &mut Lab) -> Vec<Row> {
     vec![median(ceilings), median(ours)]
 }
 
-/// The fleet joins and registers its Nodes, is labelled, and is then followed by another as large.
+/// Measures a second storm, after a first fleet of the same size has joined, registered its Nodes and been labelled.
 pub fn twice(lab: &Lab) -> Row {
     let server = start(lab, p256(lab).1);
     let cluster = lab.world.cluster();
@@ -171,7 +171,8 @@ pub fn lone_joins(lab: &Lab) -> Vec<Row> {
     }]
 }
 
-/// 500 nodes, while ten addresses each keep up 300 silent connections, 100 with 60 KiB of a body, and 10 of forgeries.
+/// Joins 500 nodes during a flood from ten addresses. Each keeps open 300 silent connections, 100 that have sent 60 KiB
+/// of a body, and 10 that send forged proofs.
 pub fn under_a_flood(lab: &Lab) -> Row {
     let server = start(lab, p256(lab).1);
     let target = Target::new(&server.url, &lab.world.ca);

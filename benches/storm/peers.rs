@@ -15,10 +15,10 @@ use crate::support::*;
 
 pub const RAISED_QPS: &str = "--kube-api-qps 1000 --kube-api-burst 1000";
 
-/// The peers are spared the stampede, and so the time-outs and retries that it would cost them.
+/// How many nodes call a peer at once. The limit spares the peers the time-outs and retries of a full stampede.
 const AT_ONCE: usize = 64;
 
-/// An EC2 login, and then a signature for each of the node's two certificates. Its storage is in memory.
+/// Measures Vault, with its storage in memory. Each node logs in by EC2, and then has its two certificates signed.
 pub fn vault(lab: &Lab, mood: Mood, nodes: usize) -> Row {
     let world = &lab.world;
     let [plain, port] = [(); 2].map(|()| free_port());
@@ -65,7 +65,7 @@ pub fn vault(lab: &Lab, mood: Mood, nodes: usize) -> Row {
         let mut connection = target.connect(&it.instance.address).await?;
         let login = json!({"role": "node", "pkcs7": text(&it.request["proof"]).replace('\n', ""), "nonce": it.request["joinSecret"]});
         // Vault answers 400 when EC2 throttles it.
-        let login = connection.post("/v1/auth/aws/login", "", &login).await.map_err(|setback| match setback {
+        let login = connection.post("/v1/auth/aws/login", "", &login).await.map_err(|error| match error {
             AttemptError::Final(why) if why.contains("RequestLimitExceeded") => {
                 AttemptError::Retry("throttled".into(), Default::default())
             }
@@ -79,7 +79,7 @@ pub fn vault(lab: &Lab, mood: Mood, nodes: usize) -> Row {
     row
 }
 
-/// Takes the place of the cluster's own for the rest of the run.
+/// Starts a controller manager with these flags, and stops the cluster's own for the rest of the run.
 pub fn controller_manager(lab: &Lab, flags: &str) -> Daemon {
     lab.world.cluster().controller_manager().signal("STOP");
     let manager = lab.world.cluster().start_controller_manager(flags);
@@ -87,7 +87,8 @@ pub fn controller_manager(lab: &Lab, flags: &str) -> Daemon {
     manager
 }
 
-/// One shared token, and a CSR for the client certificate alone, which the controller manager approves and signs.
+/// Measures Kubernetes' own bootstrap. Nodes share one token, and each files a CSR for its client certificate only,
+/// which the controller manager approves and signs.
 pub fn stock(lab: &Lab, flags: &str, nodes: usize) -> Row {
     lab.clear_ledger();
     let cluster = lab.world.cluster();

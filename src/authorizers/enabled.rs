@@ -35,7 +35,7 @@ impl Given<'_> {
         self.0.iter().flat_map(|(_, settings)| settings.rights()).collect()
     }
 
-    /// [`BuildContext`] describes the arguments.
+    /// Builds every authorizer that is on. [`BuildContext`] describes the arguments.
     pub fn build(
         &self,
         folder: &Folder,
@@ -54,7 +54,7 @@ impl Given<'_> {
         Ok(Authorizers(authorizers))
     }
 
-    /// For a command that asks clouds about machines, and admits none.
+    /// Builds the authorizers for an admin's command, which asks clouds about machines but admits none.
     pub fn build_for_admin(&self, folder: &Folder) -> Result<Authorizers> {
         self.build(folder, &[], &[], &ReloadCache::default())
     }

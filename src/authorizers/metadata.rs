@@ -56,7 +56,7 @@ impl Metadata {
 
     pub fn call(&self, method: Method, path: &str, header: (&str, &str), deadline: &Deadline) -> Result<String, Fault> {
         let url = format!("{}{path}", self.base);
-        // The query can hold a hash of the join secret.
+        // Leave the query out of error messages, because it can hold a hash of the join secret.
         let what = format!("{method} {}", url.split('?').next().unwrap_or_default());
         let fault = |error: ureq::Error| match error {
             ureq::Error::Timeout(_) => Fault::Timeout(what.clone()),

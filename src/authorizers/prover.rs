@@ -11,7 +11,7 @@ use crate::wire::{NodeName, Secret};
 pub struct ProverEntry {
     /// Whether `--authorizer auto` may choose it on this machine.
     pub fits: fn(&ProverContext<'_>) -> bool,
-    /// Flags of its own for `node-join`. Giving one of them selects this authorizer.
+    /// The flags that it adds to `node-join`. Giving one of them selects this authorizer.
     pub flags: fn() -> Vec<Arg>,
     pub build: fn(&ProverContext<'_>) -> Result<Box<dyn Prover>, Failure>,
 }
@@ -26,9 +26,9 @@ pub struct ProverContext<'a> {
 
 /// What a prover may need for one request.
 pub struct Attempt<'a> {
-    /// Works out what ties a proof to this request. That costs a call to the server, for its cluster's name.
+    /// Computes the binding, which ties a proof to this request. It calls the server, to learn the cluster's name.
     pub binding: &'a dyn Fn() -> Result<String, AttemptError>,
-    /// In a second round: the data that the server's challenge has.
+    /// The data of the server's challenge, if this is a second round.
     #[expect(dead_code, reason = "the present authorizers all need one round only")]
     pub challenge: Option<&'a str>,
     pub deadline: &'a Deadline,

@@ -25,10 +25,10 @@ pub struct Installation {
 
 /// A config in any of its forms.
 pub struct Source {
-    /// For messages.
+    /// The source's name in messages.
     pub name: String,
     pub text: String,
-    /// Empty unless it is a file.
+    /// The file's path, or empty if the source is not a file.
     path: PathBuf,
 }
 
@@ -38,7 +38,7 @@ impl Installation {
         Config::from_any_form(&source.text, &source.path).context(source.name)
     }
 
-    /// With no file, this reads the chart's ConfigMaps.
+    /// Reads the file, or standard input for `-`. If no file is given, it reads the chart's ConfigMaps.
     pub async fn read(&self, file: Option<&Path>) -> Result<Source> {
         let (name, text) = match file {
             Some(path) if path != Path::new("-") => {

@@ -161,7 +161,7 @@ fn described(config: &Config, path: &Path) -> Result<(Machine<Simulated>, Reques
     ))
 }
 
-/// RequestFactss the cloud, with the admin's own credentials.
+/// Looks the machine up in its cloud, with the admin's own credentials.
 async fn live(options: &Options, config: &Config, policy: &Policy) -> Result<Machine<Simulated>> {
     let authorizers = config.authorizers.given().build_for_admin(&config.folder)?;
     let mut candidates: Vec<Identified<'_, Simulated>> = Vec::new();

@@ -1,4 +1,5 @@
-//! `issue`: a control-plane node has the CA, and needs no server, token or API server to get its kubelet's files.
+//! `issue`: writes a kubelet's files on a control-plane node. That has the CA, so it needs no server, token or API
+//! server.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -102,7 +103,7 @@ pub async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-/// The CA and the bundle.
+/// Loads the signing CA, and the CA bundle that the node will trust.
 async fn signer(options: &Options, config: Option<&Config>) -> Result<(Arc<Authority>, Vec<Certificate>)> {
     if let Some((cert_file, key_file)) = options.ca_cert.as_ref().zip(options.ca_key.as_ref()) {
         let bundle = pki::read_certificates(cert_file)?;

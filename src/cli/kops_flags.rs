@@ -107,7 +107,7 @@ impl Flags {
         let config = json!({
             "apiVersion": "nodeauthorizer.dev/v1",
             "kind": "Config",
-            // No kops route hands these two out. The first reserves the name that kops gives the API server.
+            // No kops route returns `apiServer` or `caFile`. The former still reserves kops' name for the API server.
             "cluster": { "name": cluster, "apiServer": format!("https://api.internal.{cluster}"), "caFile": client_ca.as_ref().unwrap_or(&cert) },
             "listen": self.listen,
             "tls": tls,
@@ -144,14 +144,14 @@ impl Flags {
         let timeout =
             if is_zero { Duration::ZERO } else { parse_duration("--certificate-ttl", &self.certificate_ttl)? };
         let start = Instant::now();
-        let mut has_said = false;
+        let mut has_warned = false;
         while let Some(missing) = files.iter().find(|file| !file.metadata().is_ok_and(|file| file.len() > 0)) {
             ensure!(
                 start.elapsed() < timeout,
                 "{} is still missing or empty after --certificate-ttl",
                 missing.display()
             );
-            if !std::mem::replace(&mut has_said, true) {
+            if !std::mem::replace(&mut has_warned, true) {
                 tracing::warn!(file = %missing.display(), "waiting for the TLS files");
             }
             tokio::time::sleep(Duration::from_millis(500)).await;
@@ -184,8 +184,9 @@ impl Flags {
     }
 }
 
-/// The kops manifest sets `http_proxy=HOST:PORT` alone, which the Go of its day used for HTTPS too. The SDK reads the
-/// environment itself, and that cannot be changed safely in a running process, so this starts the process again.
+/// Runs this program again with `HTTPS_PROXY` set, if only `http_proxy` is. The kops manifest sets just
+/// `http_proxy=HOST:PORT`, which old versions of Go used for HTTPS too. The SDK reads the environment itself, and that
+/// cannot be changed safely in a running process.
 fn adopt_http_proxy() -> Result<()> {
     let set = |names: [&str; 2]| {
         names.into_iter().find_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
@@ -213,7 +214,7 @@ fn absolute_path(flag: &str, path: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// The first file of `KUBECONFIG`. With none, the server uses its pod's account.
+/// The first file in `KUBECONFIG`. If there is none, the server uses its pod's service account.
 fn kubeconfig() -> Option<String> {
     std::env::var("KUBECONFIG").ok()?.split(':').find(|path| !path.is_empty()).map(str::to_owned)
 }

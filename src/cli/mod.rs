@@ -79,9 +79,9 @@ struct ServerOptions {
 /// Runs `node-authorizer` on the process's arguments.
 pub fn main() -> ExitCode {
     let command = parse();
-    // kube and reqwest use the process's default. It fails only if one is set already.
+    // kube and reqwest use the process's default crypto provider. Installing it fails only if one is set already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    // Each thread has a heap of its own, so their number is capped. Four are faster than an API server.
+    // Cap the number of threads, because each has a heap of its own. Four already outpace an API server.
     let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Listens from now on, so that a signal during start-up is not lost.
+/// Returns a future that ends at SIGTERM or SIGINT. It listens at once, so that a signal during start-up is not lost.
 pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;

@@ -91,7 +91,8 @@ async fn fetch(url: &str) -> Result<String> {
     http::text(response, LARGEST_PAGE).await
 }
 
-/// The page has a heading `## Place — region` for each region, and under it `#### [ RSA-2048 ]` among others.
+/// Finds a region's certificate. The page has a heading `## Place — region` for each region, and under that a heading
+/// such as `#### [ RSA-2048 ]` for each form.
 fn find(page: &str, region: &str, form: Form) -> Result<Certificate> {
     let mut listed = Vec::new();
     let mut section = (None, false);
@@ -115,7 +116,7 @@ fn find(page: &str, region: &str, form: Form) -> Result<Certificate> {
     pki::certificates(&text)?.pop().ok_or_else(|| anyhow!("there is no certificate for {region}"))
 }
 
-/// As `openssl x509 -fingerprint -sha256` prints it.
+/// Formats the fingerprint as `openssl x509 -fingerprint -sha256` prints it.
 fn fingerprint(certificate: &Certificate) -> String {
     sha256(certificate).as_ref().iter().map(|byte| format!("{byte:02X}")).collect::<Vec<_>>().join(":")
 }

@@ -29,7 +29,7 @@ pub enum Credential {
     Token(Secret),
 }
 
-/// `keys` are those whose CSRs were sent, or none for a token.
+/// Checks a reply. `keys` are those whose CSRs were sent, or `None` if a token was asked for.
 pub fn check(reply: &JoinReply, keys: Option<&Keys>, now: Timestamp) -> Result<Checked, AttemptError> {
     let refused = "the server's reply was not installed";
     let bundle = pki::certificates(&reply.ca_bundle).context("caBundle").context(refused)?;

@@ -1,4 +1,4 @@
-//! `node-join check`: tests the way to each server.
+//! `node-join check`: tests the connection to each server.
 
 use anyhow::anyhow;
 

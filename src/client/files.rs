@@ -17,7 +17,7 @@ pub const DROP_INS: &str = "kubelet.conf.d";
 pub const STATE: &str = "var/lib/node-authorizer";
 const DROP_IN: &str = "50-node-authorizer.conf";
 const LEARNT_CAS: &str = "server-ca.crt";
-/// Tells our pairs from those that the kubelet writes.
+/// Ends the names of our certificate files, to tell them from those that the kubelet writes.
 pub(super) const OWN_SUFFIX: &str = "-join.pem";
 const PKI: &str = "var/lib/kubelet/pki";
 /// Holds the time at which a token that the kubelet has not used is to be replaced.
@@ -65,7 +65,7 @@ impl NodeFiles {
             pki: root.join(PKI),
             kubeconfig: root.join(folder).join(kubeconfig),
             bootstrap_kubeconfig: root.join(folder).join(bootstrap),
-            // A relative path holds both where the root is mounted now and once the machine has booted from it.
+            // Under `--root`, use a relative path. It works both now and once the machine has booted from that root.
             pki_reference: if root == Path::new("/") { format!("/{PKI}") } else { way_to_pki },
         }
     }
@@ -142,12 +142,13 @@ impl NodeFiles {
         fs::read_to_string(self.drop_in()).is_ok_and(|text| text == kubelet.drop_in())
     }
 
-    /// With no settings there is still a file, since a kubelet does not start if its `--config-dir` is missing.
+    /// Writes the drop-in, even if it has no settings, since a kubelet does not start if its `--config-dir` is missing.
     pub(super) fn configure(&self, kubelet: &Kubelet) -> Result<()> {
         files::write(&self.drop_in(), &kubelet.drop_in(), PRIVATE)
     }
 
-    /// A kubelet ignores its bootstrap kubeconfig while it has a certificate that has not expired.
+    /// Moves the kubeconfig and the certificate aside. A kubelet ignores its bootstrap kubeconfig while it has a
+    /// certificate that has not expired.
     pub(super) fn retire_certificate(&self) -> Result<()> {
         for path in [&self.kubeconfig, &self.client_pair()].into_iter().filter(|path| path.symlink_metadata().is_ok()) {
             fs::rename(path, path.with_added_extension("old"))
@@ -165,7 +166,7 @@ impl NodeFiles {
         self.state.join("restart-owed")
     }
 
-    /// Keeps two runs from picking two secrets. `None` means that another run holds the lock.
+    /// Locks the state folder, so that two runs cannot pick different secrets. `None` means that another run holds it.
     pub(super) fn try_lock(&self) -> Result<Option<File>> {
         let open = || -> std::io::Result<File> {
             self.state.parent().map(fs::create_dir_all).transpose()?;
@@ -194,7 +195,8 @@ impl NodeFiles {
         text.trim().parse().map_err(|error| anyhow!("{}: {error}; restore the file, or remove it", path.display()))
     }
 
-    /// Call this before asking, since each certificate that cannot be saved still counts against this machine.
+    /// Checks that the credentials can be saved. Call this before asking for them, since each certificate that cannot
+    /// be saved still counts against this machine.
     pub(super) fn check_writable(&self) -> Result<()> {
         for folder in [self.pki.as_path()].into_iter().chain(self.kubeconfig.parent()) {
             let probe = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder)?.write_all(b"probe"));
@@ -203,8 +205,8 @@ impl NodeFiles {
         Ok(())
     }
 
-    /// The CAs that [`Self::learn_cas`] saved. `origin` is a hash of the CAs that the flags name, and if it has changed
-    /// there are none.
+    /// Returns the CAs that [`Self::learn_cas`] saved. `origin` is a hash of the CAs that the flags name. If that has
+    /// changed since, none are returned.
     pub(super) fn learnt_cas(&self, origin: &str) -> Vec<pki::Certificate> {
         let text = fs::read_to_string(self.state.join(LEARNT_CAS)).unwrap_or_default();
         text.strip_prefix(&format!("Learnt from {origin}\n"))

@@ -1,4 +1,4 @@
-//! `node-join finish`: sees a join by token through to the kubelet's certificate.
+//! `node-join finish`: waits after a join by token until the kubelet has its certificate.
 //!
 //! A token lasts minutes. If the controller manager is slower than that, the kubelet is left with a token that no
 //! longer works, and nothing else would replace it before the hourly timer.
@@ -19,7 +19,7 @@ use crate::text::report;
 const PAUSE: Duration = Duration::from_secs(1);
 
 enum Kubeadm {
-    /// It has not been started yet, and will be if the machine needs it.
+    /// kubeadm has not been started yet. It will be if the machine needs it.
     Wanted,
     Running(Child),
     Done,
@@ -46,7 +46,7 @@ pub fn run(options: &Options) -> Result<String, Failure> {
                 files.forget_token()?;
                 return Ok(format!("the kubelet of {} has its certificate", held.node));
             }
-            // The join failed or was denied, and trying again is up to the unit that ran it.
+            // The join failed or was denied. The unit that ran it is responsible for trying again.
             (None, None, _) => return Ok("no token is waiting for the kubelet".to_owned()),
             (None, Some(true), _) => {
                 report("node-join: the kubelet has no certificate yet, so its token is being replaced");

@@ -1,4 +1,4 @@
-//! Judges the credentials on disk, rather than the presence of files.
+//! Checks whether the credentials on disk are usable, which is more than whether their files exist.
 
 use std::fs;
 
@@ -11,8 +11,9 @@ use super::files::NodeFiles;
 use crate::pki;
 use crate::wire::Secret;
 
-/// A kubelet rotates at 70 to 90% of a lifetime. With a sixteenth left, it has had its chance.
-const LAST_PART: i32 = 16;
+/// Renewal is due when a sixteenth of the lifetime is left. A kubelet rotates at 70 to 90%, so by then it has failed
+/// to.
+const RENEWAL_DIVISOR: i32 = 16;
 
 /// A certificate that the kubelet can start on.
 pub struct InstalledCertificate {
@@ -44,13 +45,14 @@ pub fn inspect(files: &NodeFiles, now: Timestamp) -> Option<InstalledCertificate
     Some(client)
 }
 
-/// One that is not valid yet counts: the clock is behind, and asking again would not help.
+/// Parses a certificate and its key, unless they have expired. A certificate that is not valid yet is accepted, because
+/// the clock is behind and asking again would not help.
 fn read(pair: String, now: Timestamp) -> Option<InstalledCertificate> {
     let identity =
         CertifiedKey::from_der(pki::certificates(&pair).ok()?, pki::private_key(&pair).ok()?, &pki::provider()).ok()?;
     let leaf = pki::parse(identity.cert.first()?).ok()?;
     let (from, expires_at) = pki::validity(&leaf);
-    let is_due = expires_at.duration_since(now) < expires_at.duration_since(from) / LAST_PART;
+    let is_due = expires_at.duration_since(now) < expires_at.duration_since(from) / RENEWAL_DIVISOR;
     (now < expires_at).then_some(InstalledCertificate {
         node: pki::node_as_authenticated(leaf.subject())?.to_owned(),
         expires_at,

@@ -18,10 +18,10 @@ use crate::wire::{
     BIND_PATH, Bound, Challenge, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, Reason,
 };
 
-/// The longest that a node which could already start its kubelet is kept waiting.
-const OPTIONAL_CALL: Duration = Duration::from_secs(20);
+/// The time allowed for optional calls, on a node that could already start its kubelet.
+const OPTIONAL_CALL_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Leaves the machine with credentials, and says how.
+/// Makes sure that the machine has credentials, and returns a summary of what was done.
 pub fn join(options: &Options) -> Result<String, Failure> {
     let deadline = Deadline::after(options.timeout);
     options.check_layout()?;
@@ -44,17 +44,20 @@ pub fn join(options: &Options) -> Result<String, Failure> {
     let Some(held) = held.filter(|_| !options.force) else { return run.join(&deadline) };
 
     // Whatever happens now, the kubelet can start, so no failure may hold up the boot.
-    let brief = Deadline::after(deadline.limit(OPTIONAL_CALL));
+    let short_deadline = Deadline::after(deadline.limit(OPTIONAL_CALL_TIMEOUT));
     let holds = format!("{} already holds a certificate that is valid until {}", held.node, held.expires_at);
     let mut notes =
         Vec::from_iter(restart::run_if_requested(options, &run.files).err().map(|error| format!("{error:#}")));
     if !run.files.knows_its_name() {
-        notes
-            .push(run.bind(&held, &brief).unwrap_or_else(|failure| format!("its join secret is not bound: {failure}")));
+        notes.push(
+            run.bind(&held, &short_deadline)
+                .unwrap_or_else(|failure| format!("its join secret is not bound: {failure}")),
+        );
     }
-    // A token would lapse before the kubelet, which is still running on its certificate, ever read it.
+    // Renew early only with a certificate. A token would expire unread, since the kubelet still runs on its
+    // certificate.
     if held.is_due && options.credential == CredentialKind::Certificate {
-        match run.join(&brief) {
+        match run.join(&short_deadline) {
             Ok(summary) => return Ok(summary),
             Err(failure @ Failure::Other(_)) => return Err(failure),
             Err(failure) => notes.push(format!("it is due for renewal, which failed: {failure}")),
@@ -88,7 +91,8 @@ impl Run<'_> {
         files.check_writable()?;
         let request = JoinRequest {
             credential: options.credential,
-            // It is saved before it is sent. If the reply were lost, nothing else would get this machine back in.
+            // The secret is saved before it is sent. If the reply were lost, nothing else would get this machine back
+            // in.
             join_secret: Some(files.join_secret()?),
             ..JoinRequest::default()
         };
@@ -97,7 +101,7 @@ impl Run<'_> {
                 Ok((self.ask(server, request.clone(), keys.as_ref(), deadline)?, server.roots.clone()))
             })
         })?;
-        // This waits for a wrong clock to be corrected, which asking for more certificates would not do.
+        // If the clock is wrong, retry the check until it is corrected. Asking for more certificates would not help.
         let checked = retry::until(deadline, || check_reply::check(&reply, keys.as_ref(), Timestamp::now()))?;
         if files.has_kubeconfig() {
             restart::request(options, files)?;
@@ -111,7 +115,7 @@ impl Run<'_> {
         Ok(format!("joined as {}; the {} is valid until {}", checked.node_name, options.credential, checked.expires_at))
     }
 
-    /// Asks one server. It may want other names in the CSRs, or a second round of proof, and gets each at once.
+    /// Asks one server. If it wants other names in the CSRs, or a second round of proof, this asks again at once.
     fn ask(
         &self,
         server: &Server<'_>,
@@ -144,7 +148,8 @@ impl Run<'_> {
         }
     }
 
-    /// Lets a node that was adopted get back in by itself once its certificate has expired.
+    /// Registers the join secret with the server, using the kubelet's certificate. An adopted node can then join again
+    /// by itself once that certificate has expired.
     fn bind(&self, held: &InstalledCertificate, deadline: &Deadline) -> Result<String, Failure> {
         let request = serde_json::json!({ "joinSecret": self.files.join_secret()? });
         let servers = self.servers.as_node(held)?;

@@ -1,4 +1,4 @@
-//! The node's private keys, which are made here and never leave.
+//! The node's private keys, which are made on the node and never leave it.
 
 use anyhow::{Context, Result};
 use rcgen::{CertificateParams, KeyPair};
@@ -26,7 +26,7 @@ impl Keys {
     }
 }
 
-/// Most signers take only the key from a request. `node` and `hosts` are for one that has said what else it needs.
+/// Makes a CSR. Most signers take only the key from it, so `node` and `hosts` are set only if the server asks for them.
 pub fn csr(key: &KeyPair, node: Option<&str>, hosts: &[String]) -> Result<String> {
     let request = || {
         let mut params = CertificateParams::new(hosts)?;

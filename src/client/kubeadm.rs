@@ -12,7 +12,8 @@ use super::files::{DROP_INS, NodeFiles, STATE};
 use super::kubelet_flags::{KubeletArg, KubeletFlags};
 use crate::files::{self, PRIVATE};
 
-/// A kubeconfig with the token. With it, kubeadm needs no bootstrap signer, and uses it for the kubelet's CSR too.
+/// The name of a kubeconfig that holds the token. kubeadm then needs no bootstrap signer, and also uses the file for
+/// the kubelet's CSR.
 pub const DISCOVERY: &str = "kubeadm-discovery.conf";
 const CONFIG: &str = "kubeadm-join.yaml";
 
@@ -49,7 +50,7 @@ fn with_kind(mut settings: Value) -> Value {
 /// Starts `kubeadm join`. It refuses a machine on which an earlier attempt left files, so those are removed first.
 pub(super) fn start(node: &NodeFiles, arguments: &[String]) -> Result<Child> {
     files::remove(node.bootstrap_kubeconfig())?;
-    // Another cluster's CA is left for kubeadm to refuse.
+    // Remove the CA only if it is ours. If it is another cluster's, kubeadm should refuse the machine.
     let ca = node.root().join("etc/kubernetes/pki/ca.crt");
     if fs::read(&ca).is_ok_and(|left| fs::read(node.state().join("ca.crt")).is_ok_and(|ours| left == ours)) {
         files::remove(&ca)?;

@@ -12,7 +12,7 @@ use crate::files::{self, PUBLIC};
 use crate::text::quoted;
 use crate::wire::Kubelet;
 
-/// The flags that point the kubelet at what `node-join` wrote.
+/// The kubelet flags that the user may not set, because they point the kubelet at what `node-join` wrote.
 const RESERVED: [&str; 4] = ["bootstrap-kubeconfig", "config-dir", "hostname-override", "kubeconfig"];
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -77,7 +77,7 @@ impl CgroupDriver {
         }
     }
 
-    /// It sorts before the server's drop-in, so a `cgroupDriver` in the admin's `kubelet.config` wins.
+    /// The path of the driver's drop-in. It sorts before the server's, so a `cgroupDriver` in `kubelet.config` wins.
     pub(super) fn drop_in(node: &NodeFiles) -> PathBuf {
         node.state().join(DROP_INS).join("40-cgroup-driver.conf")
     }

@@ -105,7 +105,7 @@ pub struct Options {
 impl Options {
     /// Reads the process's arguments, or exits with a usage message. The matches say which flags were given.
     pub fn from_command_line() -> (Self, ArgMatches) {
-        // `uninstall` alone needs no server and no CA.
+        // `uninstall` is the one action that needs no server and no CA, so try parsing without them first.
         let matches = Self::command()
             .mut_arg("servers", |servers| servers.required(false))
             .mut_group("Discovery", |discovery| discovery.required(false))

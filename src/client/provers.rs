@@ -16,7 +16,7 @@ impl Provers {
         Self::on_machine(options, Path::new("/sys"))
     }
 
-    /// The first whose authorizer the server has on. The server is asked only if there is a choice.
+    /// Returns the first prover whose authorizer the server has on. The server is asked only if there is a choice.
     pub fn offered_by(&self, server: &Server<'_>) -> Result<(&'static str, &dyn Prover), AttemptError> {
         if let [(name, prover)] = self.0.as_slice() {
             return Ok((name, prover.as_ref()));

@@ -21,7 +21,7 @@ pub fn save(node: &NodeFiles, reply: &Checked, flags: &KubeletFlags) -> Result<(
         Credential::Token(token) => {
             let text = kubeconfig::with_token(&reply.api_server, &reply.ca_bundle, token)?;
             if node.awaits_kubeadm() {
-                // kubeadm refuses a machine that has a bootstrap kubeconfig, and writes that itnode.
+                // kubeadm writes the bootstrap kubeconfig itself, and refuses a machine that already has one.
                 kubeadm::write(node.state(), reply, &text, flags)?;
             } else {
                 files::write(node.bootstrap_kubeconfig(), &text, PRIVATE)?;
@@ -39,14 +39,14 @@ pub fn save(node: &NodeFiles, reply: &Checked, flags: &KubeletFlags) -> Result<(
 }
 
 fn save_serving(node: &NodeFiles, pair: Option<&Secret>) -> Result<()> {
-    // Where a kubelet without serverTLSBootstrap looks, before it signs one for itnode.
+    // A kubelet without serverTLSBootstrap looks for these files before it signs a certificate for itself.
     let [key, certificate] = ["kubelet.key", "kubelet.crt"].map(|name| node.pki.join(name));
     if let Some(pair) = pair {
         store(node, "kubelet-server", pair)?;
         files::link(&key, "kubelet-server-current.pem")?;
         files::link(&certificate, "kubelet-server-current.pem")?;
     } else if let Some(stale) = node.own_serving_pair() {
-        // The rule no longer gives one. Left here, it would make every run ask again.
+        // The rule no longer gives a serving certificate. Remove the old one, or every run would try to renew it.
         for link in [key, certificate, stale].iter().filter(|path| path.is_symlink()) {
             fs::remove_file(link).with_context(|| format!("cannot remove {}", link.display()))?;
         }
@@ -54,14 +54,14 @@ fn save_serving(node: &NodeFiles, pair: Option<&Secret>) -> Result<()> {
     Ok(())
 }
 
-/// Stores a pair as the kubelet does. It can rotate only if `-current.pem` is a symbolic link.
+/// Stores a pair as the kubelet does. The kubelet can rotate it only if `-current.pem` is a symbolic link.
 fn store(node: &NodeFiles, prefix: &str, pair: &Secret) -> Result<()> {
     let name = format!("{prefix}-{}{OWN_SUFFIX}", Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S"));
     files::write(&node.pki.join(&name), pair.expose(), PRIVATE)?;
     files::link(&node.pki.join(format!("{prefix}-current.pem")), &name)?;
     let is_earlier = |other: &str| other != name && other.starts_with(prefix) && other.ends_with(OWN_SUFFIX);
     for entry in fs::read_dir(&node.pki)?.flatten().filter(|entry| entry.file_name().to_str().is_some_and(is_earlier)) {
-        // An old key that stays does less harm than a run that fails here.
+        // Ignore errors, because leaving an old key does less harm than failing the run here.
         let _ = fs::remove_file(entry.path());
     }
     Ok(())

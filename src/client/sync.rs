@@ -1,4 +1,4 @@
-//! `node-join sync`: fetches the kubelet's settings, and takes them back if the kubelet dies on them.
+//! `node-join sync`: fetches the kubelet's settings, and rolls them back if the kubelet fails with them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -19,10 +19,11 @@ use crate::retry::{self, AttemptError, Deadline, Failure};
 use crate::text::report;
 use crate::wire::{KUBELET_PATH, Kubelet};
 
-/// The restart command may return before the old kubelet has stopped, so one healthy answer proves nothing.
-const STEADY: Duration = Duration::from_secs(15);
+/// How long the kubelet must stay healthy. The restart command may return before the old kubelet has stopped, so one
+/// healthy answer proves nothing.
+const HEALTHY_PERIOD: Duration = Duration::from_secs(15);
 
-/// Well within the five minutes after which a node's pods are evicted.
+/// How long the kubelet has to become healthy. It is well within the five minutes after which its pods are evicted.
 const LONGEST_TRIAL: Duration = Duration::from_secs(90);
 
 const DEFAULT_HEALTH_PORT: u64 = 10248;
@@ -35,7 +36,7 @@ pub fn run(options: &Options) -> Result<String, Failure> {
     let _lock = retry::until(&deadline, || {
         files.try_lock()?.ok_or_else(|| AttemptError::retry("another node-join is running"))
     })?;
-    // A run that was cut short may have left a trial, and ending it must not depend on the server.
+    // An interrupted run may have left settings on trial. End that first, so that it does not depend on the server.
     end_trial(options, &files)?;
     if options.force {
         files::remove(&rejected(&files))?;
@@ -56,7 +57,8 @@ pub fn run(options: &Options) -> Result<String, Failure> {
         return Ok("the kubelet's settings are up to date".to_owned());
     }
     if !is_rejected(&files, &kubelet) {
-        // A kubelet that is down already says nothing about the new settings, which may be the cure.
+        // Start a trial only if the kubelet is healthy. If it is already down, its health says nothing about the new
+        // settings, and they may be the fix.
         if options.restart_command.is_some() && is_healthy(&files) {
             files::write(&last_good(&files), &fs::read(files.drop_in()).unwrap_or_default(), PRIVATE)?;
         }
@@ -67,7 +69,7 @@ pub fn run(options: &Options) -> Result<String, Failure> {
         if files.is_configured(&kubelet) {
             return Ok("the kubelet's settings have changed".to_owned());
         }
-        // If the server cannot be told now, the next run tells it.
+        // Fetch again to report the rejection. If the server cannot be told now, the next run tells it.
         let _ = fetch();
     }
     Err(anyhow!(
@@ -103,9 +105,9 @@ fn end_trial(options: &Options, files: &NodeFiles) -> Result<()> {
     let has_restarted = restart::run_if_requested(options, files)
         .inspect_err(|error| report(format_args!("node-join: {error:#}")))
         .is_ok();
-    if !has_restarted || !becomes_healthy(files, options.timeout.clamp(2 * STEADY, LONGEST_TRIAL)) {
+    if !has_restarted || !becomes_healthy(files, options.timeout.clamp(2 * HEALTHY_PERIOD, LONGEST_TRIAL)) {
         let tried = fs::read(files.drop_in()).unwrap_or_default();
-        // They are the same if an earlier run was cut short on its way back.
+        // The two are equal if an earlier run was interrupted while it rolled back.
         if tried != earlier {
             files::write(&rejected(files), &tried, PRIVATE)?;
         }
@@ -123,8 +125,8 @@ fn end_trial(options: &Options, files: &NodeFiles) -> Result<()> {
 fn becomes_healthy(files: &NodeFiles, timeout: Duration) -> bool {
     let start = Instant::now();
     let mut last_failure = start;
-    // Settings that turn the health port off cannot be judged.
-    while health_url(files).is_some() && last_failure.elapsed() < STEADY {
+    // Settings that turn the health port off cannot be judged, so they count as healthy.
+    while health_url(files).is_some() && last_failure.elapsed() < HEALTHY_PERIOD {
         if !is_healthy(files) {
             last_failure = Instant::now();
             if start.elapsed() > timeout {
@@ -136,7 +138,8 @@ fn becomes_healthy(files: &NodeFiles, timeout: Duration) -> bool {
     true
 }
 
-/// Under `--root`, the kubelet that answers would not be the one that these files are for.
+/// Whether the kubelet's health check passes. It is false under `--root`, because the kubelet that answered would not
+/// be the one that these files are for.
 fn is_healthy(files: &NodeFiles) -> bool {
     let agent: ureq::Agent = agent_config().timeout_global(Some(Duration::from_secs(3))).build().into();
     files.root() == Path::new("/")

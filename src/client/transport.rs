@@ -24,10 +24,10 @@ use crate::retry::{AttemptError, Deadline, Failure};
 use crate::text::{causes, printable};
 use crate::wire::{HttpsUrl, INFO_PATH, Info, Outcome, Problem, Reason};
 
-/// Covers the TLS handshake, so a host that accepts and then hangs costs no more than this.
+/// Includes the TLS handshake, so a host that accepts and then hangs costs no more than this.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Longer than the server gives itself for a join.
+/// The time allowed for a POST. It is longer than the server gives itself for a join.
 const CALL_TIMEOUT: Duration = Duration::from_secs(25);
 
 const LARGEST_REPLY: u64 = 1 << 20;
@@ -53,12 +53,12 @@ impl<'a> Servers<'a> {
     pub fn fixed(urls: &'a [HttpsUrl], roots: Vec<pki::Certificate>, identity: Option<(&Path, &Path)>) -> Result<Self> {
         let servers = Self { urls, pins: None, roots, identity: None };
         let Some((cert_file, key_file)) = identity else { return Ok(servers) };
-        // Checked here because ureq panics on a pair that rustls refuses.
+        // Check the pair here, because ureq panics on one that rustls refuses.
         let chain = pki::read_identity(cert_file, key_file).context("--tls-cert and --tls-key")?.cert;
         servers.presenting(&chain, &files::read_text(key_file)?)
     }
 
-    /// The same servers, called as the node.
+    /// Returns the same servers, to be called with the node's kubelet certificate.
     pub fn as_node(&self, held: &InstalledCertificate) -> Result<Self> {
         self.presenting(&pki::certificates(held.pair.expose())?, held.pair.expose())
     }
@@ -79,25 +79,26 @@ impl<'a> Servers<'a> {
         deadline: &Deadline,
         mut ask: impl FnMut(&Server<'_>) -> Result<T, AttemptError>,
     ) -> Result<T, AttemptError> {
-        let mut whys = Vec::new();
+        let mut failures = Vec::new();
         let mut wait = Duration::ZERO;
         for url in self.urls {
             let (why, at_least) = match self.verified(url, deadline).and_then(|server| ask(&server)) {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error.into_retry().map_err(AttemptError::Final)?,
             };
-            if !whys.contains(&why) {
-                whys.push(why);
+            if !failures.contains(&why) {
+                failures.push(why);
             }
             wait = wait.max(at_least);
             if deadline.left().is_zero() {
                 break;
             }
         }
-        Err(AttemptError::Retry { why: whys.join("; "), at_least: wait })
+        Err(AttemptError::Retry { why: failures.join("; "), at_least: wait })
     }
 
-    /// With pins, the CA itself is fetched first, by a call that carries nothing and whose reply is not believed.
+    /// Returns a client that verifies the server's certificate. If the CA is known only by pins, it is first fetched by
+    /// an unverified call that sends nothing secret, and only a CA that matches a pin is kept.
     pub fn verified<'b>(&self, url: &'b HttpsUrl, deadline: &'b Deadline) -> Result<Server<'b>, AttemptError> {
         let tls = || TlsConfig::builder().unversioned_rustls_crypto_provider(pki::provider());
         let server = |tls: TlsConfig, roots: Vec<pki::Certificate>| {
@@ -135,7 +136,7 @@ pub struct Server<'a> {
 }
 
 impl Server<'_> {
-    /// Asks only once, since each call costs the server a TLS handshake.
+    /// Fetches the server's info once and caches it, since each call costs the server a TLS handshake.
     pub fn info(&self) -> Result<&Info, AttemptError> {
         if let Some(info) = self.info.get() {
             return Ok(info);
@@ -169,14 +170,14 @@ impl Server<'_> {
         let text = response.body_mut().with_config().limit(LARGEST_REPLY).read_to_string().map_err(unreachable)?;
         let status = response.status();
         if status.is_success() {
-            // The parser's message can quote the reply, and so a token.
+            // Drop the parser's error, because it can quote the reply, which may hold a token.
             let not_ours = || AttemptError::retry(format!("{url}: HTTP {status}, but not a valid reply for {path}"));
             return serde_json::from_str(&text).map_err(|_| not_ours());
         }
 
         let retry_after = response.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
         let at_least = Duration::from_secs(retry_after.unwrap_or(0));
-        // Only our own server's word is final: anything else may be a balancer, or stale DNS.
+        // Only an error from our own server is final. Any other may come from a balancer, or be due to stale DNS.
         let Ok(problem) = serde_json::from_str::<Problem>(&text) else {
             return Err(AttemptError::Retry {
                 why: format!("{url}: HTTP {status}, and not from a node-authorizer"),
@@ -198,7 +199,7 @@ impl Server<'_> {
     }
 }
 
-/// Gives both times for an error that a wrong clock can cause.
+/// Describes a failed call. If a wrong clock could be the cause, it gives both the certificate's time and ours.
 fn explain(error: &ureq::Error) -> String {
     let tls = match error {
         ureq::Error::Rustls(error) => Some(error),

@@ -28,7 +28,7 @@ pub struct Discovery {
 }
 
 impl Discovery {
-    /// The CAs that are known with no call.
+    /// The CAs that can be read from local files, without calling a server.
     pub fn local_roots(&self) -> Result<Vec<Certificate>> {
         match (&self.ca_file, &self.discovery_file) {
             (Some(path), _) => pki::read_certificates(path).context("--ca-file"),
@@ -37,7 +37,7 @@ impl Discovery {
         }
     }
 
-    /// Stands for the trust that was given, and changes when the admin changes that.
+    /// A hash of the CAs and pins that the flags give, which changes when the admin changes them.
     pub fn digest(&self) -> Result<String> {
         let pins: String = self.pins.iter().map(|pin| pin.0.as_str()).collect();
         Ok(sha256_hex((pki::to_pem(&self.local_roots()?) + &pins).as_bytes()))
@@ -52,7 +52,7 @@ impl Discovery {
         !self.pins.is_empty()
     }
 
-    /// The CAs of an unverified bundle that a pin vouches for. The rest could be anyone's.
+    /// Returns the CAs of an unverified bundle that match a pin. The rest could be anyone's.
     pub fn pinned(&self, bundle: &str) -> Vec<Certificate> {
         let is_pinned = |der: &Certificate| {
             pki::parse(der).is_ok_and(|ca| self.pins.contains(&Pin(sha256_hex(ca.public_key().raw))))
@@ -76,7 +76,7 @@ impl FromStr for Pin {
 
 /// The CA of the current context's cluster, or of the only cluster.
 fn from_kubeconfig(path: &Path) -> Result<Vec<Certificate>> {
-    // The parser's message could quote a credential.
+    // Drop the parser's error, because it could quote a credential.
     let config: Value = serde_saphyr::from_str(&files::read_text(path)?).ok().context("it is not YAML")?;
     let list = |key: &str| config.get(key).and_then(Value::as_array).map(Vec::as_slice).unwrap_or_default();
     let named =

@@ -20,8 +20,8 @@ use crate::text::{causes, printable};
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// With a region given, nothing is sent until the first call, so this cannot fail for an outage.
-/// `service` is as in `AWS_ENDPOINT_URL_EC2`.
+/// Builds the SDK's config for `service`, which is spelled as in `AWS_ENDPOINT_URL_EC2`. If a region is given, nothing
+/// is sent until the first call, so an outage cannot make this fail.
 pub async fn config(service: &str, region: Option<&str>) -> SdkConfig {
     let metadata = metadata();
     let region = RegionProviderChain::first_try(region.map(|region| Region::new(region.to_owned())))
@@ -32,20 +32,21 @@ pub async fn config(service: &str, region: Option<&str>) -> SdkConfig {
     let credentials = DefaultCredentialsChain::builder().region(region.clone()).imds_client(metadata).build().await;
     let mut loader = aws_config::defaults(BehaviorVersion::latest());
     if endpoint(service).is_some() {
-        // The SDK would refuse every call, where the admin has simply named an endpoint for one service.
+        // Turn dual-stack off, because the SDK refuses every call if that is combined with a custom endpoint.
         loader = loader.use_dual_stack(false);
     }
     loader
         .region(region)
         .credentials_provider(credentials)
-        // Nodes retry for themselves, and more here would only feed a throttle.
+        // Retry only once. Nodes retry for themselves, and more attempts here would only make throttling worse.
         .retry_config(RetryConfig::standard().with_max_attempts(2))
         .timeout_config(TimeoutConfig::builder().operation_attempt_timeout(ATTEMPT_TIMEOUT).build())
         .load()
         .await
 }
 
-/// The SDK's own client for the metadata service would send the instance's credentials through a proxy.
+/// A client for the metadata service that uses no proxy. The SDK's default one would send the instance's credentials
+/// through it.
 pub fn metadata() -> imds::Client {
     let direct = ProviderConfig::default().with_http_client(aws_smithy_http_client::Builder::new().build_http());
     imds::Client::builder().configure(&direct).build()

@@ -8,7 +8,8 @@ use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
 
 use crate::telemetry::metrics::METRICS;
 
-/// Honours the proxy variables. It follows no redirect, since the host is what makes an answer believable.
+/// Starts to build an HTTP client that honours the proxy variables. It follows no redirect, because we trust an answer
+/// only from the host that we asked.
 pub fn client() -> ClientBuilder {
     Client::builder()
         .redirect(Policy::none())
@@ -23,7 +24,7 @@ pub fn is_trustworthy(url: &Url) -> bool {
     url.scheme() == "https" || (url.scheme() == "http" && is_loopback)
 }
 
-/// Makes a call to a cloud's `api`, and counts it. The body may have `limit` bytes.
+/// Makes a call to a cloud's `api`, and counts it in the metrics. The body may have up to `limit` bytes.
 pub async fn call(api: &'static str, request: RequestBuilder, limit: usize) -> Result<(StatusCode, String)> {
     let reply = async {
         let response = request.send().await?;

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use super::yaml::from_yaml;
 use crate::text::{quoted, suggest};
 
-/// The chart's ConfigMap. Those of the AWS certificates add `-aws-` and their form.
+/// The name of the chart's ConfigMap. Those with the AWS certificates append `-aws-` and their form to it.
 pub const CONFIG_MAP: &str = "node-authorizer";
 pub const AWS_FORMS: [&str; 2] = ["rsa2048", "dsa"];
 
@@ -28,11 +28,12 @@ pub struct Deployed {
 }
 
 impl Deployed {
-    /// `None` if the text is neither values nor manifests. The config's own parser then says what is wrong with it.
+    /// Finds the config in Helm values or manifests. Returns `None` if the text is neither, and the config's own parser
+    /// then says what is wrong with it.
     pub fn find_in(text: &str) -> Result<Option<Self>> {
-        // With the default options, which like Helm's take `yes` for a boolean.
+        // Parse with the default options, which read `yes` as a boolean, as Helm does.
         let Ok(documents) = serde_saphyr::from_multiple::<Value>(text) else {
-            // The config's parser would stop at the first key of the values, and not at the broken line.
+            // Report broken values here. The config's parser would blame their first key, and not the broken line.
             let looks_like_values = text.lines().any(|line| line.starts_with("config:"));
             return if looks_like_values { from_yaml::<Value>(text).map(|_| None) } else { Ok(None) };
         };
@@ -88,7 +89,7 @@ impl Deployed {
         Ok(())
     }
 
-    /// Moves the config to the line and column at which the manifests have it, so that an error's place is theirs.
+    /// Pads the config to the line and column that it has in the manifests, so that an error points to the right place.
     fn placed_as_in(self, manifests: &str) -> Self {
         let mut lines =
             manifests.lines().enumerate().skip_while(|(_, line)| !line.trim().starts_with("config.yaml: |"));
@@ -99,7 +100,7 @@ impl Deployed {
     }
 }
 
-/// The same as the chart's template `node-authorizer.config`. A test compares the two.
+/// Fills in the same defaults as the chart's template `node-authorizer.config`. A test compares the two.
 fn with_defaults(mut config: Map<String, Value>, values: &Value) -> Result<Value> {
     let text = |pointer: &str| values.pointer(pointer).and_then(Value::as_str).filter(|text| !text.is_empty());
     for key in ["cluster", "authorizers", "rules"] {
@@ -161,7 +162,7 @@ fn fill_in(value: &mut Value, path: &[&str], default: Value) {
     }
 }
 
-/// Helm would refuse these too.
+/// Refuses keys that are not in the chart's schema, as Helm would.
 fn refuse_unknown_keys(value: &Value, schema: &Value, prefix: &str) -> Result<()> {
     let Some(known) = schema.get("properties").and_then(Value::as_object) else { return Ok(()) };
     for (key, inner) in value.as_object().into_iter().flatten() {
@@ -173,8 +174,8 @@ fn refuse_unknown_keys(value: &Value, schema: &Value, prefix: &str) -> Result<()
     Ok(())
 }
 
-/// Helm takes `011122223333` for a number, and the server would get another account's ID. `as_text` is the value as
-/// the server's own parser reads it.
+/// Refuses an unquoted number with a leading zero. Helm reads `011122223333` as a number, and the server would get
+/// another account's ID. `as_text` is the value as the server's own parser reads it.
 fn refuse_leading_zeros(as_text: Option<&Value>, as_helm: &Value, key: &str) -> Result<()> {
     match (as_text, as_helm) {
         (Some(Value::String(digits)), Value::Number(_)) if digits.starts_with('0') => {

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-/// A ConfigMap holds 1 MiB, and the chart's manifests are under 100 KiB more.
+/// The largest file that is read. A ConfigMap holds 1 MiB, and the chart's manifests are under 100 KiB more.
 const LARGEST_FILE: u64 = 4 << 20;
 
 pub fn read_file(path: &Path) -> Result<String> {
@@ -15,7 +15,7 @@ pub fn read_file(path: &Path) -> Result<String> {
     file.and_then(read).with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Reads no further than the limit.
+/// Reads a config's text, and fails if it is larger than 4 MiB.
 pub fn read(from: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     from.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
@@ -23,7 +23,7 @@ pub fn read(from: impl Read) -> Result<String> {
     Ok(io::read_to_string(bytes.as_slice())?)
 }
 
-/// Our document, after as many empty lines as come before it in the file, so that line numbers hold.
+/// Returns our document, padded with one empty line for each line before it, so that line numbers match the file's.
 pub fn our_document(text: &str) -> Result<String> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
@@ -46,7 +46,8 @@ pub fn our_document(text: &str) -> Result<String> {
         |line: &str| line.starts_with('%') || matches!(line.split('#').next().map(str::trim), Some("" | "---" | "..."));
     documents.retain(|(_, document)| !document.lines().all(is_blank));
     if documents.len() > 1 {
-        // A kubeconfig's kind is Config too. One that does not parse is kept if it could be ours, for its error.
+        // Check `apiVersion` too, because a kubeconfig's kind is also Config. A document that does not parse is kept if
+        // it could be ours, so that its error is reported.
         documents.retain(|(_, document)| match serde_saphyr::from_str::<Head>(document) {
             Ok(head) => head.kind == "Config" && head.api_version.starts_with("nodeauthorizer.dev/"),
             Err(_) => document.contains("nodeauthorizer.dev/"),

@@ -1,4 +1,4 @@
-//! Decides when the mere absence of machines from their cloud is not to be believed.
+//! The brake, which keeps machines from being cut off when their absence from the cloud looks like a fault.
 //!
 //! A cloud that says "terminated" is believed at any scale, and never comes here. But a fault, or credentials for the
 //! wrong account, can make a whole fleet look absent, and believing that would cut every node off.
@@ -9,7 +9,7 @@ use crate::ledger::NodeState;
 
 /// Up to this many absent machines may still have a running kubelet, and be cut off all the same. That is how a
 /// stolen certificate looks once its machine has been deleted.
-const FEW: usize = 3;
+const MOST_UNEXPLAINED: usize = 3;
 
 /// A machine on record that its cloud does not list.
 pub struct Absent<'a> {
@@ -18,18 +18,19 @@ pub struct Absent<'a> {
     pub node: NodeState,
 }
 
-/// For each machine, why it must not count as gone yet, if it must not. `answering` are the locations in which the
-/// cloud knew at least one machine on record. `recently_cut_off` counts the running machines that earlier sweeps let go.
+/// Returns, for each machine, the reason to hold it back, or `None` if it may count as gone. `answering` are the
+/// locations in which the cloud knew at least one machine on record. `recently_cut_off` counts the running machines
+/// that earlier sweeps cut off.
 pub fn holds(absent: &[Absent<'_>], answering: &HashSet<String>, recently_cut_off: usize) -> Vec<Option<&'static str>> {
     let is_running = |machine: &&Absent<'_>| matches!(machine.node, NodeState::Running | NodeState::Unreadable);
     let running = absent.iter().filter(is_running).count();
-    let most_running = if answering.is_empty() { 1 } else { FEW };
+    let most_running = if answering.is_empty() { 1 } else { MOST_UNEXPLAINED };
     let many_are_running = running > 0 && running + recently_cut_off > most_running;
     let is_blank = |location: &&str| {
         let there = || absent.iter().filter(|machine| machine.location == *location);
-        // A pool that is scaled down to nothing has its Nodes deleted too.
+        // A deleted Node explains an absence, because a pool that is scaled down to nothing has its Nodes deleted too.
         let unexplained = there().filter(|machine| machine.node != NodeState::Deleted).count();
-        !answering.contains(*location) && (unexplained > FEW || there().filter(is_running).count() > 1)
+        !answering.contains(*location) && (unexplained > MOST_UNEXPLAINED || there().filter(is_running).count() > 1)
     };
     let locations: HashSet<&str> = absent.iter().map(|machine| machine.location).collect();
     let blank: HashSet<&str> = locations.into_iter().filter(is_blank).collect();

@@ -23,19 +23,20 @@ type Meta = PartialObjectMeta<Node>;
 pub async fn run(client: &Client, admission: &Admission) {
     let nodes = Api::<Meta>::all(client.clone());
     let mut last_failure = String::new();
-    // After any failure it starts again from a list, which is also how a Node that failed is tried again.
+    // After any failure, start again from a full list. That also retries a Node that could not be labelled.
     loop {
-        // With no label to keep, one list takes off any that an earlier config gave, and nothing is watched.
-        let goes_on = |event: &Event<Meta>| {
+        // If no rule gives labels, stop after one list, which removes any labels that an earlier config gave.
+        let keeps_watching = |event: &Event<Meta>| {
             std::future::ready(admission.policy.has_labels() || !matches!(event, Event::ListFinished))
         };
-        let outcomes = watch::follow(client, None, METRICS.watch_broken("nodes")).take_while(goes_on).map(
-            async |event| match event {
-                Event::Listed(Ok(node)) | Event::Changed(Ok(node)) => label(&nodes, admission, &node).await,
-                Event::Broken(failure) => Err(anyhow::anyhow!(failure.cause)),
-                _ => Ok(()),
-            },
-        );
+        let outcomes =
+            watch::follow(client, None, METRICS.watch_broken("nodes")).take_while(keeps_watching).map(async |event| {
+                match event {
+                    Event::Listed(Ok(node)) | Event::Changed(Ok(node)) => label(&nodes, admission, &node).await,
+                    Event::Broken(failure) => Err(anyhow::anyhow!(failure.cause)),
+                    _ => Ok(()),
+                }
+            });
         let mut failures =
             std::pin::pin!(outcomes.buffer_unordered(16).filter_map(|outcome| std::future::ready(outcome.err())));
         let Some(cause) = failures.next().await.map(|error| format!("{error:#}")) else { return };
@@ -54,7 +55,7 @@ async fn label(nodes: &Api<Meta>, admission: &Admission, node: &Meta) -> anyhow:
         Err(StoreError::Unreadable { .. }) => None,
         record => record?,
     };
-    // A node whose rule has left the config keeps what it has, until its next join.
+    // A node whose rule is no longer in the config keeps its labels until its next join.
     let owner = record.as_ref().and_then(|record| record.state().live_owner());
     let Some(kubelet) = owner.and_then(|owner| admission.policy.kubelet_of(&owner.details().rule)) else {
         return Ok(());
@@ -63,7 +64,8 @@ async fn label(nodes: &Api<Meta>, admission: &Admission, node: &Meta) -> anyhow:
     if is_set && our_labels(node).iter().all(|key| kubelet.labels.contains_key(*key)) {
         return Ok(());
     }
-    // An apply also removes the labels that we set before and no longer name. With the UID, it cannot create a Node.
+    // A server-side apply also removes the labels that we set before and no longer name. The UID keeps it from creating
+    // a Node.
     let patch = json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": name, "uid": node.uid(), "labels": kubelet.labels } });
     match call("label a Node", nodes.patch(&name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(patch))).await {
         Err(error) if !error.is_conflict() && !error.is_not_found() => Err(error.into()),

@@ -16,7 +16,7 @@ use crate::admission::LiveAdmission;
 pub async fn run(client: Option<kube::Client>, live: LiveAdmission, own_log: &str) {
     let ledger = Arc::clone(&live.borrow().ledger);
     let clocks = Arc::clone(&live.borrow().clocks);
-    // This comes first, so that nothing is cleaned up by a clock that is wrong.
+    // Probe first to learn the API server's time, so that nothing is cleaned up while our clock is wrong.
     health::probe(&ledger, &clocks).await;
     let in_cluster = async {
         if let Some(client) = &client {

@@ -18,19 +18,20 @@ use crate::machine::Presence;
 use crate::telemetry::metrics::{METRICS, set_count};
 use crate::wire::Refusal;
 
-/// One batch of EC2 look-ups.
+/// How many machines are checked at once. It is enough to fill one batch of EC2 look-ups.
 const IN_FLIGHT: usize = 200;
 
-/// Leaves most of the calls to the API server for joins.
+/// How many Nodes are read at once. It is low, to leave most of the calls to the API server for joins.
 const NODES_IN_FLIGHT: usize = 8;
 
-/// Look-ups that cost a call each are spread over the interval, but a small fleet need not wait for all of it.
+/// The longest pause between look-ups that cost a call each. They are spread over the interval, but a small fleet need
+/// not take all of it.
 const LONGEST_GAP: Duration = Duration::from_millis(200);
 
 /// A machine that was taken for gone because it was absent is looked for at every sweep for this long, and after that
-/// at one sweep in [`RARELY`], for as long as it has a record.
+/// at one sweep in [`FULL_SWEEP_EVERY`], for as long as it has a record.
 const RECENTLY_GONE: SignedDuration = SignedDuration::from_hours(24);
-const RARELY: u64 = 12;
+const FULL_SWEEP_EVERY: u64 = 12;
 
 /// How long a running machine that was cut off counts towards the brake's limit.
 const BRAKE_MEMORY: Duration = Duration::from_hours(1);
@@ -52,7 +53,7 @@ pub async fn run(client: Option<&Client>, mut live: LiveAdmission) {
             tracing::warn!(cause = format!("{error:#}"), "cannot tell whether every Node will be renewed");
         }
         cut_off_at.retain(|at| at.elapsed() < BRAKE_MEMORY);
-        Sweep::new(&admission, names.len(), number % RARELY == 0).run(names, &mut cut_off_at).await;
+        Sweep::new(&admission, names.len(), number % FULL_SWEEP_EVERY == 0).run(names, &mut cut_off_at).await;
         drop(admission);
 
         // A reload can change the interval, and does not start a sweep by itself.

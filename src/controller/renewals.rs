@@ -40,7 +40,7 @@ pub async fn survey(client: &Client, ledger: &Ledger) -> Result<Survey> {
     if names.is_empty() {
         return Ok(survey);
     }
-    let we_judge = has_fingerprints(client).await?;
+    let can_judge_renewals = has_fingerprints(client).await?;
     let all_may_renew = may_renew_itself(client, "node-authorizer-doctor").await?;
     let now = Timestamp::now();
     for name in names {
@@ -50,7 +50,7 @@ pub async fn survey(client: &Client, ledger: &Ledger) -> Result<Survey> {
         let owner = state.and_then(NameState::owner);
         let has_live_owner = state.and_then(NameState::live_owner).is_some();
         survey.unrecorded += usize::from(owner.is_none());
-        let is_ours = we_judge && has_live_owner;
+        let is_ours = can_judge_renewals && has_live_owner;
         let is_cut_off = !has_live_owner && state.is_some_and(|state| state.denies_unknown_certificates(now));
         if !(is_ours || is_cut_off || all_may_renew || may_renew_itself(client, &name).await?) {
             survey.unrenewed.push(name.clone());
@@ -69,7 +69,8 @@ pub async fn survey(client: &Client, ledger: &Ledger) -> Result<Survey> {
     Ok(survey)
 }
 
-/// A kubelet renews with at least a tenth of the lifetime left, so a twentieth means that renewal has failed.
+/// Whether less than a twentieth of the lifetime is left. A kubelet renews with at least a tenth left, so renewal has
+/// then failed.
 fn is_overdue(certificate: &CertificateEntry, valid_from: Option<Timestamp>, now: Timestamp) -> bool {
     valid_from.is_some_and(|from| {
         certificate.expires_at.duration_since(now) < certificate.expires_at.duration_since(from) / 20

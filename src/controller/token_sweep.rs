@@ -55,7 +55,8 @@ struct Sweeper<'a> {
 }
 
 impl Sweeper<'_> {
-    /// Returns the IDs of the record's replaced tokens, all removed by now.
+    /// Removes the Secrets of the record's finished tokens. Returns the IDs of its replaced tokens, which are all
+    /// removed.
     async fn sweep(
         &self,
         record: &NodeJoin,
@@ -93,8 +94,8 @@ impl Sweeper<'_> {
         Ok(record.state().ended_tokens().iter().map(|token| token.id.clone()).collect())
     }
 
-    /// Whether the kubelet has its certificate, which a new heartbeat shows. Until then it needs the token to collect
-    /// it. Heartbeats are compared with each other, never with our clock.
+    /// Whether the kubelet has its certificate, which a new heartbeat shows. Until then it needs the token to fetch the
+    /// certificate. Heartbeats are compared with each other, never with our clock.
     async fn is_finished_with(&self, node: &str, token: &TokenEntry) -> anyhow::Result<bool> {
         if token.key_sha256.is_none() {
             return Ok(false);

@@ -16,22 +16,23 @@ use crate::telemetry::metrics::METRICS;
 #[derive(Default)]
 pub struct Index {
     by_name: HashMap<Arc<str>, Arc<Entry>>,
-    /// More than one only while a losing record waits to be withdrawn.
+    /// Each machine's names. It has more than one only while a duplicate record waits to be withdrawn.
     by_machine: HashMap<Arc<str>, Vec<Arc<str>>>,
     /// Objects that are not valid records, by name. Each blocks its own name and machine, and nothing else.
     unreadable: BTreeMap<String, Unreadable>,
-    /// For each revoked name with no owner, how its machine can be recognised under another name.
+    /// For each revoked name with no live owner: the provider ID or short name that identifies its machine under
+    /// another name.
     revoked_aliases: HashMap<Arc<str>, String>,
 }
 
-/// A record, kept as JSON, which is a fifth of its size once parsed.
+/// A cached record. It is kept as JSON, which takes a fifth of the memory of the parsed form.
 pub struct Entry {
     pub name: Arc<str>,
     machine: Arc<str>,
     pub uid: Option<String>,
     pub generation: Option<i64>,
-    /// The resource version at which it was first seen with this machine. A label would change the version, but not
-    /// its place in the order.
+    /// The resource version at which the record was first seen with this machine. The current version would not do,
+    /// because adding a label changes it and must not change the order of records.
     first_version: String,
     is_settled: bool,
     pub has_tokens: bool,
@@ -50,8 +51,8 @@ impl Index {
         self.by_name.get(name)
     }
 
-    /// The earliest of the machine's records. We change a record only after seeing that it is the earliest, so one
-    /// that has changed wins.
+    /// Returns the earliest of the machine's records. A settled record always wins, because we change a record only
+    /// after seeing that it is the earliest.
     pub fn of_machine(&self, machine: &str) -> Option<&Arc<Entry>> {
         let entries = self.by_machine.get(machine)?.iter().filter_map(|name| self.by_name.get(name));
         entries.min_by_key(|entry| (!entry.is_settled, entry.first_version.len(), &entry.first_version))
@@ -102,7 +103,7 @@ impl Index {
         self.remove(name);
     }
 
-    /// The names of the records whose machine has another.
+    /// The names of the records whose machine also has another record.
     pub fn names_sharing_a_machine(&self) -> Vec<String> {
         self.by_machine.values().filter(|names| names.len() > 1).flatten().map(ToString::to_string).collect()
     }
@@ -124,7 +125,7 @@ impl Index {
                 .extend(revoked.provider_id.clone().or_else(short_name).map(|alias| (Arc::clone(&name), alias)));
         }
         let entry = Entry {
-            // What was just read as JSON can be written as JSON.
+            // This cannot fail, because the record was just read from JSON.
             json: serde_json::to_vec(&record).unwrap_or_default().as_slice().into(),
             is_settled: record.is_settled(),
             has_tokens: record.state().has_tokens(),
@@ -155,7 +156,7 @@ impl Index {
 
 #[derive(Default)]
 struct State {
-    /// Kept through a failure, since a revocation that was last seen still holds.
+    /// The index is kept while the watch is broken, so that the revocations in it still apply.
     index: Option<Index>,
     failure: Option<String>,
 }
@@ -181,12 +182,12 @@ impl LedgerCache {
         Self(receiver)
     }
 
-    /// Fails while the watch is broken.
+    /// Reads the current index. It fails while the watch is broken.
     pub fn read<T>(&self, read: impl FnOnce(&Index) -> T) -> Result<T, StoreError> {
         self.0.borrow().current().map(read)
     }
 
-    /// Fails only if there has never been a list.
+    /// Reads the index as it was last seen. It fails only if the first list has never finished.
     pub fn read_last<T>(&self, read: impl FnOnce(&Index) -> T) -> Result<T, StoreError> {
         let state = self.0.borrow();
         state.index.as_ref().map(read).ok_or_else(|| state.error())
@@ -209,7 +210,7 @@ impl LedgerCache {
     }
 }
 
-/// Only the end of a list tells us that we have caught up, so only that ends a failure.
+/// Keeps the index up to date. A failure is cleared only when a list finishes, since only that shows we have caught up.
 async fn follow(client: Client, state: watch::Sender<State>) {
     let mut events = std::pin::pin!(
         resource::follow::<NodeJoin>(&client, None, METRICS.watch_broken("nodejoins")).take_until(state.closed())

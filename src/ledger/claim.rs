@@ -31,8 +31,8 @@ pub struct Claim {
 impl Ledger {
     /// Works out the machine's name, and whether it may have it. This changes nothing.
     ///
-    /// With `may_use_cache`, an offer can come from the cache, since the write that follows is conditional. A refusal
-    /// never does.
+    /// With `may_use_cache`, an offer can be based on the cache, since the write that follows is conditional. A refusal
+    /// is always based on a fresh read.
     pub async fn offer<'a>(&self, grant: &'a Grant<'a>, may_use_cache: bool) -> Result<Offer<'a>, Refusal> {
         let facts = grant.machine().facts();
         let proposed = grant.assessment().proposed_name();
@@ -40,12 +40,14 @@ impl Ledger {
         let cached = self.store.find(&facts.id, proposed_name).await?;
         if may_use_cache {
             match self.offer_from(grant, cached.clone()).await {
-                // Without a record that could be stale, this is an outage, and more calls would only make it worse.
+                // After a refusal, check again with fresh reads. The exception is an outage with no cached record to
+                // blame, which more calls would only make worse.
                 Err(refusal) if refusal.reason != Reason::LedgerUnavailable || cached.is_some() => {}
                 outcome => return outcome,
             }
         }
-        // The cache may lack a record that another replica has just made, under a name that another rule gives.
+        // Read the machine's other possible names too. The cache may lack a record that another replica has just made
+        // under one of them.
         let names = cached.iter().map(|record| record.name()).chain(facts.names.values().map(String::as_str));
         let names: BTreeSet<&str> =
             names.filter(|name| Some(*name) != proposed_name && name.parse::<NodeName>().is_ok()).collect();
@@ -94,7 +96,7 @@ impl Ledger {
         let is_owner = current.as_ref().is_some_and(|it| it.state().machine() == Some(&grant.machine().facts().id));
         let mut offer = Offer { grant, name, current, node: None };
         self.decide(&offer, placeholder.clone())?;
-        // These cost calls, so they are left until nothing else stands in a newcomer's way.
+        // These checks cost API calls, so they run only for a new owner that has passed all the others.
         if !is_owner {
             self.check_not_revoked_elsewhere(grant).await?;
             offer.node = self.node(offer.name.as_str()).await?;

@@ -1,4 +1,5 @@
-//! The ledger as NodeJoin objects. etcd makes names unique; the order of the watch makes machines unique.
+//! Stores the ledger as NodeJoin objects. etcd keeps names unique. If a machine gets two records, the order in which
+//! the watch delivers them decides which one stays.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -19,12 +20,13 @@ use crate::kube::{self as api, call};
 
 const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// One slow answer must not take every replica out of its balancer.
+/// How many probes in a row may fail while this replica stays ready. One slow answer must not take every replica out of
+/// its balancer.
 const MOST_FAILED_PROBES: u32 = 2;
 
 pub struct ClusterStore {
     api: Api<NodeJoin>,
-    /// For reads, which must tell a record that is not valid from a call that has failed.
+    /// Used for reads, so that an invalid record can be told apart from a failed call.
     untyped: Api<DynamicObject>,
     cache: LedgerCache,
     /// How many probes in a row have failed.
@@ -42,7 +44,7 @@ impl ClusterStore {
         }
     }
 
-    /// Withdraws this record, and conflicts, if an older one names the same machine.
+    /// Withdraws this record and returns a conflict if an older record names the same machine.
     ///
     /// Once the watch has delivered the write that named the owner, it has delivered every earlier write too. Every
     /// reader checks, because the writer may have died just after its write.
@@ -69,17 +71,18 @@ impl ClusterStore {
         }
     }
 
-    /// The same for a write of our own, which is taken back if it cannot be checked: it may be a second name.
+    /// Runs [`Self::check`] on a record that we have just written. If it cannot be checked, it is withdrawn, because it
+    /// may be the machine's second name.
     async fn check_own(&self, record: NodeJoin) -> Result<NodeJoin, StoreError> {
         let outcome = self.check(&record).await;
         if matches!(outcome, Err(StoreError::Unavailable(_))) {
-            // If this fails too, the next reader or sweep finds out.
+            // If the withdrawal fails too, the next reader or sweep checks the record.
             let _ = self.withdraw(&record).await;
         }
         outcome.map(|()| record)
     }
 
-    /// A record that has had an earlier owner stays, for that owner's fingerprints.
+    /// Deletes the record. If it has had an earlier owner, it is only vacated, to keep that owner's fingerprints.
     async fn withdraw(&self, record: &NodeJoin) -> Result<(), StoreError> {
         if record.owned_since_generation().is_none() {
             return self.delete(record).await;
@@ -151,7 +154,8 @@ impl Store for ClusterStore {
     async fn replace(&self, record: NodeJoin) -> Result<NodeJoin, StoreError> {
         let generation = record.metadata.generation;
         let written = self.put(&record).await?;
-        // Not by `is_settled` alone: a restored object's generation starts again, and its owner is no newcomer.
+        // `is_settled` alone is not enough here. A restored object's generation starts again, although its owner is not
+        // new.
         let is_new_owner =
             written.owned_since_generation() == generation.map(|generation| generation.saturating_add(1));
         if is_new_owner { self.check_own(written).await } else { Ok(written) }
@@ -182,7 +186,8 @@ impl Store for ClusterStore {
         self.cache.read(|index| index.revoked_as(alias)).unwrap_or_default()
     }
 
-    /// Reads a record that does not exist. A watch stays open and silent while etcd is frozen, but a read hangs.
+    /// Probes by reading a record that does not exist. While etcd is frozen, a watch stays open and silent, but a read
+    /// hangs.
     async fn probe(&self) -> Option<Timestamp> {
         let path = format!("{}/node-authorizer-probe", self.api.resource_url());
         let answer = api::probe(&self.api.clone().into_client(), &path).await;

@@ -16,12 +16,12 @@ use super::store::{Store, StoreError};
 use crate::files;
 use crate::pki::random;
 
-/// Node name to the record's JSON.
+/// Maps a node name to its record's JSON.
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
-/// Machine ID to node name.
+/// Maps a machine ID to its node name.
 const MACHINES: TableDefinition<&str, &str> = TableDefinition::new("machines");
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
-/// Exists only while a probe tries out the disk.
+/// A scratch table, which exists only while a probe tests the disk.
 const TRIAL: TableDefinition<(), &[u8]> = TableDefinition::new("trial");
 
 const FORMAT: u64 = 1;
@@ -31,9 +31,9 @@ pub struct FileStore(Arc<Handle>);
 
 struct Handle {
     path: PathBuf,
-    /// Closed after a failure, since redb refuses all further work until it is opened again.
+    /// The database is closed after a failure, since redb refuses all further work until it is opened again.
     database: RwLock<Option<Database>>,
-    /// Set from a failed write until one works. A full disk still serves reads.
+    /// True from a failed write until one succeeds. Reads cannot show this, since a full disk still serves them.
     has_failed: AtomicBool,
 }
 
@@ -71,7 +71,8 @@ impl FileStore {
         outcome.map_err(|error| StoreError::Unavailable(format!("the ledger file: {error:#}")))
     }
 
-    /// Stores or removes the record, if the name's version is still the record's own and its machine has no other name.
+    /// Stores or removes the record. It conflicts if the stored version has changed, or if the machine has another
+    /// name.
     async fn write(&self, mut record: NodeJoin, remove: bool) -> Result<NodeJoin, StoreError> {
         let written = self.run(move |database| {
             let transaction = begin_write(database)?;
@@ -91,7 +92,8 @@ impl FileStore {
                     records.remove(current.name())?;
                 }
                 if !remove {
-                    // Not a count, which would start again for a name that is collected and then reused.
+                    // The version is random, because a counter would start again when a name is collected and then
+                    // reused.
                     record.metadata.resource_version = Some(hex::encode(random::<8>()?));
                     records.insert(record.name(), serde_json::to_vec(&record)?.as_slice())?;
                     if let Some(machine) = record.state().machine() {
@@ -151,7 +153,8 @@ impl Store for FileStore {
         self.write(record.clone(), true).await.map(drop)
     }
 
-    /// A server that is not ready gets no joins, so it must find out for itself that the disk works again.
+    /// After a failed write, makes a trial write. A server that is not ready gets no joins, so nothing else would show
+    /// that the disk works again.
     async fn probe(&self) -> Option<Timestamp> {
         let trial = |database: &Database| {
             let transaction = begin_write(database)?;
@@ -183,7 +186,8 @@ impl Store for FileStore {
     }
 }
 
-/// Without two phases, redb takes a damaged last commit for an unfinished one, and silently goes back to the one before.
+/// Begins a write with a two-phase commit. Without that, redb mistakes a damaged last commit for an unfinished one, and
+/// silently goes back to the one before.
 fn begin_write(database: &Database) -> Result<WriteTransaction> {
     let mut transaction = database.begin_write()?;
     transaction.set_two_phase_commit(true);
@@ -191,7 +195,7 @@ fn begin_write(database: &Database) -> Result<WriteTransaction> {
 }
 
 fn open(path: &Path) -> Result<Database> {
-    // redb asserts, rather than fails, on some kinds of damage.
+    // Catch panics, because redb panics on some kinds of damage instead of returning an error.
     let open = || Database::builder().set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).open(path);
     let database = std::panic::catch_unwind(open).map_err(|_| anyhow!("the file is damaged"))??;
     let format = database.begin_read()?.open_table(META)?.get("format")?.map(|format| format.value());

@@ -12,7 +12,7 @@ use crate::kube::call;
 
 const CONTROL_PLANE_LABELS: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
-/// A kubelet renews its Lease every ten seconds. The rest allows for its clock.
+/// A Lease counts as live for this long. A kubelet renews it every ten seconds, and the rest allows for clock skew.
 const LIVE_LEASE: SignedDuration = SignedDuration::from_mins(2);
 
 /// What the cluster shows of a node, whatever its cloud says.
@@ -21,10 +21,10 @@ pub enum NodeState {
     ControlPlane,
     /// Something renews its Lease.
     Running,
-    /// It has a Node, and no kubelet.
+    /// The Node exists, but nothing renews its Lease.
     Silent,
     Deleted,
-    /// Its Node or Lease could not be read, so it may be any of those.
+    /// Its Node or Lease could not be read, so it may be in any of the states above.
     Unreadable,
     /// There is no cluster to ask.
     Unknown,
@@ -65,7 +65,7 @@ impl Nodes {
         })
     }
 
-    /// Every Node's name. It goes by pages of metadata, so that no whole Node is held.
+    /// Lists every Node's name. It reads pages of metadata only, so that no whole Node is held in memory.
     pub async fn names(&self) -> Result<Vec<String>, StoreError> {
         let mut names = Vec::new();
         let mut params = ListParams::default().limit(100);

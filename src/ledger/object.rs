@@ -62,8 +62,8 @@ impl NodeJoin {
         self.spec.owned_since_generation
     }
 
-    /// Whether the record has no owner, or has been written again since it got this one. Until then, it may yet turn
-    /// out to be the machine's second name.
+    /// Whether the record has no owner, or has been written again since it got this one. Until then, it may turn out
+    /// that the machine already has an older record under another name.
     pub(super) fn is_settled(&self) -> bool {
         self.state().owner().is_none() || self.metadata.generation > Some(self.owned_since_generation().unwrap_or(1))
     }
@@ -74,7 +74,8 @@ fn type_fields() -> impl Iterator<Item = (String, Value)> {
     fields.into_iter().map(|(key, value)| (key.to_owned(), value.into()))
 }
 
-/// Managed fields are half of an object's size, and the API server keeps them if a write leaves them out.
+/// Reads metadata without its managed fields. They are half of an object's size, and the API server keeps them if a
+/// write leaves them out.
 fn without_managed_fields<'de, D: Deserializer<'de>>(from: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     struct Metadata {

@@ -68,7 +68,7 @@ impl Ledger {
             let transition = apply(Some(record.state()), &Event::Collect { node }, now_to_the_second());
             transition.is_ok_and(|transition| transition.effects().contains(&Effect::DeleteRecord))
         };
-        // The Node is read only if it is all that could keep the record.
+        // Read the Node only if nothing else needs the record, to save a call.
         if !is_unneeded(None) || !is_unneeded(self.node(record.name()).await?) {
             return Ok(false);
         }

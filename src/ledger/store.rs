@@ -11,13 +11,14 @@ use crate::kube::CallError;
 use crate::kube::watch::Unreadable;
 use crate::wire::{Reason, Refusal};
 
-/// How many times a write is tried while others keep coming first.
+/// How many times a write is tried if it keeps conflicting with other writes.
 pub const ATTEMPTS: usize = 5;
 
 /// Storage with one record for each name and for each machine. It knows nothing of secrets or policy.
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// The machine's record, or else the name's. This may lag, so it can steer a write but never justify a denial.
+    /// Finds the machine's record, or else the name's. The answer may be stale, so it can be the basis of a conditional
+    /// write but never of a denial.
     async fn find(&self, machine: &str, name: Option<&str>) -> Result<Option<Arc<NodeJoin>>, StoreError>;
 
     /// The name's record as it is now.
@@ -28,10 +29,10 @@ pub trait Store: Send + Sync {
         self.get(name).await
     }
 
-    /// This may lag.
+    /// Lists every record's name. The list may be stale.
     async fn names(&self) -> Result<Vec<String>, StoreError>;
 
-    /// Only a cluster has tokens.
+    /// The names whose records have tokens. Only the cluster store has any.
     fn names_with_tokens(&self) -> Vec<String> {
         Vec::new()
     }
@@ -42,7 +43,7 @@ pub trait Store: Send + Sync {
     /// Conflicts if the name or the machine has a record.
     async fn create(&self, record: NodeJoin) -> Result<NodeJoin, StoreError>;
 
-    /// Conflicts if the record has changed since it was read, or if a new owner has another.
+    /// Conflicts if the record has changed since it was read, or if its new owner already has another record.
     async fn replace(&self, record: NodeJoin) -> Result<NodeJoin, StoreError>;
 
     /// Conflicts if the record has changed since it was read.
@@ -78,7 +79,7 @@ pub trait Store: Send + Sync {
 pub enum StoreError {
     #[error("another write came first")]
     Conflict,
-    /// A write that ends this way may still have happened.
+    /// The storage failed or did not answer. A write that ends this way may still have happened.
     #[error("{0}")]
     Unavailable(String),
     #[error("the record {name} cannot be read ({cause}); correct it with `kubectl edit nodejoin {name}`")]

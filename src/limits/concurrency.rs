@@ -1,4 +1,4 @@
-//! A bound on how much of something one party may have at once.
+//! Limits how many permits one party may hold at once.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 #[derive(Default)]
 pub struct ConcurrencyLimiter(Mutex<HashMap<String, usize>>);
 
-/// Given back when it is dropped.
+/// One of a party's slots, which is given back when this is dropped.
 pub struct Permit<'a>(&'a ConcurrencyLimiter, String);
 
 impl ConcurrencyLimiter {

@@ -1,4 +1,4 @@
-//! A bound on how often something may happen.
+//! A token bucket, which limits how often something may happen.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 pub struct RateLimiter {
     cost: Duration,
     depth: Duration,
-    /// When it will be full again.
+    /// When the bucket will be full again.
     full_at: Mutex<Instant>,
 }
 
@@ -22,12 +22,13 @@ impl RateLimiter {
         *self.full_at() + self.cost > now + self.depth
     }
 
-    /// Takes one, unless there is none.
+    /// Takes a token, and returns false if the bucket is empty.
     pub fn take(&self, now: Instant) -> bool {
         self.take_within(self.depth, now)
     }
 
-    /// Takes one for something that has already happened. The debt is never more than one filling.
+    /// Takes a token for something that has already happened, even from an empty bucket. The debt is capped at one full
+    /// bucket.
     #[cfg(feature = "aws")]
     pub fn owe(&self, now: Instant) {
         self.take_within(2 * self.depth, now);

@@ -106,7 +106,8 @@ impl StoredMachine<'_> {
 pub enum Presence {
     /// It is running or stopped.
     Present,
-    /// It is not listed in its own account and location. That can be a lag, so it must last before it counts.
+    /// The cloud does not list it in its own account and location. The list can lag, so the machine counts as gone only
+    /// if this lasts.
     Absent,
     Gone,
 }

@@ -19,7 +19,7 @@ pub enum HostName {
 }
 
 impl HostName {
-    /// A DNS name that is spelled like an address is not that address.
+    /// Converts a certificate's SAN. A DNS name that is spelled like an address stays a DNS name.
     pub fn of(name: &GeneralName<'_>) -> Option<Self> {
         match name {
             GeneralName::DNSName(name) => name.parse().ok().map(Self::Dns),

@@ -70,7 +70,7 @@ impl Authorizer {
         Ok(found.into_iter().map(|facts| Identified { authorizer: self, facts, how: Recalled }).collect())
     }
 
-    /// Whether a machine on record still exists. With no cloud to say otherwise, it does.
+    /// Whether a machine on record still exists. If the authorizer has no cloud, the machine always counts as present.
     pub async fn presence(&self, machine: &StoredMachine<'_>) -> Result<Presence, Refusal> {
         match &self.inventory {
             Some(inventory) => inventory.presence(&machine.facts()).await,

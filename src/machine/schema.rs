@@ -30,14 +30,14 @@ pub struct Key {
     pub is_list: bool,
     /// Turns a value that the admin gives into the spellings that a real machine would have, in the same order.
     pub spell: fn(&str, &Facts) -> Vec<String>,
-    /// Whether it says only whose or where a machine is, and nothing of what it is for.
+    /// Whether it says only who owns a machine or where it is, and nothing about its purpose.
     pub is_broad: bool,
     /// Whether the cloud may fill it in some time after boot.
     pub arrives_late: bool,
     /// Whether a value in a rule could ever match. One that cannot is a typo, and would lock nodes out.
     pub accepts: fn(&str) -> bool,
     pub example: &'static str,
-    /// What a rule that leaves the key out requires.
+    /// The value that is required if a rule leaves the key out.
     pub default: Option<&'static str>,
 }
 

@@ -33,7 +33,7 @@ impl Evidence {
 pub enum Verification {
     /// The facts that the proof itself shows, which include the machine's ID.
     Verified(Box<Facts>),
-    /// The proof needs a second round. The caller asks again, perhaps at another replica, and brings the challenge back.
+    /// The proof needs a second round. The caller asks again, perhaps at another replica, and returns the challenge.
     #[allow(dead_code, reason = "the present authorizers all need one round only")]
     Challenge(Challenge),
 }
@@ -64,7 +64,8 @@ pub trait Verifier: Send + Sync {
         Ok(())
     }
 
-    /// Called when a valid proof turns out to be a stranger's. That matters where checking a proof costs a call.
+    /// Called when a valid proof is for a machine that is not ours. A verifier that pays a cloud call for each proof
+    /// can then slow the caller down.
     fn penalize_source(&self, _caller: IpAddr) {}
 
     /// Whether the connection's client certificate is the proof, so that mutual TLS does not apply.
@@ -86,8 +87,8 @@ pub trait Verifier: Send + Sync {
 /// A cloud's own list of its machines.
 #[async_trait]
 pub trait Inventory: Send + Sync {
-    /// Adds what the cloud knows. A record that is not whole yet is a retry. A fact that costs a call of its own is
-    /// left out unless it is among the `wanted` keys.
+    /// Adds what the cloud knows to the proven facts. If the cloud's record is not complete yet, the caller is told to
+    /// retry. A fact that costs a call of its own is left out unless it is among the `wanted` keys.
     async fn look_up(&self, proven: Facts, wanted: &[&str]) -> Result<Facts, Refusal>;
 
     /// Says whether the machine still exists. If the cloud cannot be asked, that is an error and never an absence.

@@ -23,7 +23,7 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
-/// A P-256 key, which is what a kubelet makes for itself. rcgen's own choice is P-384, at several times the cost.
+/// Generates a P-256 key, as a kubelet does. rcgen's default is P-384, which costs several times as much.
 pub fn new_key() -> Result<rcgen::KeyPair> {
     rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("cannot make a key")
 }
@@ -49,7 +49,7 @@ pub fn private_key(text: &str) -> Result<PrivateKeyDer<'static>> {
     if text.contains("ENCRYPTED") {
         bail!("the key is encrypted; decrypt it with `openssl pkey`");
     }
-    // The parser's own errors can quote a line of the key.
+    // Drop the parser's error, because it can quote a line of the key.
     PrivateKeyDer::from_pem_slice(without_bom(text)).map_err(|_| anyhow!("there is no PEM private key in it"))
 }
 
@@ -98,8 +98,8 @@ pub fn validity(certificate: &X509Certificate<'_>) -> (Timestamp, Timestamp) {
     (convert(certificate.validity().not_before.timestamp()), convert(certificate.validity().not_after.timestamp()))
 }
 
-/// The NAME of a subject that is exactly `O=system:nodes, CN=system:node:NAME`. With no room for a further
-/// attribute, Kubernetes cannot read it differently than we do.
+/// Returns the NAME of a subject that is exactly `O=system:nodes, CN=system:node:NAME`. No other attribute is allowed,
+/// so Kubernetes cannot read the subject differently than we do.
 pub fn node_of<'a>(subject: &'a X509Name<'_>) -> Option<&'a str> {
     let organization = subject.iter_organization().next()?.as_str().ok()?;
     let exact = subject.iter_attributes().count() == 2 && organization == "system:nodes";
@@ -112,7 +112,7 @@ pub fn node_as_authenticated<'a>(subject: &'a X509Name<'_>) -> Option<&'a str> {
     subject.iter_common_name().last()?.as_str().ok()?.strip_prefix("system:node:").filter(|_| is_node)
 }
 
-/// A node's subject, or else just a common name.
+/// Builds the subject for `node`. If there is no node, the subject has only the common name `otherwise`.
 pub fn subject_for(node: Option<&str>, otherwise: &str) -> rcgen::DistinguishedName {
     let mut subject = rcgen::DistinguishedName::new();
     if node.is_some() {
@@ -197,7 +197,7 @@ pub fn is_not_valid_yet(error: &rustls::Error) -> bool {
     matches!(error, rustls::Error::InvalidCertificate(NotValidYet | NotValidYetContext { .. }))
 }
 
-/// Whether `parent`'s key and name are on `child`.
+/// Whether `child` names `parent` as its issuer, and is signed with `parent`'s key.
 #[cfg(feature = "server")]
 pub fn has_signed(parent: &X509Certificate<'_>, child: &X509Certificate<'_>) -> bool {
     parent.subject().as_raw() == child.issuer().as_raw() && child.verify_signature(Some(parent.public_key())).is_ok()

@@ -4,7 +4,7 @@ use cel::common::ast::Expr;
 
 use super::mentions::children;
 
-/// AWS allows 50 tags. No other fact is longer.
+/// The most items that a fact is assumed to have. AWS allows 50 tags, and no other fact is longer.
 const LONGEST_FACT: u64 = 50;
 
 /// The number of loop passes, in the worst case.
@@ -33,7 +33,8 @@ fn length(range: &Expr, unknown: u64) -> u64 {
     }
 }
 
-/// A list can reach a loop through a variable, and a string through `split`.
+/// The length of the longest literal that a loop could range over. A list can reach a loop through a variable, and a
+/// string through `split`.
 fn longest_literal(expr: &Expr) -> u64 {
     let own = match expr {
         Expr::List(list) => list.elements.len(),

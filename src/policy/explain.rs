@@ -1,4 +1,4 @@
-//! The policy's account of itself: rule by rule for one machine, and what looks amiss in it as a whole.
+//! Explains the policy: how each rule judges one machine, and which rules look like mistakes.
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -21,7 +21,7 @@ pub struct RuleReport {
 pub type Warning = (String, String);
 
 impl Policy {
-    /// Every condition of every rule for the machine's authorizer, with none cut short.
+    /// Evaluates every condition of every rule for the machine's authorizer, without stopping at the first failure.
     pub fn explain<How>(&self, machine: &Machine<How>, request: &RequestFacts, now: Timestamp) -> Vec<RuleReport> {
         let variables = when::variables(machine.schema(), machine.facts(), machine.authorizer(), request, now);
         let report = |rule: &Rule| {

@@ -29,7 +29,7 @@ struct TaintSettings {
     effect: String,
 }
 
-/// What every kubelet starts from: the tenth address of the first service range as its DNS server.
+/// The settings that every kubelet starts from. Its DNS server is the tenth address of the first service range.
 pub fn defaults(service_cidrs: &[IpNet]) -> Kubelet {
     let tenth = service_cidrs.first().and_then(|cidr| cidr.hosts().filter(|address| *address != cidr.network()).nth(9));
     Kubelet {
@@ -39,7 +39,7 @@ pub fn defaults(service_cidrs: &[IpNet]) -> Kubelet {
 }
 
 impl KubeletSettings {
-    /// `base` with this on top. Maps merge key by key, a list replaces a list, and null removes.
+    /// Applies these settings on top of `base`. Maps merge key by key, a list replaces a list, and null removes a key.
     pub fn over(&self, base: &Kubelet) -> Result<Kubelet> {
         let mut merged = base.clone();
         for own in ["apiVersion", "kind", "registerWithTaints"] {
@@ -63,7 +63,8 @@ impl KubeletSettings {
 }
 
 fn merge(base: &mut Map<String, Value>, changes: &Map<String, Value>) -> Result<()> {
-    // The kubelet's own YAML has these for booleans and numbers. Ours has them for text, which it would not start on.
+    // The kubelet's YAML parser reads these as booleans or numbers. Ours reads them as text, with which the kubelet
+    // would not start.
     let is_misread = |text: &str| {
         ["yes", "no", "on", "off"].contains(&text.to_ascii_lowercase().as_str())
             || (text.contains('_') && text.replace('_', "").parse::<i64>().is_ok())
@@ -85,7 +86,8 @@ fn merge(base: &mut Map<String, Value>, changes: &Map<String, Value>) -> Result<
     Ok(())
 }
 
-/// Kubernetes' own rules, since a kubelet with a bad taint never registers. They also make both safe in a header.
+/// Checks a label or taint by Kubernetes' own rules, since a kubelet with a bad taint never registers. The rules also
+/// make the key and the value safe in a header.
 fn check(block: &str, key: &str, value: &str) -> Result<()> {
     let is_word = |text: &str| {
         text.len() <= 63

@@ -72,7 +72,7 @@ const FIELDS: [(Kind, &str); 10] = [
     (Kind::List, "reservedMemory shutdownGracePeriodByPodPriority"),
 ];
 
-/// Checks the type of each known field. As everywhere in our config, one text will do for a list of them.
+/// Checks the type of each known field. As elsewhere in our config, a single string is accepted for a list of strings.
 pub fn check(config: &mut Map<String, Value>) -> Result<()> {
     for (name, value) in config {
         let Some(kind) = kind_of(name) else { continue };
@@ -129,7 +129,7 @@ impl Kind {
     }
 }
 
-/// Go's own syntax, which is narrower than that of the library behind our other durations.
+/// Whether Go would parse the text as a duration. Go's syntax is narrower than that of our own duration parser.
 fn is_go_duration(text: &str) -> bool {
     let is_number = |c: char| c.is_ascii_digit() || c == '.';
     let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);

@@ -25,7 +25,7 @@ pub struct Matcher(Vec<Condition>);
 
 pub enum Verdict {
     Match,
-    /// All that is there matches, but a fact that can arrive late is not there.
+    /// Every fact that is present matches, but one that can arrive late is missing.
     Missing(String),
     Mismatch(String),
 }
@@ -41,7 +41,7 @@ pub struct Check {
 
 struct Condition {
     key: Key,
-    /// Which entry, for a map.
+    /// The entry's key, if the fact is a map.
     entry: Option<String>,
     allowed: Vec<String>,
 }
@@ -107,7 +107,7 @@ impl Matcher {
         self.0.iter().map(check).collect()
     }
 
-    /// Whether it asks only whose a machine is, and where.
+    /// Whether it matches only on broad facts, such as the account or region, that say nothing of a machine's purpose.
     pub fn is_broad(&self) -> bool {
         self.0.iter().all(|condition| {
             condition.key.is_broad || condition.key.default.is_some_and(|default| condition.allowed == [default])
@@ -182,7 +182,7 @@ impl<'de> Deserialize<'de> for Expected {
     }
 }
 
-/// Written out because an untagged enum loses both the spelling of a list's numbers and the error's place.
+/// This replaces an untagged enum, which would lose both the spelling of a list's numbers and an error's position.
 struct ExpectedVisitor(ListVisitor<String>);
 
 impl<'de> Visitor<'de> for ExpectedVisitor {

@@ -14,7 +14,7 @@ pub struct Mentions {
     pub words: BTreeSet<String>,
     /// Each call and selection, and whether it must be a boolean.
     pub parts: Vec<(Expr, bool)>,
-    /// The operands of `==` and `!=`, or with `true` of `in`.
+    /// The two operands of each `==`, `!=` and `in`. The flag is true for `in`.
     pub comparisons: Vec<(Expr, Expr, bool)>,
     /// Each macro's variable, and what it ranges over.
     pub loops: Vec<(String, Expr)>,

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-/// Control-plane components reach the API server on loopback.
+/// The names that are always reserved. Loopback is here because control-plane components reach the API server on it.
 const ALWAYS: [&str; 5] = ["kubernetes", "kubernetes.default", "localhost", "127.0.0.1", "::1"];
 
 pub struct Reserved(HashSet<String>);

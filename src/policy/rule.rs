@@ -1,4 +1,4 @@
-//! One rule: as the admin writes it, and checked with its defaults filled in.
+//! One rule, both as the admin writes it and in its checked form with the defaults filled in.
 
 use std::net::IpAddr;
 use std::sync::Arc;

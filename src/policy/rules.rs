@@ -79,9 +79,9 @@ impl Policy {
         self.rules.iter().any(|rule| rule.credentials.contains(&kind))
     }
 
-    /// Denies a machine that its proof alone rules out. Anyone can get a valid proof for a machine of their own,
-    /// and must not be able to spend our cloud quota with it.
-    /// Otherwise, returns the keys that the remaining rules match on.
+    /// Denies a machine that its proof alone rules out, or else returns the keys that the remaining rules read. This
+    /// runs before the cloud is asked, because anyone can get a valid proof for a machine of their own, and must not be
+    /// able to spend our cloud quota with it.
     pub fn screen<How>(&self, machine: &Identified<'_, How>) -> Result<Vec<&str>, Refusal> {
         let mut mismatches = Vec::new();
         let mut keys = None::<Vec<_>>;
@@ -133,7 +133,7 @@ impl Policy {
                             rule.when.iter().any(|when| when.reads_a_late_fact(machine.schema(), machine.facts()));
                         "`when` is false".to_owned()
                     }
-                    // Not passed on to later rules, which might admit what this one was there to catch.
+                    // An error stops the search, because a later rule might admit what this one was meant to catch.
                     Some(Err(error)) => {
                         return Err(Refusal::outage(
                             Reason::PolicyError,
@@ -168,7 +168,7 @@ fn no_rule_matched(mismatches: &[String]) -> Refusal {
     Refusal::new(Reason::NoRuleMatched, detail).because(cause)
 }
 
-/// Keeps an audit line short, however many rules there are. `explain` shows them all.
+/// Joins the first few mismatches, to keep an audit line short. `explain` shows them all.
 fn summary(mismatches: &[String]) -> String {
     let shown: Vec<String> = mismatches.iter().take(MOST_MISMATCHES).map(|why| printable(why)).collect();
     match mismatches.len().saturating_sub(MOST_MISMATCHES) {

@@ -17,18 +17,19 @@ use crate::wire::CredentialKind;
 
 const LONGEST: usize = 2048;
 
-/// Three nested loops over a machine's tags stay below this.
+/// The most loop passes that an expression may take. Three nested loops over a machine's tags stay below this.
 const MOST_PASSES: u64 = 200_000;
 
-/// Evaluation recurses, on a request's own stack.
+/// The deepest that an expression may nest. Evaluation recurses, and it runs on the request's own stack.
 const DEEPEST: usize = 24;
 
-/// The parser recurses too, with frames that would overflow an ordinary stack before its own limit.
+/// The stack size of the parser's thread. The parser recurses, and would overflow an ordinary stack before it reached
+/// its own depth limit.
 const PARSER_STACK: usize = 64 << 20;
 
 static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut environment = Env::stdlib();
-    // It fails only on a name that is declared twice, and a rule that needed the function would then say so.
+    // This fails only if a name is declared twice. A rule that needed the function would then report an error.
     let _ = environment.add_extension(cel::extensions::strings);
     Arc::new(environment)
 });
@@ -57,7 +58,8 @@ pub struct When {
 }
 
 impl When {
-    /// CEL has no type checker here, so names are checked in the syntax tree, and each condition is tried on samples.
+    /// Compiles and checks an expression. This CEL library has no type checker, so names are checked in the syntax
+    /// tree, and each condition is tried on sample values.
     pub fn new(source: &str, schema: &FactSchema) -> Result<Self> {
         ensure!(source.len() <= LONGEST, "it is longer than {LONGEST} bytes");
         let (program, mentions) = std::thread::scope(|scope| {
@@ -130,7 +132,7 @@ fn parse(source: &str) -> Result<(Program, Mentions)> {
     Ok((program, mentions))
 }
 
-/// Evaluates each part alone, since `false && nonsense` is false.
+/// Evaluates each part of the expression separately, because `false && nonsense` would hide an error.
 fn try_parts(mentions: &Mentions, samples: &Variables) -> Result<()> {
     let mut context = context(samples)?;
     let evaluate =
@@ -149,7 +151,7 @@ fn try_parts(mentions: &Mentions, samples: &Variables) -> Result<()> {
                 "it must be true or false, and gives a {}",
                 value.type_of()
             ),
-            // These depend on the sample's values, and say nothing of a real machine's.
+            // Ignore these errors. They depend on the sample's values, and say nothing about a real machine.
             Err(
                 ExecutionError::IndexOutOfBounds(_)
                 | ExecutionError::DivisionByZero(_)
@@ -157,12 +159,12 @@ fn try_parts(mentions: &Mentions, samples: &Variables) -> Result<()> {
                 | ExecutionError::NoSuchKey(_),
             ) => {}
             Err(ExecutionError::FunctionError { function, .. }) if function != "matches" => {}
-            // A macro's own variable.
+            // Names that start with `@` are a macro's internal variables.
             Err(ExecutionError::UndeclaredReference(name)) if name.starts_with('@') => {}
             Err(error) => bail!("{error}"),
         }
     }
-    // CEL takes values of two types for unequal, so `account != 111122223333` would exclude no one.
+    // Refuse comparisons between types. CEL finds them unequal, so `account != 111122223333` would exclude no one.
     let kind = |value: &cel::Value| match value {
         cel::Value::Int(_) | cel::Value::UInt(_) | cel::Value::Float(_) => "number".to_owned(),
         other => other.type_of().to_string(),
@@ -201,7 +203,8 @@ pub fn variables(
 fn context(variables: &Variables) -> Result<Context<'static, 'static>> {
     let mut context = Context::with_env(Arc::clone(&ENVIRONMENT));
     for (name, facts) in variables {
-        // JSON would make a count unsigned, which CEL does not add to or take from a plain number.
+        // Convert integers as signed. From JSON they would be unsigned, and CEL cannot mix those with plain numbers in
+        // a sum.
         let convert = |value: &Value| value.as_i64().map_or_else(|| cel::to_value(value), |number| Ok(number.into()));
         let facts: Result<std::collections::HashMap<String, cel::Value>, _> =
             facts.iter().map(|(fact, value)| convert(value).map(|value| (fact.clone(), value))).collect();

@@ -23,7 +23,7 @@ pub struct Taint {
 }
 
 impl Kubelet {
-    /// A file for the kubelet's `--config-dir`. It is JSON, which no YAML reader can take another way.
+    /// Renders a file for the kubelet's `--config-dir`. It is JSON, so that no YAML parser can misread a value.
     pub fn drop_in(&self) -> String {
         let mut config = self.config.clone();
         config.insert("apiVersion".to_owned(), "kubelet.config.k8s.io/v1beta1".into());

@@ -15,7 +15,7 @@ pub const JOIN_PATH: &str = "/v1/join";
 pub const BIND_PATH: &str = "/v1/bind";
 pub const KUBELET_PATH: &str = "/v1/kubelet";
 pub const INFO_PATH: &str = "/v1/info";
-/// A slash and an architecture follow.
+/// The path for downloading `node-join`. A slash and an architecture follow it.
 #[cfg(feature = "server")]
 pub const DOWNLOAD_PATH: &str = "/v1/node-join";
 
@@ -60,13 +60,13 @@ pub struct JoinRequest {
     pub serving_csr: Option<String>,
     /// Absent only for a protocol whose clients have none.
     pub join_secret: Option<JoinSecret>,
-    /// In a second round: the `state` of the [`Challenge`] that the proof answers.
+    /// In a second round, this is the `state` of the [`Challenge`] that the proof answers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub challenge_state: Option<String>,
 }
 
 impl JoinRequest {
-    /// What a proof carries to be good for this request to this cluster, and for no other.
+    /// Computes the value that a proof must carry to be valid for this request to this cluster, and for no other.
     pub fn binding(&self, cluster: &str) -> String {
         let csrs = [&self.client_csr, &self.serving_csr].map(|csr| csr.as_deref().unwrap_or_default());
         let secret = self.join_secret.as_ref().map_or("", JoinSecret::expose);
@@ -83,7 +83,7 @@ pub struct Info {
     pub ca_bundle: String,
     pub authorizers: Vec<String>,
     pub version: String,
-    /// The caller's, as the server sees it.
+    /// The caller's address, as the server sees it.
     #[serde(default)]
     pub source_address: String,
 }
@@ -101,15 +101,16 @@ pub struct Bound {
 pub struct Challenge {
     /// What the prover must answer.
     pub data: String,
-    /// What the verifier needs back. It seals this itself, so that any replica can go on and no caller can forge it.
+    /// State that the verifier needs back. The verifier seals it, so that any replica can continue and no caller can
+    /// forge it.
     pub state: String,
 }
 
-/// What the CSRs must say, for a signer that copies it from them.
+/// The names that the CSRs must contain, for a signer that copies names from them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ExpectedCsr {
-    /// Both subjects are `O=system:nodes, CN=system:node:` and this.
+    /// The NAME in both subjects, which are `O=system:nodes, CN=system:node:NAME`.
     pub node_name: NodeName,
     /// The serving CSR's SANs: DNS names and addresses.
     pub serving_names: Vec<String>,

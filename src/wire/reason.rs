@@ -9,7 +9,7 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    /// Clients go by the status, so that they treat a reason that they do not know correctly.
+    /// Classifies an HTTP status. Clients go by the status, so that they also handle reasons that they do not know.
     pub fn of_status(status: u16) -> Self {
         match status {
             400 | 404 | 405 | 413 => Self::Malformed,

@@ -12,9 +12,9 @@ use super::reason::{Outcome, Reason};
 #[derive(Clone, Debug)]
 pub struct Refusal {
     pub reason: Reason,
-    /// For the caller: what to do next. It shows no rule's values and no other machine.
+    /// Tells the caller what to do next. It reveals no rule's values and nothing about other machines.
     pub detail: String,
-    /// For the audit line only.
+    /// The underlying cause, which the admin sees in the audit line and the caller never sees.
     pub cause: Option<String>,
     pub expected: Option<Box<ExpectedCsr>>,
     pub challenge: Option<Box<Challenge>>,
@@ -53,7 +53,7 @@ impl Refusal {
         Self::new(Reason::MachineNotReady, format!("This machine is not ready yet: {why}. Try again."))
     }
 
-    /// Either clock may be the wrong one, and may yet be corrected.
+    /// A refusal for a time that disagrees with our clock. It is a retry, because the wrong clock may yet be corrected.
     pub fn clock_skew(what: impl Display, now: Timestamp) -> Self {
         Self::new(
             Reason::ClockSkew,
@@ -85,7 +85,7 @@ impl Refusal {
         Self { wait, ..self }
     }
 
-    /// As the audit line has it.
+    /// The outcome as the audit line spells it.
     pub fn outcome(&self) -> &'static str {
         if self.reason.outcome() == Outcome::Retry { "retry" } else { "deny" }
     }

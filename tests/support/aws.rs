@@ -14,7 +14,7 @@ pub const ACCOUNT: &str = "011122223333";
 const TTL: &str = "x-aws-ec2-metadata-token-ttl-seconds";
 pub const REGION: &str = "eu-west-1";
 
-/// An empty text is a part that EC2 does not have.
+/// An EC2 instance. An empty string stands for a field that EC2 does not report.
 #[derive(Clone)]
 pub struct Instance {
     pub id: String,
@@ -37,7 +37,7 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// One that has just started, with a loopback address of its own.
+    /// Makes an instance that has just started, with a loopback address of its own.
     pub fn new() -> Self {
         let number = serial();
         let block = 1 + number / 62_500;
@@ -108,7 +108,7 @@ pub struct RegionKey {
 pub static REGION_KEY: LazyLock<RegionKey> = LazyLock::new(RegionKey::new);
 pub static OTHER_KEY: LazyLock<RegionKey> = LazyLock::new(RegionKey::new);
 
-/// For the pkcs7 form.
+/// The key that signs the pkcs7 form.
 pub static DSA_KEY: LazyLock<RegionKey> = LazyLock::new(RegionKey::dsa);
 
 impl RegionKey {
@@ -128,7 +128,7 @@ impl RegionKey {
         Self { key: key.into(), certificate: certificate.into() }
     }
 
-    /// As AWS serves it: streamed BER with no certificate, in base64 at 76 columns.
+    /// Signs in the form that AWS serves: streamed BER with no certificate, in base64 at 76 columns.
     pub fn sign(&self, content: &str) -> String {
         self.sign_with(content, "-nocerts")
     }
@@ -154,10 +154,10 @@ pub fn altered(proof: &str, from: &str, to: &str) -> String {
     wrap(&ber)
 }
 
-/// Speaks IMDSv2 only.
+/// A double of the metadata service, which speaks IMDSv2 only.
 pub struct Imds {
     pub double: Double,
-    /// By path under `/latest/`.
+    /// The files that it serves, by their path under `/latest/`.
     pub files: Arc<Mutex<BTreeMap<String, String>>>,
     /// Statuses for the next GETs.
     pub failures: Arc<Mutex<Vec<u16>>>,

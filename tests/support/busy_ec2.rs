@@ -15,9 +15,9 @@ const REFILL: f64 = 20.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mood {
-    /// 100 ms, and the documented throttle.
+    /// Answers after 100 ms, and throttles as AWS documents.
     Real,
-    /// At once, and with no throttle.
+    /// Answers at once, and never throttles.
     Instant,
     /// Someone else in the account has emptied the bucket.
     Throttling,
@@ -39,7 +39,7 @@ pub struct BusyEc2 {
 }
 
 impl BusyEc2 {
-    /// Takes the place of the world's own.
+    /// Starts the double, and points the world's servers at it in place of the usual one.
     pub fn serve(world: &mut World, fleet: &[Member]) -> Self {
         let state = State {
             mood: Mood::Real,

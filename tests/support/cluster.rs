@@ -33,7 +33,7 @@ pub struct Cluster {
     folder: TempDir,
 }
 
-/// For tests that leave the cluster's own settings alone.
+/// A cluster that is shared by the tests that leave its settings alone.
 pub static SHARED: LazyLock<Arc<Cluster>> = LazyLock::new(|| {
     let cluster = Cluster::start("127.0.0.1");
     // A static is never dropped, so a shell waits for this process to end and cleans up.
@@ -139,7 +139,7 @@ impl Cluster {
         self.shell_in(Path::new(env!("CARGO_MANIFEST_DIR")), script).run()
     }
 
-    /// The same in another folder. Both have our programs on their PATH.
+    /// Builds a command for the admin's shell in `folder`, with our programs on its PATH.
     pub fn shell_in(&self, folder: &Path, script: &str) -> Command {
         let programs = Path::new(NODE_AUTHORIZER).parent().unwrap().display();
         let mut shell = command("sh");
@@ -202,7 +202,7 @@ impl Cluster {
         self.start_api_server();
     }
 
-    /// A Lease that was last renewed at this time.
+    /// Creates a node's Lease, as last renewed at this time.
     pub fn renew_lease(&self, node: &str, at: super::Timestamp) {
         let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
         self.create(leases, &json!({"metadata": {"name": node}, "spec": {"renewTime": format!("{at:.6}")}}));
@@ -275,13 +275,13 @@ impl Cluster {
         self.call_as(pair, CSRS).json(&json!({"metadata": {"name": unique("csr")}, "spec": spec})).send()
     }
 
-    /// A new pair for the node, by the kubelet's own way of rotating.
+    /// Gets a new pair for the node, in the way that a kubelet rotates its certificate.
     pub fn rotate(&self, pair: &str, node: &str) -> Result<String, String> {
         let csr = super::pki::node_csr(node);
         self.verdict(&self.file_as(pair, &csr.pem, "client")).map(|certificate| certificate + &csr.key)
     }
 
-    /// A Node whose kubelet has reported.
+    /// Creates a Node whose kubelet has reported.
     pub fn register(&self, name: &str, provider_id: &str) -> Value {
         let status =
             json!({"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": super::minutes_ago(0)}]});
@@ -309,7 +309,7 @@ impl Cluster {
         self.folder.path().join("admin.conf")
     }
 
-    /// Has the permissions of `docs/examples/rbac.yaml`, and no more.
+    /// The server's kubeconfig, which has the permissions of `docs/examples/rbac.yaml` and no more.
     pub fn server_kubeconfig(&self) -> PathBuf {
         self.folder.path().join("server.conf")
     }
@@ -360,7 +360,7 @@ impl Cluster {
         self.call(path).json(object).send().ok()
     }
 
-    /// As a cluster admin, by 32 writers that each keep their connection. Returns the time that it took.
+    /// Creates `count` objects as a cluster admin, over 32 persistent connections. Returns the time that it took.
     pub fn create_many(&self, path: &str, count: usize, object: impl Fn(usize) -> Value) -> Duration {
         let account = unique("writer");
         let script = format!(
@@ -418,7 +418,7 @@ impl Cluster {
         self.anonymous(CSRS).header(&format!("Authorization: Bearer {token}")).json(&request).send()
     }
 
-    /// The same, once the API server has learnt of the token by its watch.
+    /// Like [`Self::try_csr`], but waits until the API server has learnt of the token.
     pub fn file_csr(&self, token: &str, csr: &str, changes: Value) -> Reply {
         eventually("the token to be known", || {
             Some(self.try_csr(token, csr, changes.clone())).filter(|reply| reply.status != 401)

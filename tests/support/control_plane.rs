@@ -50,7 +50,7 @@ pub fn start_control_plane(node: &Node, world: &World, address: &str) {
     world.cluster().shell(&format!("kubectl label node cp {role}=; kubectl taint node cp {role}=:NoSchedule")).ok();
 }
 
-/// What `kubeadm init` leaves, apart from its RBAC. No controller signs `cluster-info`.
+/// Creates the ConfigMaps that `kubeadm init` leaves, but not its RBAC. No controller signs `cluster-info`.
 pub fn publish_kubeadms_config(world: &World) {
     let cluster = world.cluster();
     let info = world.path("cluster-info");

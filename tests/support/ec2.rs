@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::aws::Instance;
 use super::double::{Double, header, pairs};
 
-/// Small, so that any real batch is paged.
+/// The number of instances on a page. It is small, so that any real batch has several pages.
 pub const PAGE: usize = 2;
 
 #[derive(Default)]

@@ -17,7 +17,7 @@ use super::{Value, World, json, read};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     None,
-    /// Longer than the server waits.
+    /// Each call takes longer than the server waits.
     Slow,
     /// Each call takes a second and a half.
     Sluggish,
@@ -30,7 +30,7 @@ pub enum Fault {
 
 pub struct FaultyApi {
     pub fault: watch::Sender<Fault>,
-    /// `METHOD PATH` of each call but watches.
+    /// The `METHOD PATH` of each call, except for watches.
     pub calls: Arc<Mutex<Vec<String>>>,
     _task: AbortOnDropHandle<()>,
 }

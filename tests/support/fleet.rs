@@ -10,7 +10,7 @@ use super::{SECRET, Value, at_once, json};
 
 pub struct Member {
     pub instance: Instance,
-    /// For both certificates, with the names that any signer takes.
+    /// A request for both certificates, whose CSRs have the names that every signer accepts.
     pub request: Value,
 }
 
@@ -48,7 +48,7 @@ struct Template {
     key: RsaKeyPair,
 }
 
-/// About that of a real document.
+/// The length to which documents are padded, which is about that of a real one.
 const LENGTH: usize = 480;
 
 impl Template {

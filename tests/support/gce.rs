@@ -86,9 +86,9 @@ impl Vm {
 
 #[derive(Default)]
 pub struct State {
-    /// By path under `/compute/v1/`, with any query.
+    /// The API's resources, by their path under `/compute/v1/`, including any query.
     pub resources: BTreeMap<String, Value>,
-    /// None for an outage.
+    /// The published keys, or `None` to simulate an outage.
     pub keys: Option<Vec<Value>>,
     pub cache_control: &'static str,
     pub key_fetches: usize,
@@ -103,7 +103,7 @@ pub struct Google {
 }
 
 impl Google {
-    /// Also gives the world one rule, for `gce`, its project and its service account.
+    /// Starts the doubles, and gives the world one rule, for `gce`, its project and its service account.
     pub fn serve(world: &mut World) -> Self {
         let keys = Some(vec![json!({"kty": "EC", "kid": "of-another-kind"}), KEYS[0].jwk.clone()]);
         let state = Arc::new(Mutex::new(State {

@@ -20,7 +20,7 @@ put /etc/fstab <<<'/dev/vda / ext4 defaults 0 1'
 put /etc/resolv.conf </dev/null
 put /etc/machine-id </dev/null
 put /etc/sysctl.d/kubernetes.conf <<<'net.ipv4.ip_forward = 1'
-# With any other source, cloud-init would look for a metadata service.
+# Use only NoCloud. With any other source, cloud-init would look for a metadata service.
 put /etc/cloud/cloud.cfg.d/datasource.cfg <<<'datasource_list: [NoCloud]'
 # These save minutes under emulation.
 put /etc/cloud/cloud.cfg.d/modules.cfg <<'END'

@@ -11,8 +11,8 @@ use tempfile::TempDir;
 use super::process::{Daemon, command};
 use super::{Run, eventually, json, within, write};
 
-/// Ends a hang. The guest is emulated, and shares two cores with a control plane.
-const PATIENCE: Duration = Duration::from_secs(900);
+/// This limit only ends a hang. It is long because the guest is emulated, and shares two cores with a control plane.
+const TIMEOUT: Duration = Duration::from_secs(900);
 
 /// A link from the test's network namespace to a guest that is yet to boot.
 pub struct Link {
@@ -77,7 +77,7 @@ impl Guest {
         let qemu =
             Daemon::start(qemu.current_dir(&folder).words(&machine).args(["-append", &kernel_line]), folder.path());
         let shell = eventually("QEMU", || UnixStream::connect(folder.path().join("shell.sock")).ok());
-        shell.set_read_timeout(Some(PATIENCE)).unwrap();
+        shell.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut guest = Self { shell: BufReader::new(shell), _qemu: qemu, folder };
         guest.read_until("shell-is-ready");
         guest
@@ -90,7 +90,7 @@ impl Guest {
     }
 
     pub fn try_run(&mut self, line: &str) -> Result<String, String> {
-        // Through a pipe, or systemd's programs would start a pager.
+        // Send the output through a pipe, or systemd's programs would start a pager.
         writeln!(self.shell.get_mut(), "{{ ({line}); echo \"exit-status-$?\"; }} </dev/null 2>&1 | cat").unwrap();
         let (output, status) = self.read_until("exit-status-");
         if status == "0" { Ok(output) } else { Err(output) }
@@ -104,8 +104,8 @@ impl Guest {
     /// Waits for something that the guest brings about.
     #[track_caller]
     pub fn eventually<T>(&mut self, what: &str, mut poll: impl FnMut(&mut Self) -> Option<T>) -> T {
-        within(PATIENCE, what, || {
-            // Polling takes time from the emulator.
+        within(TIMEOUT, what, || {
+            // Poll slowly, because polling takes processor time from the emulator.
             std::thread::sleep(Duration::from_secs(1));
             poll(self)
         })
@@ -152,7 +152,7 @@ fn write_seed(folder: &Path, platform: &Platform, user_data: &str) {
     let network = json!({"version": 1, "config": [{"type": "physical", "name": "eth0", "subnets": [subnet]}]});
     let vendor = json!({"bootcmd": [format!("echo '{}' >>/etc/hosts", platform.hosts)]});
     write(folder.join("user-data"), user_data);
-    // A VPC's DHCP options give such a name, which is not the one that EC2 has.
+    // Use a host name that differs from EC2's, as a VPC's DHCP options can give.
     write(folder.join("meta-data"), "instance-id: guest\nlocal-hostname: ip-10-0-0-5.corp.example\n");
     write(folder.join("network-config"), network.to_string());
     write(folder.join("vendor-data"), format!("#cloud-config\n{vendor}"));

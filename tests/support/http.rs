@@ -1,4 +1,4 @@
-//! HTTP by curl.
+//! Makes HTTP calls with curl.
 
 use std::path::Path;
 use std::process::Command;

@@ -86,7 +86,7 @@ pub fn eventually<T>(what: &str, poll: impl FnMut() -> Option<T>) -> T {
     within(Duration::from_secs(120), what, poll)
 }
 
-/// The same, for something that is slow by nature.
+/// Like [`eventually`], but with a limit of the caller's choice, for something that is slow by nature.
 #[track_caller]
 pub fn within<T>(limit: Duration, what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();

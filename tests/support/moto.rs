@@ -1,4 +1,4 @@
-//! moto: an AWS that we did not write.
+//! Runs moto, an independent emulator of AWS.
 
 use tempfile::TempDir;
 

@@ -67,7 +67,7 @@ impl Node {
         write(self.path("start-kubelet"), format!("--node-ip {} {flags}", self.address));
     }
 
-    /// With no systemd here, this starts the kubelet as kubeadm's unit would. It returns kubeadm's flags.
+    /// Starts the kubelet as kubeadm's unit would, since there is no systemd here. Returns kubeadm's flags.
     pub fn start_kubelet_for_kubeadm(&self, kubeadm: &mut Daemon) -> String {
         let flags = eventually("kubeadm's flags", || {
             assert!(!kubeadm.has_exited());
@@ -112,7 +112,7 @@ impl Node {
         self.command("ctr").words("--namespace k8s.io images import --snapshotter native").arg(archive).run().ok();
     }
 
-    /// Lets it reach the other machines, though it still has no default route.
+    /// Adds a route to the other test machines. There is still no default route.
     pub fn route(&self) {
         write("/proc/sys/net/ipv4/ip_forward", "1");
         self.command("ip").words(&format!("route add 10.201.0.0/16 via {}", self.gateway)).run().ok();
@@ -142,7 +142,7 @@ impl Drop for Node {
             show_tail(&self.path("/var/log/containerd.log"));
             show_tail(&self.path("/var/log/kubelet.log"));
         }
-        // Closes its stdin, and lets it remove its cgroups.
+        // Waiting closes the script's stdin, which makes it remove its cgroups and exit.
         let _ = self.daemon.child.wait();
     }
 }

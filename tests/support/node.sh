@@ -56,7 +56,7 @@ mkdir -p "$folder"/{var/lib,var/log,opt,sysctl} "$folder/etc/cni/net.d"
 for path in /etc /var/lib /var/log; do mount --bind "$folder$path" "$path"; done
 mount -t tmpfs tmpfs /run
 
-# A VPC's DHCP options give such a name, which is not the one that EC2 has.
+# Use a host name that differs from EC2's, as a VPC's DHCP options can give.
 hostname ip-10-0-0-5.corp.example
 ip link set lo up
 
@@ -100,7 +100,7 @@ containerd --config /etc/containerd.toml >/var/log/containerd.log 2>&1 &
 until [[ -S /run/containerd/containerd.sock ]]; do sleep 0.05; done
 touch "$folder/booted"
 
-# As the kubelet's unit would: run any FOLDER/before-kubelet, read node.env, start the kubelet, and again if it exits.
+# Act as the kubelet's unit: run any FOLDER/before-kubelet, read node.env, start the kubelet, and repeat if it exits.
 set +e
 while sleep 0.1; do
     [[ -s $folder/start-kubelet ]] || continue

@@ -1,4 +1,4 @@
-//! Keys and certificates, made and read by openssl so that our own code is not its own judge.
+//! Keys and certificates. openssl makes and reads them, so that our code is checked against another implementation.
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -27,9 +27,9 @@ pub struct Pair {
 pub struct Spec<'a> {
     pub subject: &'a str,
     pub key: &'a str,
-    /// Separated by spaces.
+    /// The X.509 extensions, separated by spaces.
     pub extensions: &'a str,
-    /// In seconds from now.
+    /// The start and end of the validity, in seconds from now.
     pub valid: (i64, i64),
 }
 
@@ -50,7 +50,7 @@ impl Pair {
         read(&self.cert)
     }
 
-    /// By `openssl ca`, the one command that can set both dates.
+    /// Makes the pair with `openssl ca`, the one command that can set both dates.
     fn make(folder: &Path, spec: Spec, issuer: Option<&Self>) -> Self {
         let folder = folder.join(unique("pair"));
         let pair = Self { cert: folder.join("cert.pem"), key: folder.join("key.pem") };
@@ -93,7 +93,7 @@ pub fn node_csr(name: &str) -> Csr {
     csr(P256, &format!("/O=system:nodes/CN=system:node:{name}"), "")
 }
 
-/// For tests in which the key does not matter.
+/// A shared CSR, for tests in which the key does not matter.
 pub static ANY_CSR: LazyLock<Csr> = LazyLock::new(|| csr(P256, "/CN=any", ""));
 
 pub fn x509(certificate: &str, flags: &str) -> String {

@@ -88,7 +88,7 @@ impl Daemon {
         Self { child: child.unwrap_or_else(|error| panic!("cannot start {program}: {error}")), log }
     }
 
-    /// One that the test has started itself, and whose log is therefore empty.
+    /// Wraps a process that the test has started itself. Its log stays empty.
     pub fn adopt(child: Child, folder: &Path) -> Self {
         let log = folder.join(format!("empty-{}.log", serial()));
         File::create(&log).unwrap();
@@ -128,7 +128,8 @@ pub fn show_tail(path: &Path) {
     eprintln!("--- {}\n{}", path.display(), lines[lines.len().saturating_sub(8)..].join("\n"));
 }
 
-/// For a program that cannot take port 0. It is below the ephemeral range, so no outgoing connection takes it first.
+/// Finds a free port, for a program that cannot take port 0. The port is below the ephemeral range, so no outgoing
+/// connection takes it first.
 pub fn free_port() -> u16 {
     let candidates = std::iter::repeat_with(|| (10_000 + (std::process::id() * 97 + serial()) % 20_000) as u16);
     candidates.take(1000).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()

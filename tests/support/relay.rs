@@ -49,7 +49,8 @@ impl Relay {
         Self { url, holds, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// Holds back replies on each open connection until its client speaks, which on a watch it never does.
+    /// Holds back replies on each open connection until its client sends something. A watch never does, so it stays
+    /// frozen.
     pub fn freeze(&self, is_frozen: bool) {
         for hold in self.holds.lock().unwrap().iter() {
             hold.send_replace(is_frozen);

@@ -49,7 +49,7 @@ impl Target {
     pub fn new(url: &str, ca: &Pair) -> Self {
         let mut roots = rustls::RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(&ca.cert).unwrap()).unwrap();
-        // Its P-384 key share goes unused, and making one takes processor time from the server under test.
+        // Drop P-384. Its key share would go unused, and making one takes processor time from the server under test.
         let mut provider = rustls::crypto::aws_lc_rs::default_provider();
         provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
         let config = rustls::ClientConfig::builder_with_provider(provider.into());
@@ -82,7 +82,7 @@ impl Target {
 }
 
 impl Connection {
-    /// A GET if there is no body.
+    /// Sends a request and returns the streaming response. It is a GET if the body is empty, and otherwise a POST.
     pub async fn open(&mut self, path: &str, token: &str, body: String) -> Result<Response<Body>, AttemptError> {
         let mut request = Request::builder().method(if body.is_empty() { "GET" } else { "POST" }).uri(path);
         if !token.is_empty() {
@@ -110,7 +110,7 @@ impl Connection {
 pub struct Storm {
     /// How many nodes may be trying at once.
     pub at_once: usize,
-    /// Between one node's start and the next's.
+    /// The time between one node's start and the next's.
     pub spacing: Duration,
     pub done: AtomicUsize,
     /// Why each attempt failed that was followed by another.
@@ -126,7 +126,8 @@ impl Storm {
         self.done.load(Ordering::Relaxed)
     }
 
-    /// Each member's reply or final refusal, and when that came. `attempt` is also told how many have gone before it.
+    /// Returns each member's reply or final refusal, and when that came. `attempt` also gets the number of earlier
+    /// tries.
     pub fn run(
         &self,
         fleet: &[Member],
@@ -155,7 +156,8 @@ impl Storm {
             (index, (outcome, start.elapsed()))
         };
         let all = futures::stream::iter(fleet.iter().enumerate()).map(boot).buffer_unordered(self.at_once);
-        // Without a budget, since each wake-up of a few would otherwise poll all of the thousands that are ready.
+        // Turn off tokio's cooperative budget, or each wake-up of a few nodes would poll all of the thousands that are
+        // ready.
         let mut outcomes: Vec<_> = RUNTIME.block_on(tokio::task::unconstrained(all.collect()));
         outcomes.sort_by_key(|(index, _)| *index);
         outcomes.into_iter().map(|(_, outcome)| outcome).collect()

@@ -1,4 +1,4 @@
-//! A double of GetCallerIdentity. AWS's own library works out each signature, so ours is not its own judge.
+//! A double of GetCallerIdentity. It checks signatures with AWS's own library, which is independent of our signer.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -32,7 +32,7 @@ pub struct Sts {
 }
 
 impl Sts {
-    /// Also gives the world one rule, for `aws-sts` and its account.
+    /// Starts the double, and gives the world one rule, for `aws-sts` and its account.
     pub fn serve(world: &mut World) -> Self {
         let state = Arc::new(Mutex::new(State::default()));
         let shared = state.clone();

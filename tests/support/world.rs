@@ -17,13 +17,13 @@ use super::process::{Daemon, Finished, NODE_AUTHORIZER, NODE_JOIN, command};
 use super::{Run, SECRET, Value, eventually, json, text, unique, until, with, write};
 
 pub struct World {
-    /// Has one rule for aws, and then one for alwaysallow.
+    /// The server's config. It starts with one rule for aws, and then one for alwaysallow.
     pub config: Value,
     pub environment: Vec<(&'static str, String)>,
     pub ca: Pair,
     pub ec2: Ec2,
     pub host: String,
-    /// Starts the names of its rules, and so marks its records in a shared cluster.
+    /// The prefix of this world's rule names, which identifies its records in a shared cluster.
     id: String,
     cluster: Option<Arc<Cluster>>,
     folder: TempDir,
@@ -104,13 +104,13 @@ impl World {
         self
     }
 
-    /// Turns an authorizer on, and makes this its one rule and the first.
+    /// Turns an authorizer on, and replaces all rules with one for it that has these conditions.
     pub fn only(&mut self, authorizer: &str, settings: Value, conditions: Value) -> &mut Self {
         let rule = json!({"name": format!("{}.{authorizer}", self.id), "authorizer": authorizer, "match": conditions});
         self.configure(json!({"authorizers": {authorizer: settings}, "rules": [rule]}))
     }
 
-    /// An instance that EC2 knows.
+    /// Makes an instance and adds it to the EC2 double.
     pub fn launch(&self, change: impl FnOnce(&mut Instance)) -> Instance {
         let mut instance = Instance::new();
         change(&mut instance);
@@ -118,7 +118,7 @@ impl World {
         instance
     }
 
-    /// A server on this config file, which may not be listening yet.
+    /// Starts a server on this config file, without waiting for it to listen.
     pub fn spawn(&self, config: &Path, flags: &str) -> Daemon {
         Daemon::start(self.server_command(config).words(flags), self.folder.path())
     }
@@ -139,7 +139,7 @@ impl World {
         path
     }
 
-    /// A server that is ready.
+    /// Starts a server and waits until it is ready.
     pub fn start(&self) -> Server<'_> {
         let server = self.start_from(&self.config.to_string());
         until("the server to be ready", || server.is_ready());
@@ -216,7 +216,7 @@ impl World {
             .collect()
     }
 
-    /// Changes if, and only if, this world's ledger is written.
+    /// A snapshot that changes if, and only if, this world's ledger is written.
     pub fn ledger_state(&self) -> Vec<u8> {
         match &self.cluster {
             Some(_) => json!(self.records()).to_string().into_bytes(),

@@ -18,7 +18,7 @@ pub struct Access {
     pub(super) external_id: Option<String>,
 }
 
-/// The accounts that any of these authorizers lists, since they share one inventory.
+/// Merges the `accounts` of all these authorizers, since they share one inventory.
 pub fn combine(all: &[&dyn AuthorizerSettings]) -> Result<Accounts> {
     let mut accounts = Accounts::new();
     for (account, access) in all.iter().filter_map(|settings| settings.shared()?.downcast_ref::<Accounts>()).flatten() {

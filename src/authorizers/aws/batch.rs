@@ -14,7 +14,8 @@ use crate::wire::{Reason, Refusal};
 /// The most values that an EC2 filter takes.
 const LARGEST_BATCH: usize = 200;
 
-/// Five calls a second, so three replicas leave some of the budget to others. A lone join does not wait.
+/// Limits a replica to five calls a second, so that three replicas leave some of EC2's budget to other callers. The
+/// pause comes after a call, so a lone join does not wait.
 const PAUSE_AFTER_CALL: Duration = Duration::from_millis(200);
 
 const CALLS_IN_FLIGHT: usize = 8;

@@ -42,12 +42,12 @@ impl Form {
         if self == Self::Dsa { "dsa" } else { "rsa2048" }
     }
 
-    /// As AWS's page calls it.
+    /// The form's name on AWS's certificate page.
     pub fn title(self) -> &'static str {
         if self == Self::Dsa { "DSA" } else { "RSA-2048" }
     }
 
-    /// Its last part in the metadata service's path.
+    /// The last part of the path at which the metadata service serves this form.
     pub fn served_as(self) -> &'static str {
         if self == Self::Dsa { "pkcs7" } else { "rsa2048" }
     }
@@ -80,7 +80,7 @@ impl Form {
             Self::Rsa2048 => bail!(
                 "it is not an RSA-2048 certificate (AWS also publishes \"DSA\" and \"RSA\" ones, which will not do)"
             ),
-            // What AWS lists as "DSA" for its regions in China.
+            // For its regions in China, AWS lists an RSA key under "DSA".
             Self::Dsa if is_rsa => rsa(&RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY),
             Self::Dsa => {
                 Key::Dsa(dsa::VerifyingKey::from_public_key_der(key.raw).ok().context("it is not a DSA certificate")?)

@@ -33,9 +33,9 @@ pub struct Unverified {
 }
 
 struct Signer {
-    /// The form that its digest belongs to.
+    /// The form that the signer's digest algorithm belongs to, if we know that algorithm.
     form: Option<Form>,
-    /// As encoded, with their `[0]` tag.
+    /// The signed attributes as they were encoded, including their `[0]` tag.
     attributes: Vec<u8>,
     signature: Vec<u8>,
 }
@@ -52,12 +52,12 @@ impl Unverified {
         if message.signer.form == Some(form) { Ok(message) } else { Err(Error::WrongDigest) }
     }
 
-    /// Good for choosing a key, and for nothing else.
+    /// The unverified content. Use it only to choose the key to verify with.
     pub fn claimed_content(&self) -> &[u8] {
         &self.content
     }
 
-    /// The content, if `key` signed it. The algorithm is ours to choose, not the message's.
+    /// Returns the content if `key` signed it. The key fixes the signature algorithm, so the message cannot choose it.
     pub fn verify(self, key: &RegionKey) -> Result<Vec<u8>, Error> {
         let Signer { mut attributes, signature, .. } = self.signer;
         let Some(tag) = attributes.first_mut() else {
@@ -81,7 +81,7 @@ fn signed_data<S: Source>(fields: &mut Constructed<'_, S>) -> Decoded<Unverified
         DATA.skip_if(encapsulated)?;
         encapsulated.take_constructed_if(Tag::CTX_0, |explicit| explicit.take_value_if(Tag::OCTET_STRING, chunks))
     })?;
-    // Certificates and revocation lists from the caller prove nothing.
+    // Skip any certificates and revocation lists. They come from the caller, so they prove nothing.
     for tag in [Tag::CTX_0, Tag::CTX_1] {
         fields.take_opt_constructed_if(tag, skip_rest)?;
     }
@@ -123,7 +123,7 @@ fn message_digests<S: Source>(outer: &mut Constructed<'_, S>) -> Decoded<Vec<Vec
     Ok(digests)
 }
 
-/// An octet string, whole or streamed. Chunks do not nest, so neither does the stack.
+/// Reads an octet string, whether whole or in chunks. Nested chunks are refused, so input cannot cause recursion.
 fn chunks<S: Source>(content: &mut Content<'_, S>) -> Decoded<Vec<u8>, S> {
     match content {
         Content::Primitive(whole) => Ok(whole.take_all()?.to_vec()),
@@ -137,7 +137,7 @@ fn chunks<S: Source>(content: &mut Content<'_, S>) -> Decoded<Vec<u8>, S> {
     }
 }
 
-/// bcder's own `skip_all` fails inside a value of indefinite length.
+/// Skips the remaining values. bcder's own `skip_all` fails inside a value of indefinite length.
 fn skip_rest<S: Source>(values: &mut Constructed<'_, S>) -> Decoded<(), S> {
     let skip = |_: Tag, content: &mut Content<'_, S>| match content {
         Content::Primitive(value) => value.skip_all(),

@@ -13,7 +13,7 @@ use super::schema::is_region;
 use crate::machine::Facts;
 use crate::wire::{Reason, Refusal};
 
-/// Real ones are under 2 KiB.
+/// The largest proof that is accepted, in bytes. Real documents are under 2 KiB.
 const LARGEST: usize = 16 << 10;
 
 #[derive(Deserialize)]

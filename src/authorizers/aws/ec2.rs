@@ -25,16 +25,17 @@ use super::instance::Instance;
 use crate::cloud::aws;
 use crate::limits::RateLimiter;
 
-/// For all pages and fall-backs of one batch.
+/// The time allowed for one batch, including all of its pages and fall-back calls.
 const BATCH_TIMEOUT: Duration = Duration::from_secs(12);
 
-/// Credentials can change to another account's while we run, so one answer from STS serves for one batch only.
+/// How long STS's answer about our account is reused. It covers one batch only, because the credentials can change to
+/// another account's while we run.
 const ACCOUNT_LIFETIME: Duration = Duration::from_secs(1);
 
-/// A page of 200 instances with many interfaces and tags is under 10 MiB.
+/// The largest reply that is read. A page of 200 instances with many interfaces and tags is under 10 MiB.
 const LARGEST_REPLY: usize = 24 << 20;
 
-/// A filtered call can return pages with nothing in them. This many more pages than instances are read.
+/// How many pages are read beyond one for each instance. A filtered call can return empty pages.
 const SPARE_PAGES: usize = 50;
 
 type Found = HashMap<String, Instance>;
@@ -49,7 +50,7 @@ pub struct Ec2 {
     sts: aws_sdk_sts::Client,
     /// The account that the credentials are for, and when STS said so.
     account: Mutex<Option<(Result<String, String>, Instant)>>,
-    /// Bounds the calls that splitting failed batches costs.
+    /// Limits how often a failed batch is split in two, since each split costs more calls.
     splits: RateLimiter,
     region: String,
 }
@@ -129,7 +130,7 @@ impl Ec2 {
     }
 
     async fn by_id(&self, mut ids: Vec<String>) -> Result<Found, Error> {
-        // With no ID left, the call would list the whole account.
+        // Stop when no ID is left, because a call with no IDs would list the whole account.
         while !ids.is_empty() {
             match pages(self.client.describe_instances().set_instance_ids(Some(ids.clone())), ids.len()).await {
                 Err(error) if error.code() == Some("InvalidInstanceID.NotFound") => {
@@ -146,7 +147,8 @@ impl Ec2 {
     }
 }
 
-/// The SDK reads a reply of any size, and takes one that is cut short for a whole one, with fewer instances or tags.
+/// Refuses a reply that is too large or cut short. The SDK alone reads a reply of any size, and treats a truncated one
+/// as complete, with fewer instances or tags.
 #[derive(Debug)]
 struct WholeReply;
 
@@ -240,7 +242,7 @@ fn convert(owner: Option<&str>, instance: &types::Instance) -> Instance {
     }
 }
 
-/// EC2 sends an empty element for a part that it does not have yet.
+/// Treats empty text as missing, because EC2 sends an empty element for a part that it does not have yet.
 fn text(value: Option<&str>) -> Option<String> {
     value.filter(|value| !value.is_empty()).map(str::to_owned)
 }

@@ -1,4 +1,4 @@
-//! EC2's instance metadata service, by IMDSv2 alone.
+//! A client for EC2's instance metadata service. It uses IMDSv2 only.
 
 use ureq::http::{Method, StatusCode};
 
@@ -26,7 +26,7 @@ impl Imds {
         Metadata::candidates("AWS_EC2_METADATA_SERVICE_ENDPOINT", "fd00:ec2::254").map(Self)
     }
 
-    /// A new session for each attempt, so that a token never goes stale.
+    /// Opens a session. Each attempt opens its own, so that a token never goes stale.
     pub fn session<'a>(&'a self, deadline: &'a Deadline) -> Result<Session<'a>, AttemptError> {
         let mut faults = Vec::new();
         for service in &self.0 {
@@ -44,7 +44,8 @@ impl Imds {
 }
 
 impl Session<'_> {
-    /// An instance in a warm pool is about to be stopped, so it must not become a node, and must not wait either.
+    /// Fails without a retry if the instance is in a warm pool. It is about to be stopped, so it must neither become a
+    /// node nor wait.
     pub fn check_in_service(&self) -> Result<(), AttemptError> {
         match self.get("meta-data/autoscaling/target-lifecycle-state") {
             Ok(state) if state.starts_with("Warmed:") => Err(AttemptError::Final(Failure::NotYet(format!(

@@ -82,11 +82,11 @@ pub(super) fn add_facts(id: &InstanceId, instance: Instance, mut facts: Facts) -
         state @ ("shutting-down" | "terminated") => {
             return Err(Refusal::new(Reason::MachineGone, format!("EC2 says that this instance is {state}.")));
         }
-        // "stopped" too: the record lags behind a start.
+        // Even "stopped" is a retry, because EC2's record lags behind a start.
         state => return Err(Refusal::not_ready(format!("EC2 says that it is {state}"))),
     }
 
-    // For the same reason, the proof's start time counts if it is the later one.
+    // The record's launch time can lag too, so use the proof's start time if that is later.
     facts.started_at = facts.started_at.max(Some(present(instance.launched_at, "launch time")?));
     // A replaced root volume boots a fresh system, and changes neither of those times.
     facts.started_at = facts.started_at.max(instance.root_attached_at);

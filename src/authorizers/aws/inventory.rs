@@ -17,12 +17,13 @@ use crate::wire::{ProviderId, Reason, Refusal};
 
 pub struct Ec2Inventory {
     accounts: Accounts,
-    /// By account and region. Policy has screened the account and AWS has vouched for the region, so this is bounded.
+    /// One batcher for each account and region. The map stays small, because policy has screened the account and AWS
+    /// has vouched for the region.
     batchers: Mutex<HashMap<(String, String), Batcher>>,
 }
 
 impl Ec2Inventory {
-    /// The one inventory of both AWS authorizers, so that they share one budget of calls.
+    /// Returns the inventory that both AWS authorizers use, so that they share one budget of calls.
     pub fn shared(context: &BuildContext<'_>) -> anyhow::Result<Arc<Self>> {
         let accounts = accounts::combine(context.all)?;
         context.cache.get_or_build(&accounts, || Ok(Self { accounts: accounts.clone(), batchers: Mutex::default() }))
@@ -43,7 +44,8 @@ impl Ec2Inventory {
         found
     }
 
-    /// The SDK's set-up is boxed, or every join would carry the 15 KiB that it needs.
+    /// Returns the batcher for the instance's account and region, and starts one if there is none. The SDK's set-up
+    /// future is boxed, because it would otherwise add 15 KiB to every join.
     async fn batcher(&self, id: &InstanceId) -> Batcher {
         let mut batchers = self.batchers.lock().await;
         let key = (id.account.clone(), id.region.clone());
@@ -78,7 +80,8 @@ impl Inventory for Ec2Inventory {
                 Presence::Present
             });
         }
-        // With credentials for the wrong account, every instance would seem absent, and lose its certificates.
+        // Confirm that our credentials are for the instance's account. With the wrong ones, every instance would seem
+        // absent and lose its certificates.
         match batcher.ec2().account().await {
             Ok(account) if account == id.account => Ok(Presence::Absent),
             Ok(account) => Err(format!(

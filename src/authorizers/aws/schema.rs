@@ -26,13 +26,14 @@ pub fn schema() -> FactSchema {
             },
             Key { arrives_late: true, ..Key::new("autoScalingGroup", |value| !value.is_empty(), "nodes.prod") },
             Key { arrives_late: true, is_map: true, ..Key::new("tags", |_| true, "{KubernetesCluster: prod}") },
-            // Whoever may assume an ordinary role picks the session's name, and can make it an instance's ID.
+            // The default is the identity role. Whoever may assume an ordinary role picks the session's name, and could
+            // set it to an instance's ID.
             Key {
                 default: Some(IDENTITY_ROLE),
                 ..Key::new("role", is_role, "nodes.prod: a role's name, without its path")
             },
         ],
-        // AWS signs a document for every instance of every customer.
+        // A rule must name the account, because AWS signs a document for every instance of every customer.
         required: vec![vec!["account".into()]],
         namings: &["privateDnsName", "instanceId"],
         has_cloud: true,
@@ -44,8 +45,9 @@ pub fn is_account(text: &str) -> bool {
     text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Goes by shape alone, so that a new region needs no release. The name becomes part of a path and of a host name,
-/// where `s3-us-west-2` would turn `sts.REGION.amazonaws.com` into somebody's bucket.
+/// Whether the text has the shape of a region's name. There is no list, so a new region needs no release. The shape is
+/// strict because the name becomes part of a path and of a host name, where `s3-us-west-2` would turn
+/// `sts.REGION.amazonaws.com` into somebody's bucket.
 pub fn is_region(text: &str) -> bool {
     let parts: Vec<&str> = text.split('-').collect();
     let [area, places @ .., number] = parts.as_slice() else { return false };
@@ -70,7 +72,7 @@ pub fn is_resource(prefix: &str, text: &str) -> bool {
     text.len() <= 64 && text.strip_prefix(prefix).is_some_and(is_lower_alphanumeric)
 }
 
-/// The ARN, and then the name.
+/// Returns both spellings of an instance profile: its ARN, and then its name.
 fn spell_profile(text: &str, facts: &Facts) -> Vec<String> {
     let account = facts.values.get("account").and_then(|values| values.first()).map_or("", String::as_str);
     match text.rsplit_once('/') {

@@ -51,7 +51,8 @@ impl AuthorizerSettings for Settings {
         let folder = self.certificates.at(context.folder);
         let advice = |form: Form| format!("add one with `{}`", form.command("REGION", folder.display()));
         let needs_dsa = context.proof_formats.contains(&Form::Dsa.served_as());
-        // A server that takes over from an older one stays up without the folder, to name every missing certificate.
+        // A server that replaces the kops one starts even without the folder, so that it can report each missing
+        // certificate.
         ensure!(
             folder.is_dir() || needs_dsa,
             "certificates: {} is not a folder; {}",

@@ -1,4 +1,4 @@
-//! Bounds the calls that worthless proofs cost, where only the cloud can tell one.
+//! Limits the calls to STS that bad proofs can cause. Only STS can tell that a proof is bad, so each costs a call.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -28,7 +28,7 @@ impl Budget {
             return true;
         }
         let suspects = self.suspects();
-        // With no room to tell them apart, every source is one.
+        // If the table of suspects is full, new ones cannot be tracked, so every source is treated as a suspect.
         suspects.len() < MOST_SUSPECTS && suspects.get(&source).is_none_or(|at| now.duration_since(*at) >= SUSPECT_FOR)
     }
 

@@ -80,7 +80,8 @@ impl Prover for SignedCall {
     }
 }
 
-/// For one fixed request this is a few lines, where the SDK's signer would bring an async runtime with it.
+/// Computes the signature. For one fixed request this takes a few lines, whereas the SDK's signer would add an async
+/// runtime to the client.
 fn sign(proof: &Proof, host: &str, binding: &str, secret_key: &Secret) -> String {
     let headers: String =
         proof.headers(host, binding).iter().map(|(name, value)| format!("{name}:{value}\n")).collect();

@@ -16,9 +16,9 @@ pub struct Proof {
     pub region: String,
     pub access_key_id: String,
     pub session_token: Secret,
-    /// In [`DATE_FORMAT`].
+    /// When the call was signed, in [`DATE_FORMAT`].
     pub date: String,
-    /// By host. The node cannot know which of them the server uses, so it signs for each.
+    /// A signature for each STS host. The node cannot know which host the server uses, so it signs for all of them.
     pub signatures: BTreeMap<String, Secret>,
 }
 

@@ -28,10 +28,10 @@ use crate::machine::{Diagnosis, Evidence, FactSchema, Facts, RuleValues, Verific
 use crate::text::quoted;
 use crate::wire::{Reason, Refusal};
 
-/// STS itself allows 15 minutes.
+/// How far a proof's date may be from our clock. STS itself allows 15 minutes.
 const LARGEST_SKEW: SignedDuration = SignedDuration::from_mins(5);
 
-/// Anyone can make us ask STS, since only STS can tell a forgery.
+/// Limits concurrent calls to STS. Anyone can make us call it, since only STS can recognise a forgery.
 const CALLS_IN_FLIGHT: usize = 32;
 
 const LARGEST_PROOF: usize = 16 << 10;
@@ -165,7 +165,7 @@ impl Sts {
         self.budget.penalize_source(caller, Instant::now());
     }
 
-    /// The binding is the one that we worked out, so a signature over any other does not hold.
+    /// Sends the signed call to STS. We compute the binding ourselves, so a signature over any other binding fails.
     async fn send(
         &self,
         proof: &Proof,
@@ -209,7 +209,8 @@ pub fn parse(text: &str) -> Result<Proof, Refusal> {
     Ok(proof)
 }
 
-/// Only the code is kept: STS's message can repeat the whole request, token included.
+/// Turns an error from STS into a refusal. Only the code is kept, because STS's message can repeat the whole request,
+/// token included.
 pub fn refusal(status: StatusCode, reply: Node<'_, '_>) -> Refusal {
     let field = |name: &str| {
         reply.descendants().find(|node| node.tag_name().name() == name).and_then(|node| node.text()).unwrap_or_default()
@@ -222,7 +223,8 @@ pub fn refusal(status: StatusCode, reply: Node<'_, '_>) -> Refusal {
         _ if is_about_time || matches!(code, "ExpiredToken" | "RequestExpired") => {
             Refusal::clock_skew("STS finds the call or its credentials out of date", Timestamp::now()).because(cause)
         }
-        // An endpoint for the wrong region is our fault, and an unknown key may only be a new one.
+        // Only a mismatch is a denial. An endpoint for the wrong region is our fault, and an unknown key may just be
+        // new.
         "SignatureDoesNotMatch" if status.is_client_error() && !message.starts_with("Credential should be scoped") => {
             invalid("STS does not accept its signature for this request and this cluster").because(cause)
         }
@@ -230,7 +232,7 @@ pub fn refusal(status: StatusCode, reply: Node<'_, '_>) -> Refusal {
     }
 }
 
-/// The text at a path on which no element has a namesake beside it.
+/// Returns the text at a path, provided that each element on the path is the only one of its name under its parent.
 pub fn only<'a>(mut node: Node<'a, '_>, path: &[&str]) -> Option<&'a str> {
     for name in path {
         let mut found = node.children().filter(|child| child.tag_name().name() == *name);

@@ -16,16 +16,16 @@ use crate::wire::{Reason, Refusal, Secret};
 
 const CALLS_IN_FLIGHT: usize = 32;
 
-/// A VM's metadata alone can be 512 KiB.
+/// The largest reply that is read. A VM's metadata alone can be 512 KiB.
 const LARGEST_REPLY: usize = 2 << 20;
 
 pub struct Compute {
     client: Client,
     base: String,
-    /// A proxy must never see the access token.
+    /// A client that uses no proxy, because a proxy must never see the access token.
     metadata_client: Client,
     token_url: Url,
-    /// With the time until which it is used.
+    /// The cached access token, and the time until which it is used.
     token: Mutex<Option<(Secret, Instant)>>,
     slots: Semaphore,
 }
@@ -57,7 +57,7 @@ impl Compute {
         let request = self.client.get(format!("{}/{path}", self.base)).query(query).bearer_auth(token.expose());
         let (status, body) = http::call("compute", request, LARGEST_REPLY).await?;
         if status == StatusCode::OK {
-            // The parser's message could quote the VM's metadata.
+            // Drop the parser's error, because it could quote the VM's metadata.
             return serde_json::from_str(&body).ok().map(Some).context("the reply is not what the API documents");
         }
         if status == StatusCode::UNAUTHORIZED {

@@ -12,10 +12,10 @@ use super::schema::{is_group, is_name, is_project, spellings};
 use crate::machine::{Facts, HostName, Presence};
 use crate::wire::{ProviderId, Reason, Refusal};
 
-/// For this long, a VM that says that a group made it may not be listed as a member yet.
-const JOINING_TIME: SignedDuration = SignedDuration::from_mins(2);
+/// For this long after its creation, a VM with `created-by` metadata may not be listed in its group yet.
+const GROUP_LISTING_DELAY: SignedDuration = SignedDuration::from_mins(2);
 
-/// At 500 referrers to a page, more than this is a reply that never ends.
+/// The most pages of referrers that are read. A page holds 500, so a longer list is treated as endless.
 const MOST_PAGES: usize = 10;
 
 /// Names are reused and IDs are not, so a VM is looked up by its name and known by its ID.
@@ -59,7 +59,7 @@ impl<'a> Vm<'a> {
         format!("projects/{}/zones/{}/instances/{}", self.project, self.zone, self.name)
     }
 
-    /// The zonal and the global one. A custom host name is the creator's choice, and is left out.
+    /// The VM's zonal and global DNS names. A custom host name is left out, because the VM's creator chooses it.
     fn dns_names(&self) -> impl Iterator<Item = HostName> {
         let Self { project, zone, name, .. } = *self;
         let project =
@@ -133,7 +133,7 @@ struct Reference {
 
 pub async fn look_up(compute: &Compute, proven: Facts, wants_groups: bool) -> Result<Facts, Refusal> {
     let vm = Vm::of(&proven)?;
-    // First, so that the ID check below also shows that the name was this VM's while its groups were read.
+    // Read the groups first, so that the ID check below also shows that the name was this VM's while they were read.
     let groups = if wants_groups { Some(managed_groups(compute, &vm).await?) } else { None };
     let instance: Instance =
         compute.get(&vm.path(), &[]).await?.ok_or_else(|| Refusal::not_ready("the Compute API does not list it"))?;
@@ -144,19 +144,19 @@ pub async fn look_up(compute: &Compute, proven: Facts, wants_groups: bool) -> Re
             Refusal::new(Reason::MachineGone, "This VM has been deleted, and another has its name.")
         });
     }
-    // TERMINATED only means stopped.
+    // Every other status is a retry, even TERMINATED, which only means that the VM is stopped.
     if instance.status != "RUNNING" {
         return Err(Refusal::not_ready(format_args!("the Compute API says that it is {:.20}", instance.status)));
     }
 
     let mut facts = proven.clone();
     if let Some(groups) = groups {
-        // Whoever creates a VM can set `created-by`, so it can earn a retry and nothing more.
+        // Whoever creates a VM can set `created-by`, so it justifies a retry but never proves membership.
         let has_creator =
             instance.metadata.iter().flat_map(|metadata| &metadata.items).any(|item| item.key == "created-by");
         if groups.is_empty()
             && has_creator
-            && Timestamp::now().duration_since(instance.creation_timestamp) < JOINING_TIME
+            && Timestamp::now().duration_since(instance.creation_timestamp) < GROUP_LISTING_DELAY
         {
             return Err(Refusal::not_ready("no managed group lists it as a member"));
         }
@@ -171,7 +171,8 @@ pub async fn look_up(compute: &Compute, proven: Facts, wants_groups: bool) -> Re
 
     let address = |text: &String| text.parse::<IpAddr>().ok();
     for interface in &instance.network_interfaces {
-        // An external IPv6 address is on the interface itself. An external IPv4 address is lent, by NAT.
+        // An external IPv6 address is on the interface itself. An external IPv4 address is mapped by NAT and can move,
+        // so it is not a serving name.
         let external = interface.ipv6_access_configs.iter().map(|config| &config.external_ipv6);
         let own: Vec<IpAddr> =
             [&interface.network_ip, &interface.ipv6_address].into_iter().chain(external).filter_map(address).collect();
@@ -189,13 +190,14 @@ pub async fn look_up(compute: &Compute, proven: Facts, wants_groups: bool) -> Re
 
 pub async fn presence(compute: &Compute, proven: &Facts) -> Result<Presence, Refusal> {
     let vm = Vm::of(proven)?;
-    let namesake = id_at(compute, &vm).await?;
+    let id_by_name = id_at(compute, &vm).await?;
     // The API takes an ID in place of a name, which finds a VM that has only been renamed.
-    if namesake.as_deref() == Some(vm.id) || id_at(compute, &Vm { name: vm.id, ..vm }).await?.as_deref() == Some(vm.id)
+    if id_by_name.as_deref() == Some(vm.id)
+        || id_at(compute, &Vm { name: vm.id, ..vm }).await?.as_deref() == Some(vm.id)
     {
         return Ok(Presence::Present);
     }
-    Ok(if namesake.is_some() { Presence::Gone } else { Presence::Absent })
+    Ok(if id_by_name.is_some() { Presence::Gone } else { Presence::Absent })
 }
 
 pub async fn locate(compute: &Compute, provider_id: &ProviderId) -> Result<Option<Facts>, Refusal> {
@@ -210,8 +212,8 @@ async fn id_at(compute: &Compute, vm: &Vm<'_>) -> Result<Option<String>, Refusal
     Ok(compute.get::<Instance>(&vm.path(), &[]).await?.map(|instance| instance.id))
 }
 
-/// Each as `zones/ZONE/instanceGroups/NAME` or `regions/…`. Referrers include unmanaged groups, to which any VM can
-/// be added, so a group counts only if it has a manager.
+/// Returns the VM's managed groups, each as `zones/ZONE/instanceGroups/NAME` or `regions/…`. Referrers include
+/// unmanaged groups, to which any VM can be added, so a group counts only if it has a manager.
 async fn managed_groups(compute: &Compute, vm: &Vm<'_>) -> Result<Vec<String>, Refusal> {
     let project = format!("projects/{}/", vm.project);
     let mut groups = Vec::new();

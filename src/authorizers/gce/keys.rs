@@ -1,4 +1,5 @@
-//! Google's signing keys. Its cache headers are ignored: they have said a week across a rotation, and also zero.
+//! Fetches and caches Google's signing keys. Google's cache headers are ignored, because they have said both a week
+//! (across a rotation) and zero.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use tokio::time::Instant;
 use crate::cloud::http;
 use crate::wire::{Reason, Refusal};
 
-/// How soon a key that Google has withdrawn stops working.
+/// The age at which the keys are fetched again, and so how soon a key that Google has withdrawn stops working.
 const REFRESH_AFTER: Duration = Duration::from_mins(15);
 
 /// The least time between two fetches, however many unknown key IDs callers make up.
@@ -50,7 +51,7 @@ impl Keys {
         }
     }
 
-    /// `None` means that Google has no such key, by a fetch that began after this call did.
+    /// Returns the key with this ID. `None` means that a fetch which began after this call did not find it.
     pub async fn get(&self, id: &str) -> Result<Option<Arc<DecodingKey>>, Refusal> {
         let asked_at = Instant::now();
         let refresh_after = REFRESH_AFTER.min(self.max_age / 2);
@@ -66,7 +67,7 @@ impl Keys {
             return Ok(Some(key));
         }
 
-        // With no keys yet, every caller has to wait, rightful ones too.
+        // Limit the number of waiters only while we have usable keys. Until then, legitimate callers must wait too.
         let place = self.waiting.try_acquire();
         if place.is_err() && self.known.read().await.as_ref().is_some_and(|(at, _)| at.elapsed() < self.max_age) {
             return Err(Refusal::new(
@@ -76,7 +77,7 @@ impl Keys {
         }
         let mut latest = self.latest.lock().await;
         if latest.as_ref().is_none_or(|(began, _)| *began < asked_at) {
-            // A fetch that was already under way may have brought it.
+            // A fetch that was already under way may have brought the key.
             if let Some((_, key)) = self.cached(id).await.filter(|(age, _)| *age < self.max_age) {
                 return Ok(Some(key));
             }
@@ -116,7 +117,7 @@ impl Keys {
             keys: Vec<Jwk>,
         }
 
-        /// All optional, so that a key of some new kind does not spoil the set.
+        /// Every field is optional, so that a key of some new kind does not make the whole set unreadable.
         #[derive(Deserialize)]
         struct Jwk {
             kid: Option<String>,

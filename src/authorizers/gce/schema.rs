@@ -21,7 +21,8 @@ pub fn schema() -> FactSchema {
             },
             Key { is_map: true, ..Key::new("labels", |_| true, "{cluster: prod}") },
         ],
-        // Whoever may create a VM in the project picks its labels, zone and network.
+        // A rule must also name a service account or a group, because whoever may create a VM in the project picks its
+        // labels, zone and network.
         required: vec![vec!["project".into()], vec!["serviceAccount".into(), "instanceGroup".into()]],
         namings: &["instanceName"],
         has_cloud: true,
@@ -34,12 +35,12 @@ pub fn spellings(path: &str) -> [&str; 2] {
     [path.rsplit('/').next().unwrap_or(path), path]
 }
 
-/// The name of a zone, VM, group or network. These become parts of a URL.
+/// Whether the text can be the name of a zone, VM, group or network. These names become parts of a URL.
 pub fn is_name(text: &str) -> bool {
     (1..=63).contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }
 
-/// An old project's ID can start with a domain: `example.com:acme`.
+/// Whether the text can name a project. An old project's ID can start with a domain: `example.com:acme`.
 pub fn is_project(text: &str) -> bool {
     text.split([':', '.']).all(is_name)
 }

@@ -13,7 +13,7 @@ use crate::wire::{Reason, Refusal};
 const ISSUER: &str = "https://accounts.google.com";
 const LEEWAY_SECONDS: i64 = 300;
 
-/// Real ones are under 2 KiB.
+/// The largest proof that is accepted, in bytes. Real tokens are under 2 KiB.
 const LARGEST: usize = 16 << 10;
 
 #[derive(Deserialize)]
@@ -48,9 +48,9 @@ pub async fn verify(proof: &str, binding: &str, keys: &Keys) -> Result<Facts, Re
     let mut validation = Validation::new(Algorithm::RS256);
     validation.set_issuer(&[ISSUER]);
     validation.set_audience(&[binding]);
-    // Otherwise a claim that is absent is not checked.
+    // Require these claims, because the library does not check a claim that is absent.
     validation.set_required_spec_claims(&["iss", "aud", "exp"]);
-    // Checked below, where it can be told from a forgery.
+    // Expiry is checked below, so that it can be reported as clock skew and not as a forgery.
     validation.validate_exp = false;
     let token = jsonwebtoken::decode::<Claims>(proof, &key, &validation).map_err(|error| match error.kind() {
         ErrorKind::InvalidAudience => invalid("its audience is not the binding of this request to this cluster"),

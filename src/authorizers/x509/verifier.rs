@@ -51,7 +51,7 @@ pub struct Settings {
 }
 
 struct DeviceCas {
-    /// Apart from each other, so that we know which one vouched.
+    /// Each CA is checked separately, so that we know which one vouched for a machine.
     cas: Vec<DeviceCa>,
     /// The cluster's CAs and those for mutual TLS.
     others: Option<ClientTrust>,
@@ -89,7 +89,8 @@ fn read_device_cas(settings: &Settings, context: &BuildContext<'_>) -> anyhow::R
             "caFile: \"{name}\" is, has signed or was signed by a CA in cluster.caFile or tls.clientCaFile, so one's \
              certificates would pass for the other's; use a CA that is for devices alone"
         );
-        // Otherwise a machine's identity would depend on how much of its chain it sent.
+        // Refuse a CA whose parent is also listed, or a machine's identity would depend on how much of its chain it
+        // sent.
         let is_above = |other: X509Certificate<'_>| other.subject() != ca.subject() && pki::has_signed(&other, &ca);
         ensure!(
             !all.iter().any(|other| pki::parse(other).is_ok_and(is_above)),
@@ -113,7 +114,8 @@ impl Verifier for DeviceCas {
             evidence.certificates.first().ok_or_else(|| invalid("none was sent; give --tls-cert and --tls-key"))?;
         let now = Timestamp::now();
         let mut errors = Vec::new();
-        // Start-up cannot see a link through an intermediate that is in neither file.
+        // Check this for each request too, because start-up cannot see a link through an intermediate CA that is in
+        // neither file.
         if self.others.as_ref().is_some_and(|others| others.verify(&evidence.certificates, now).is_ok()) {
             return Err(invalid("it is from the cluster's CA or that for mutual TLS"));
         }
@@ -152,7 +154,8 @@ impl Verifier for DeviceCas {
     }
 }
 
-/// A machine is its CA and its subject, so it stays the same machine when its certificate is renewed.
+/// Reads the facts from a device certificate. The ID is made of the CA and the subject, so a machine keeps it when its
+/// certificate is renewed.
 fn facts(ca: &str, der: &[u8]) -> anyhow::Result<Facts> {
     let leaf = pki::parse(der)?;
     let subject = distinguished_name(leaf.subject());
@@ -177,7 +180,7 @@ fn id_prefix(ca: &str) -> String {
     format!("x509:{:.32}:", sha256_hex(ca.as_bytes()))
 }
 
-/// As RFC 4514 writes it. x509-parser's own form does not escape, so two names could share it.
+/// Formats a name as RFC 4514 does. x509-parser's own format does not escape, so two names could look the same.
 fn distinguished_name(name: &X509Name<'_>) -> String {
     fn backwards(items: impl Iterator<Item = String>, separator: &str) -> String {
         items.collect::<Vec<_>>().into_iter().rev().collect::<Vec<_>>().join(separator)
@@ -188,7 +191,7 @@ fn distinguished_name(name: &X509Name<'_>) -> String {
 fn attribute(attribute: &AttributeTypeAndValue<'_>) -> String {
     let key = match oid2abbrev(attribute.attr_type(), oid_registry()) {
         Ok(known) if NAMED_ATTRIBUTES.contains(&known) => known.to_owned(),
-        // The library's other names could change, and with them a machine's identity.
+        // Use the numeric OID for the rest. The library's names for them could change, and a machine's ID with them.
         _ => attribute.attr_type().to_id_string(),
     };
     let Ok(text) = attribute.as_str() else { return format!("{key}=#{}", hex::encode(attribute.as_slice())) };

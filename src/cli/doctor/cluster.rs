@@ -1,4 +1,4 @@
-//! The checks of the cluster. The API server's flags cannot be read, so each is shown by what it does.
+//! The checks of the cluster. The API server's flags cannot be read, so each check tests a flag's effect instead.
 
 use std::time::Duration;
 
@@ -154,7 +154,7 @@ impl Checks<'_> {
         let logs = decision_log::list(&self.client).await?;
         let describe = |(name, log): (String, Log)| {
             let seconds = log.clock_skew_seconds;
-            // A wrong clock makes a running replica's log look old, or from the future.
+            // Correct for the skew, because a wrong clock makes a running replica's log look old or from the future.
             let written_at = log.updated_at.checked_sub(jiff::SignedDuration::from_secs(seconds)).ok()?;
             let is_running =
                 log.is_of_a_running_replica() || Log { updated_at: written_at, ..log }.is_of_a_running_replica();
@@ -234,7 +234,7 @@ impl Checks<'_> {
         }))
     }
 
-    /// What allows the request, if anything does.
+    /// Returns the API server's reason for allowing the request, or `None` if it is not allowed.
     async fn granted(&self, subject: Subject<'_>, verb: &'static str, target: &str) -> Problem {
         let status = Right::new(verb, target).review(&self.client, subject).await?;
         Ok(status.allowed.then(|| status.reason.unwrap_or_else(|| "not by RBAC".to_owned())))

@@ -20,7 +20,7 @@ pub struct Finding {
 pub struct Findings(pub Vec<Finding>);
 
 impl Findings {
-    /// `outcome` is what is wrong, if anything. A check that cannot be made does not pass.
+    /// Adds a finding. `outcome` says what is wrong, if anything. A check that could not be run counts as an error.
     pub fn add(&mut self, check: &str, level: &'static str, outcome: Result<Option<String>>, fix: &str) {
         let (level, detail, fix) = match outcome {
             Ok(None) => ("ok", String::new(), ""),

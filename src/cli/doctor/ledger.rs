@@ -14,7 +14,7 @@ const MOST_NAMES: usize = 10;
 
 pub async fn check(checks: &Checks<'_>, lifecycle: Settings, findings: &mut Findings) {
     let ledger = Ledger::in_cluster(&checks.client, false);
-    // The check of the resource definitions has the cause.
+    // Report nothing here, because the check of the resource definitions reports the cause.
     if ledger.first_contact().await.is_err() {
         return;
     }
@@ -48,7 +48,7 @@ pub async fn check(checks: &Checks<'_>, lifecycle: Settings, findings: &mut Find
     );
 }
 
-/// The machines that a server would have taken for gone by now, were they not held.
+/// Finds the machines that have been absent for so long that the brake must be keeping them from counting as gone.
 async fn held(ledger: &Ledger, lifecycle: Settings) -> Result<Option<String>> {
     let usual = lifecycle.absence_grace.0.saturating_add(lifecycle.check_interval.0.saturating_mul(3));
     let since = Timestamp::now().checked_sub(SignedDuration::try_from(usual)?)?;

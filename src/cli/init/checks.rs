@@ -29,7 +29,7 @@ pub fn refuse_misfits(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// The machines that the files launch must be ones that the rule admits.
+/// Checks that the rule would admit the machines that the generated files launch.
 fn check_rule(plan: &Plan) -> Result<()> {
     let rule = &plan.rule;
     if plan.provisioner == Provisioner::Karpenter {
@@ -64,7 +64,8 @@ fn check_rule(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// `main.tf` makes a private DNS zone for the server's name, which hides every other name under it.
+/// Checks that the server's name hides no host that nodes need. `main.tf` makes a private DNS zone for that name, which
+/// hides every other name under it.
 fn check_server_name(plan: &Plan) -> Result<()> {
     let (HostName::Dns(name), true) = (&plan.server_name.0, plan.schema.has_cloud) else { return Ok(()) };
     for (whose, host) in [

@@ -15,10 +15,11 @@ use crate::kube::{call, client};
 use crate::pki::{self, Certificate};
 use crate::wire::HttpsUrl;
 
-/// A cloud controller manager renews its Lease every few seconds. One that has been removed leaves the Lease behind.
+/// A cloud controller manager counts as running if it has renewed its Lease within this time. One that has been removed
+/// leaves its Lease behind.
 const LIVE_LEASE: SignedDuration = SignedDuration::from_mins(10);
 
-/// Each part is empty if it could not be read.
+/// The cluster's settings. Each field is empty if it could not be read.
 #[derive(Default)]
 pub struct ClusterFacts {
     /// Why the API server could not be asked.
@@ -40,7 +41,7 @@ pub struct ClusterFacts {
 }
 
 impl ClusterFacts {
-    /// `None` if the cluster could not be asked.
+    /// Whether kubeadm set the cluster up, or `None` if the cluster could not be asked.
     pub fn uses_kubeadm(&self) -> Option<bool> {
         self.failure.is_none().then_some(self.kubeadm.is_some())
     }
@@ -59,13 +60,15 @@ impl ClusterFacts {
         self.ca = connection.root_cert.iter().flatten().cloned().map(Certificate::from).collect();
         let api = Reader(client(connection)?);
 
-        // Unlike the version, this is not open to callers whose credentials have lapsed or who have no rights.
+        // Read this first, to test the credentials. Unlike the version, it is closed to callers whose credentials have
+        // expired or who have no rights.
         let own_service = api.get("/api/v1/namespaces/default/services/kubernetes").await?.unwrap_or_default();
         self.local_port = field(&own_service, "/spec/ports/0/targetPort");
         let version = api.optional("/version").await;
         self.minor_version = field::<String>(&version, "/minor").and_then(|it| it.trim_end_matches('+').parse().ok());
 
-        // The admin's kubeconfig may lead through a tunnel or a proxy, with an address and a CA that nodes cannot use.
+        // Prefer the address and CA that the cluster publishes. The admin's kubeconfig may lead through a tunnel or a
+        // proxy that nodes cannot use.
         let public = api.yaml("kube-public", "cluster-info", "kubeconfig").await;
         self.api_server = field(&public, "/clusters/0/cluster/server").or(self.api_server.take());
         let roots = api.optional("/api/v1/namespaces/kube-system/configmaps/kube-root-ca.crt").await;
@@ -73,7 +76,7 @@ impl ClusterFacts {
             self.ca = ca;
         }
 
-        // Whether the cluster has this decides the defaults, so a failure to read it must not pass for a "no".
+        // This ConfigMap's presence decides the defaults, so a failure to read it is an error and not an absence.
         let kubeadm = api.get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config").await?.unwrap_or_default();
         let kubeadm = yaml_in(&kubeadm, "ClusterConfiguration");
         let ranges = api.optional("/apis/networking.k8s.io/v1/servicecidrs/kubernetes").await;
@@ -115,7 +118,7 @@ impl Reader {
         }
     }
 
-    /// Null if there is no such object, or with a warning if it cannot be read.
+    /// Returns the object, or null if it does not exist. If it cannot be read, this warns and returns null too.
     async fn optional(&self, path: &str) -> Value {
         self.get(path).await.inspect_err(|error| warn(error)).ok().flatten().unwrap_or_default()
     }

@@ -80,7 +80,8 @@ impl Download {
     }
 }
 
-/// The URL goes between double quotes in a shell command, and into user data, which must hold no secret.
+/// Accepts only a plain URL with no user or query. It goes between double quotes in a shell command, and into user
+/// data, which must hold no secret.
 fn download_url(text: &str) -> Result<String, String> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-:~%+=".contains(&byte);
     let rest = text.strip_prefix("https://").or_else(|| text.strip_prefix("http://"));

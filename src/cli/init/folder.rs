@@ -1,4 +1,4 @@
-//! Writes `init`'s files, and replaces none unasked.
+//! Writes `init`'s files. It replaces a file only with `--force`, or if the user agrees.
 
 use std::path::Path;
 
@@ -16,7 +16,7 @@ const OPTIONAL: [&str; 4] = ["main.tf", "user-data.yaml", CLUSTER_API_FILE, KARP
 
 pub struct File {
     pub name: String,
-    /// For the summary, which leaves out a file that has none.
+    /// The file's line in the printed summary. A file with an empty description is not listed.
     pub description: String,
     contents: String,
 }
@@ -27,7 +27,7 @@ impl File {
     }
 }
 
-/// Nothing is written unless everything may be.
+/// Writes all the files, or none if one of them may not be replaced.
 pub fn write(folder: &Path, all: &[File], force: bool, questions: &mut Questions) -> Result<()> {
     let differs = |file: &&File| {
         let path = folder.join(&file.name);

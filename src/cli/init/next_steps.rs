@@ -73,7 +73,7 @@ fn commands(plan: &Plan) -> Vec<String> {
     commands
 }
 
-/// What no command can do for the user.
+/// The notes on what the user must do by hand.
 fn afterwards(plan: &Plan) -> String {
     let mut notes = Vec::new();
     if !plan.schema.has_cloud {

@@ -32,7 +32,7 @@ pub struct Plan {
     pub rule: Rule,
     pub cluster_name: String,
     pub api_server: HttpsUrl,
-    /// Certificates alone, even if their file held a key too.
+    /// The CA's certificates only, even if their file held a key too.
     pub ca_pem: String,
     pub device_ca_pem: Option<String>,
     pub service_cidrs: Vec<IpNet>,
@@ -133,8 +133,8 @@ impl Plan {
         }
     }
 
-    /// Before 1.32, the API server does not say which certificate a request came with, which revocation and the
-    /// approval of serving certificates go by.
+    /// Whether the cluster is older than 1.32. Its API server then does not say which certificate a request came with,
+    /// which both revocation and the approval of serving certificates need.
     pub fn is_before_1_32(&self) -> bool {
         self.cluster.minor_version.is_some_and(|minor| minor < 32)
     }

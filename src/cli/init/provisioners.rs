@@ -18,7 +18,8 @@ pub fn object_name(plan: &Plan) -> String {
     format!("{}-workers", label(&plan.cluster_name, 55))
 }
 
-/// With a discovery file, the bootstrap provider makes no token. It still runs `kubeadm join` itself.
+/// Writes a KubeadmConfigTemplate. It names a discovery file, so the bootstrap provider makes no token of its own, but
+/// still runs `kubeadm join` itself.
 pub fn cluster_api(plan: &Plan) -> Result<File> {
     let provider_id = if plan.schema.has_cloud { "NODE_JOIN_PROVIDER_ID" } else { "" };
     let join = serde_saphyr::to_string(&kubeadm::join_settings("node-join-name", provider_id, &plan.kubelet))?;
@@ -26,9 +27,10 @@ pub fn cluster_api(plan: &Plan) -> Result<File> {
         ". /{STATE}/node.env &&\n  \
          sed -i \"s|node-join-name|$NODE_NAME|; s|NODE_JOIN_PROVIDER_ID|$PROVIDER_ID|\" {JOIN_CONFIG}"
     );
-    // cloud-init runs all commands in one shell, which would end if a file that it reads with `.` were missing.
+    // Read node.env only after a successful join. cloud-init runs all commands in one shell, which would exit if `.`
+    // named a missing file.
     let before = [format!("{} --timeout 15m &&\n{fill_in}", user_data::node_join(plan, "join"))];
-    // If kubeadm never got this far, our unit must not join the machine without the template's settings.
+    // Install our units only if kubeadm has run, or they would join the machine without the template's settings.
     let after = format!("test -f /var/lib/kubelet/kubeadm-flags.env &&\n{}", user_data::node_join(plan, "install"));
     let text = format!(
         "# Name this in a MachineDeployment's or MachinePool's bootstrap.configRef, and apply it in their namespace.
@@ -61,7 +63,7 @@ spec:
     Ok(File::new(CLUSTER_API_FILE, "How Cluster API bootstraps a worker, with no token of its own", text))
 }
 
-/// With the AMI family `Custom`, Karpenter passes the user data on as it is.
+/// Writes an EC2NodeClass and a NodePool. The AMI family is `Custom`, so that Karpenter leaves the user data unchanged.
 pub fn karpenter(plan: &Plan) -> File {
     let discovery = format!("- tags: {{karpenter.sh/discovery: {}}}", yaml_text(&plan.cluster_name));
     let by_id_or_tag = |ids: &[String]| match ids {
@@ -73,7 +75,7 @@ pub fn karpenter(plan: &Plan) -> File {
         .map(|(key, value)| format!("{}: {}", yaml_text(key), yaml_text(value)));
     let mut requirements = vec![requirement("karpenter.sh/capacity-type", &["on-demand".to_owned()])];
     requirements.push(match plan.rule.all("instanceType") {
-        // An AMI is for one architecture.
+        // Pin the architecture, because an AMI runs on only one.
         [] => requirement("kubernetes.io/arch", &["amd64".to_owned()]),
         types => requirement("node.kubernetes.io/instance-type", types),
     });

@@ -17,7 +17,8 @@ impl Questions {
         Self { is_terminal: std::io::stdin().is_terminal(), missing: Vec::new() }
     }
 
-    /// `None` means that there is no terminal, and that `flag` is noted as missing. An empty answer is `default`.
+    /// Asks until the answer parses, and takes `default` for an empty one. If there is no terminal, it notes `flag` as
+    /// missing and returns `None`.
     pub fn require<T, E: Display>(
         &mut self,
         flag: &str,
@@ -40,7 +41,7 @@ impl Questions {
         }
     }
 
-    /// `None` if there is no terminal, or the answer is empty.
+    /// Asks an optional question. Returns `None` if there is no terminal, or the answer is empty.
     pub fn offer<T, E: Display>(&self, question: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Option<T>> {
         while self.is_terminal
             && let Some(answer) = Some(read_answer(question)?).filter(|answer| !answer.is_empty())

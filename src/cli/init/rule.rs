@@ -31,7 +31,7 @@ impl FromStr for Condition {
 
 #[derive(Default)]
 pub struct Rule {
-    /// Any one of a key's values will do.
+    /// The allowed values of each key. A machine needs to match only one of them.
     values: BTreeMap<String, Vec<String>>,
 }
 

@@ -21,7 +21,7 @@ struct Call {
     variables: Vec<String>,
 }
 
-/// None for an authorizer with no cloud.
+/// Returns `main.tf` and its module, or no files if the authorizer has no cloud.
 pub fn files(plan: &Plan) -> Vec<File> {
     let cloud = plan.schema.family;
     let mut call = Call::default();
@@ -64,11 +64,12 @@ output \"rule\" {{
     [File::new("main.tf", &description, text), ignored].into_iter().chain(bundled::terraform_module(cloud)).collect()
 }
 
-/// If the rule names no identity, the pool still gets a new one of its own.
+/// The nodes' identity. If the rule names none, the pool still gets a new one of its own.
 pub fn identity(plan: &Plan) -> Identity {
     let new = plan.rule.new_identity(&plan.cluster_name);
     match plan.rule.first("instanceProfile").or(plan.rule.first("serviceAccount")) {
-        // Also if the user has named it, or a second run of `init` would have tofu destroy what the first made.
+        // The generated name counts as new even if the user gave it. Otherwise a second run of `init` would have tofu
+        // destroy what the first made.
         Some(given) => Identity { name: last_part(given).to_owned(), is_new: last_part(given) == new },
         None => Identity { name: new, is_new: true },
     }
@@ -79,7 +80,7 @@ pub fn first_entries<'a>(plan: &'a Plan, map: &'a str) -> impl Iterator<Item = (
     plan.rule.entries(map).filter_map(|(key, values)| Some((key, values.first()?.as_str())))
 }
 
-/// Cluster API and Karpenter launch the machines themselves.
+/// Whether `main.tf` makes a node pool. Cluster API and Karpenter launch the machines themselves.
 pub fn has_pool(plan: &Plan) -> bool {
     !matches!(plan.provisioner, Provisioner::ClusterApi | Provisioner::Karpenter)
 }
@@ -104,7 +105,7 @@ fn aws(plan: &Plan, call: &mut Call) -> String {
     if rule.first("role").is_some() && identity.is_new {
         warn("the rule names a role; add --match instanceProfile=NAME, so that new nodes get the profile that has it");
     }
-    // With the account named, credentials for another one make nothing.
+    // Name the allowed accounts, so that credentials for another account create nothing.
     let region = plan.aws_region().map(|region| format!("  region              = {}\n", hcl(&json!(region))));
     let accounts = hcl(&json!(rule.all("account")));
     format!("provider \"aws\" {{\n{}  allowed_account_ids = {accounts}\n}}\n", region.unwrap_or_default())
@@ -147,7 +148,7 @@ impl Call {
     }
 }
 
-/// A value in Terraform's syntax, where `${` and `%{` would start a template even within quotes.
+/// Formats a value in Terraform's syntax. `${` and `%{` are escaped, since they start a template even within quotes.
 fn hcl(value: &Value) -> String {
     match value {
         Value::Array(items) => format!("[{}]", items.iter().map(hcl).collect::<Vec<_>>().join(", ")),

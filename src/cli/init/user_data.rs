@@ -20,7 +20,7 @@ pub fn cloud_config(plan: &Plan) -> String {
     )
 }
 
-/// A list of shell commands. In a block scalar, no character needs an escape.
+/// Formats shell commands as a YAML list. Each is a block scalar, in which no character needs an escape.
 pub fn yaml_commands(commands: impl IntoIterator<Item = String>) -> String {
     commands
         .into_iter()
@@ -29,7 +29,8 @@ pub fn yaml_commands(commands: impl IntoIterator<Item = String>) -> String {
         .join("\n")
 }
 
-/// It tries until it succeeds, since the server may be starting or busy. A loop works with every version of curl.
+/// The command that downloads `node-join`. It retries until it succeeds, since the server may be starting or busy, and
+/// does so in a shell loop, which works with every version of curl.
 pub fn download(plan: &Plan) -> Option<String> {
     let Download { client_url, checksums, client_preinstalled } = &plan.download;
     let program = program();
@@ -59,7 +60,7 @@ pub fn node_join(plan: &Plan, action: &str) -> String {
         let [certificate, key] = DEVICE_FILES;
         flags.push(format!("--tls-cert {certificate} --tls-key {key}"));
     }
-    // A role in the rule is that of the instance profile, unless it is AWS's own.
+    // If the rule names roles other than AWS's identity role, the node must sign with its instance profile's.
     let roles = plan.rule.all("role");
     if plan.authorizer == "aws-sts" && !roles.is_empty() && !roles.iter().any(|role| role.starts_with("aws:")) {
         flags.push("--aws-role instance-profile".to_owned());

@@ -34,7 +34,8 @@ pub fn files(plan: &Plan) -> Result<Vec<File>> {
     Ok(files)
 }
 
-/// A merge patch replaces a list whole, so this repeats the flags and volumes that the cluster has.
+/// Builds the merge patch for kubeadm's config. A merge patch replaces whole lists, so it repeats the flags and volumes
+/// that the cluster already has.
 fn patch(plan: &Plan) -> Result<Option<String>> {
     let list = |key: &str| -> Vec<Value> {
         let list = plan.cluster.kubeadm.as_ref().and_then(|config| config.get("apiServer")?.get(key)?.as_array());

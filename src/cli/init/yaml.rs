@@ -10,7 +10,7 @@ pub fn yaml_text(text: &str) -> String {
     if is_plain { text.to_owned() } else { serde_json::Value::from(text).to_string() }
 }
 
-/// One value as itself, and several as a list.
+/// Formats a single value as a scalar, and several as a list.
 pub fn yaml_values(values: &[String]) -> String {
     match values {
         [one] => yaml_text(one),

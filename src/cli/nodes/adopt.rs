@@ -15,7 +15,7 @@ use crate::machine::{Facts, Machine, Recalled};
 use crate::policy::{Assessment, Policy, RequestFacts};
 use crate::wire::{NodeName, ProviderId};
 
-/// Enough for look-ups in the cloud to be batched.
+/// How many nodes are adopted at once. It is enough for their look-ups in the cloud to be batched.
 const IN_FLIGHT: usize = 50;
 
 #[derive(clap::Args)]
@@ -134,7 +134,8 @@ impl Adopter<'_> {
         Ok(("adopted", format!("{summary}{}", if contested { advice } else { "" })))
     }
 
-    /// A provider ID need not say which account it is in, so there can be several machines to try.
+    /// Finds the machine with this provider ID that the rules admit. The ID need not name an account, so there can be
+    /// several candidates.
     async fn find_admitted(&self, provider_id: &ProviderId) -> Result<(Machine<Recalled>, Assessment)> {
         let mut refusals = Vec::new();
         for identified in self.authorizers.locate(provider_id, &|key| self.policy.values_of(key)).await? {

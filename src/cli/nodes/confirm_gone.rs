@@ -1,4 +1,4 @@
-//! `nodes confirm-gone`: the admin's word on machines whose absence the server would not believe by itself.
+//! `nodes confirm-gone`: lets the admin confirm that absent machines are gone, when the server has held them back.
 
 use anyhow::{Result, ensure};
 use serde_json::json;

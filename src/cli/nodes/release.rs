@@ -13,7 +13,7 @@ use crate::duration;
 use crate::ledger::{Action, Event, Recorded, Release};
 use crate::wire::NodeName;
 
-/// The node controller's default for calling a node unreachable.
+/// A Lease counts as live for this long. It is the node controller's default for calling a node unreachable.
 const LIVE_LEASE: SignedDuration = SignedDuration::from_secs(50);
 
 #[derive(clap::Args)]

@@ -75,7 +75,7 @@ impl Session {
     }
 }
 
-/// `is_meant` is the flag `--control-plane`.
+/// Refuses a control-plane node unless `is_meant`, which is the flag `--control-plane`.
 pub fn check_not_control_plane(name: &NodeName, node: Option<&NodeSummary>, is_meant: bool) -> Result<()> {
     let is_control_plane = node.is_some_and(|node| node.is_control_plane);
     ensure!(is_meant || !is_control_plane, "{name} is a control-plane node; if you mean that, add --control-plane");

@@ -13,7 +13,7 @@ use crate::files;
 use crate::ledger::{Action, Change, Event, NameState, NodeJoin, NodeSummary, apply};
 use crate::wire::NodeName;
 
-/// The same form as `kubectl get nodejoins -o json`.
+/// Prints every record, in the same form as `kubectl get nodejoins -o json`.
 pub async fn export(session: &Session) -> Result<()> {
     let mut records = session.ledger.select(|_| true).await?;
     records.sort_by(|a, b| a.name().cmp(b.name()));
@@ -44,7 +44,8 @@ pub async fn import(session: &Session, path: &Path, dry_run: bool, live_owners: 
     Ok(())
 }
 
-/// Another cluster's export can share names with this one, and merging it would cut their owners off.
+/// Refuses records that are unrelated to the nodes that have those names here. Another cluster's export can share names
+/// with this one, and merging it would cut their owners off.
 async fn check_related(session: &Session, records: &[(NodeName, NameState)]) -> Result<()> {
     let mut names = Vec::new();
     for (name, imported) in records {

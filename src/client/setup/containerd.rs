@@ -1,14 +1,15 @@
-//! Finds containerd's cgroup driver. Version 1 cannot tell the kubelet, and pods fail if the two differ.
+//! Finds containerd's cgroup driver. containerd 1.x cannot report it to the kubelet, and pods fail if the two differ.
 
 use std::path::Path;
 use std::process::Command;
 
 use crate::client::kubelet_flags::CgroupDriver;
 
-/// The usual place, and Flatcar's.
+/// Where containerd's config is: the usual place, and then Flatcar's.
 const CONFIGS: [&str; 2] = ["etc/containerd/config.toml", "usr/share/containerd/config.toml"];
 
-/// `None` if containerd cannot be asked. It is asked because only it knows its defaults and follows its imports.
+/// Asks containerd for its driver, since only it knows its defaults and follows its imports. Returns `None` if it
+/// cannot be asked.
 pub fn cgroup_driver(root: &Path) -> Option<CgroupDriver> {
     let mut containerd = Command::new("containerd");
     match CONFIGS.iter().map(|config| root.join(config)).find(|config| config.exists()) {

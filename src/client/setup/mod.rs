@@ -43,7 +43,7 @@ pub(super) fn install(options: &Options, given: &ArgMatches) -> Result<String, F
         return Ok(format!("installed {program} and its units, which systemd will start at the next boot"));
     }
     systemctl(&["daemon-reload"])?;
-    // Nothing waits for the join, which may be retried for as long as the machine runs.
+    // Do not wait for the join, which may be retried for as long as the machine runs.
     systemctl(&[if join_changed { "restart" } else { "start" }, "--no-block", JOIN, TIMER])?;
     let stale = [(FINISH, join_changed), ("kubelet.service", kubelet_changed)];
     for (unit, _) in stale.into_iter().filter(|(_, is_stale)| *is_stale) {
@@ -64,7 +64,7 @@ pub(super) fn uninstall(root: &Path) -> Result<String, Failure> {
     if let Some(program) = program {
         files::remove(&under(root, &program))?;
     }
-    // Last, because a unit names the program for a run that has to be repeated.
+    // Remove the units last. If this run has to be repeated, it finds the program's path in one of them.
     found |= units::remove_own(root)?;
     if !found {
         return Ok("nothing is installed".to_owned());
@@ -81,10 +81,10 @@ pub(super) fn uninstall(root: &Path) -> Result<String, Failure> {
     Ok("removed the program, its units and their flags; the credentials and the join secret stay".to_owned())
 }
 
-/// Finds now what would make the unit fail at every boot.
+/// Refuses flags that would make the unit fail at every boot.
 fn check_flags(options: &Options) -> Result<(), Failure> {
     options.check_layout()?;
-    // An image is not built on the platform that it will boot on.
+    // Skip `auto` while an image is being built, because that does not happen on the platform that it will boot on.
     if options.authorizer != AUTO || runs_systemd(&options.root) {
         Provers::new(options)?;
     }
@@ -103,7 +103,8 @@ fn check_flags(options: &Options) -> Result<(), Failure> {
     Ok(())
 }
 
-/// The wrong layout would restart a working kubelet with flags for files that it does not have.
+/// Refuses a layout that differs from that of the existing kubelet. It would restart a working kubelet with flags for
+/// files that it does not have.
 fn check_layout_of_kubelet(options: &Options, node: &NodeFiles) -> Result<(), Failure> {
     let has_kubeconfig = |layout: Layout| NodeFiles::new(&options.root, layout).kubeconfig().exists();
     let (present, name) = if node.kubeadm_flags().exists() {
@@ -121,7 +122,8 @@ fn check_layout_of_kubelet(options: &Options, node: &NodeFiles) -> Result<(), Fa
     Ok(())
 }
 
-/// Whether the kubelet's command line is someone else's. A repeated install keeps to the first one's choice.
+/// Whether to leave the kubelet's unit alone, because something else manages it. A repeated install keeps the first
+/// one's choice.
 fn keeps_kubelet_unit(options: &Options, node: &NodeFiles) -> Result<bool, Failure> {
     let root = node.root();
     let runs_without_us =
@@ -161,7 +163,7 @@ fn configure_kubelet(options: &Options, node: &NodeFiles, keeps_kubelet_unit: bo
     Ok(changed || has_new_arguments)
 }
 
-/// False for an image that is being built, under `--root` or in a container.
+/// Whether systemd is running here. It is not for an image that is being built, under `--root` or in a container.
 fn runs_systemd(root: &Path) -> bool {
     root == Path::new("/") && Path::new("/run/systemd/system").is_dir()
 }

@@ -69,7 +69,8 @@ impl SavedFlags {
         Ok(files::update(&under(root, ENVIRONMENT_FILE), &text, PUBLIC)? || has_new_ca)
     }
 
-    /// systemd removes quotes twice: when it reads the file, and when it splits the variable into words.
+    /// Adds a flag, and refuses a value that systemd would change. It removes quotes twice: when it reads the file, and
+    /// when it splits the variable into words.
     fn add(&mut self, flag: &str, value: &str) -> Result<(), Failure> {
         if value.contains(|c: char| c.is_control() || "\"'`$\\\u{fffd}".contains(c)) {
             return Err(Failure::Usage(format!(

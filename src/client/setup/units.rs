@@ -30,13 +30,13 @@ const DROP_IN: (&str, &str) = (
 const KUBELET_CONFIG: (&str, &str) =
     ("kubelet.service.d/kubelet.yaml", include_str!("../../../deploy/systemd/kubelet.service.d/kubelet.yaml"));
 
-/// The links that `systemctl enable` would make, which cannot be run on every image.
+/// The links that `systemctl enable` would make. We make them ourselves, since it cannot be run on every image.
 const LINKS: [(&str, &str); 2] = [("multi-user.target.wants", JOIN), ("timers.target.wants", TIMER)];
 
 /// Where packages, image builders and Flatcar put the kubelet. The drop-in names the first.
 const KUBELETS: [&str; 3] = ["/usr/bin/kubelet", "/usr/local/bin/kubelet", "/opt/bin/kubelet"];
 
-/// Like the other functions that write or remove, this returns whether anything changed.
+/// Writes our own units. Like the other functions here that write or remove, it returns whether anything changed.
 pub fn write_own(root: &Path, program: &str) -> Result<bool> {
     write(root, &OWN_UNITS, &[(format!("{BIN_DIR}/node-join"), program.to_owned())])
 }
@@ -53,13 +53,15 @@ pub fn write_kubelet_drop_in(root: &Path, layout: Layout) -> Result<bool> {
     Ok(write(root, &[DROP_IN], &replacements)? | add_kubelet_config(root)?)
 }
 
-/// One that is there stays. It may have been edited, or have another cgroup driver, which running pods depend on.
+/// Writes the kubelet's config file unless it exists. An existing one may have been edited, or have another cgroup
+/// driver, which running pods depend on.
 fn add_kubelet_config(root: &Path) -> Result<bool> {
     let (name, text) = KUBELET_CONFIG;
     if exists(root, name) {
         return Ok(false);
     }
-    // As kubeadm does. Pods cannot reach the stub on the host's loopback that this file would name.
+    // With systemd-resolved, use its upstream resolvers, as kubeadm does. `/etc/resolv.conf` would name a stub on the
+    // host's loopback, which pods cannot reach.
     let link = fs::read_link(under(root, "/etc/resolv.conf")).unwrap_or_default();
     let uses_resolved = link.to_string_lossy().contains("systemd/resolve");
     let resolver = if uses_resolved { "resolvConf: /run/systemd/resolve/resolv.conf\n" } else { "" };

@@ -15,7 +15,7 @@ use crate::kube::watch::{self, Event};
 use crate::ledger::Nodes;
 use crate::telemetry::metrics::METRICS;
 
-/// This is enough for look-ups in the cloud to be batched.
+/// How many CSRs are judged at once. It is enough for their look-ups in the cloud to be batched.
 const IN_FLIGHT: usize = 128;
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
@@ -24,7 +24,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// How long a request may wait for the ledger or the cloud to catch up with it.
 const DENIAL_DELAY: Duration = Duration::from_secs(15);
 
-/// How often we try to record a renewed certificate while the one that it replaces is not on record yet.
+/// How many times we try to record a renewed certificate while the one that it replaces is not on record yet.
 const MOST_TRIES: u32 = 60;
 
 pub async fn run(client: &Client, live: &LiveAdmission) {
@@ -56,7 +56,7 @@ impl Approver<'_> {
                 Event::Listed(Ok(request)) | Event::Changed(Ok(request)) if needs_us(&request) => {
                     self.queue.add(request);
                 }
-                // A signed request that is deleted at once still has a certificate to record.
+                // Keep the job of a signed request that is deleted, because its certificate must still be recorded.
                 Event::Deleted(Ok(request)) if needs_us(&request) && !is_pending(&request) => {}
                 Event::Listed(Ok(request)) | Event::Changed(Ok(request)) | Event::Deleted(Ok(request)) => {
                     self.queue.remove(&request);
@@ -85,13 +85,14 @@ impl Approver<'_> {
                 (job.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
             }
         };
-        // The cluster deletes a CSR within a day, and the watch may have said so while this ran.
+        // Give up after a day. The cluster has deleted the CSR by then, and the watch's event may have come while the
+        // job was running and not in the queue.
         if job.queued_at.elapsed() < Duration::from_hours(25) {
             self.queue.retry(job, pause);
         }
     }
 
-    /// Returns whether the request is done with.
+    /// Judges the request, or records its certificate. Returns false if it must be tried again.
     async fn settle(&self, request: &Request, waited: Duration) -> anyhow::Result<bool> {
         let admission = Arc::clone(&self.live.borrow());
         if !is_pending(request) {

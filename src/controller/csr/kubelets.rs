@@ -25,7 +25,7 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
         (Holder::Former, _) => {
             return Ok(Verdict::deny("NotTheOwner", "The certificate that asks is an earlier machine's."));
         }
-        // A node that did not join through us now has a dead machine's name.
+        // A node that did not join through us has taken over the name of a machine that is gone.
         (Holder::Other, _) => return Ok(Verdict::NotOurs),
         (Holder::Unknown, None) if !state.is_contested(now) => return Ok(Verdict::NotOurs),
         (Holder::Unknown, _) | (Holder::Owner, None) => {

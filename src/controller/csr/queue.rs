@@ -14,7 +14,8 @@ use tokio::time::Instant;
 use crate::kube::csr::{Request, is_pending, user};
 use crate::telemetry::metrics::{METRICS, set_count};
 
-/// A kubelet that waits files a new request every 15 minutes, and watches only its latest.
+/// The most pending requests that are kept for one user. The oldest is dropped first, because a waiting kubelet files a
+/// new request every 15 minutes and watches only its latest.
 const MOST_PENDING_FROM_ONE_USER: usize = 8;
 
 pub struct Job {
@@ -40,7 +41,7 @@ pub struct CsrQueue {
 }
 
 impl CsrQueue {
-    /// The second value is for [`Self::run`].
+    /// Returns the queue, and the receiver to pass to [`Self::run`].
     pub fn new() -> (Self, UnboundedReceiver<ScheduleRequest<Key>>) {
         let (schedule, requests) = mpsc::unbounded();
         (Self { jobs: Mutex::default(), backlog: AtomicUsize::new(0), schedule }, requests)
@@ -147,7 +148,7 @@ mod tests {
     async fn keeps_each_users_newest_pending_requests_and_every_signed_one() {
         let approved = json!({"conditions": [{"type": "Approved", "status": "True"}]});
         let mut requests = vec![request("quiet", 0, json!({})); 2];
-        // A list is in order of name, which is random.
+        // Shuffle the requests, because a real list is sorted by name and the names are random.
         for minute in (0..50).map(|index| index * 7 % 50) {
             requests.extend([request("busy", minute, json!({})), request("signed", minute, approved.clone())]);
         }

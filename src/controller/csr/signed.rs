@@ -10,7 +10,8 @@ use crate::ledger::{CertificateEntry, Event, Lineage, Owner, RecordError, Reject
 use crate::pki::{self, sha256_hex};
 use crate::wire::NodeName;
 
-/// Returns false if the certificate that asked for this one is not on record. It may be, once its own CSR is seen.
+/// Records the request's certificate. Returns false if it renews one that is not on record, so that the caller tries
+/// again once that one's own CSR has been seen.
 pub async fn record(admission: &Admission, request: &Request) -> Result<bool> {
     let pem = request.status.as_ref().and_then(|status| status.certificate.as_ref());
     let chain = pem.and_then(|pem| pki::certificates(&String::from_utf8_lossy(&pem.0)).ok()).unwrap_or_default();

@@ -4,11 +4,11 @@ use crate::issuer::Csr;
 use crate::kube::csr::Request;
 use crate::wire::NodeName;
 
-/// The two fields are the reason and the message of the CSR's condition.
+/// A verdict's two fields become the reason and the message of the CSR's condition.
 pub enum Verdict {
     Approve(&'static str, String),
     Deny(&'static str, String),
-    /// A denial that waits a little first, because a record or a cloud that lags could be its cause.
+    /// A denial that is delayed a little, because its cause could be a record or a cloud that lags.
     DenyLater(&'static str, String),
     NotOurs,
 }

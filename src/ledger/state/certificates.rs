@@ -59,13 +59,13 @@ pub(super) fn use_token(state: &mut NameState, request: &TokenUse) -> Result<(),
     match &token.key_sha256 {
         Some(key) if *key == request.key_sha256 => return Ok(()),
         Some(_) => return Err(Rejection::TokenAlreadyUsed),
-        // The API server judges a token by its own clock, and so do we.
+        // Compare with the time at which the API server received the CSR, since it judges tokens by its own clock.
         None if token.expires_at < request.filed_at => return Err(Rejection::TokenExpired),
         None => {}
     }
     token.key_sha256 = Some(request.key_sha256.clone());
     token.earlier_heartbeat = request.heartbeat;
-    // This entry stands for the certificate until it is signed, so that we will know whose that is.
+    // Add a placeholder with only the key, so that the certificate is recognised as the owner's once it is signed.
     owner.certificates.push(CertificateEntry {
         key_sha256: token.key_sha256.clone(),
         expires_at: token.expires_at.checked_add(CSR_LIFETIME).unwrap_or(token.expires_at),
@@ -75,7 +75,7 @@ pub(super) fn use_token(state: &mut NameState, request: &TokenUse) -> Result<(),
     Ok(())
 }
 
-/// Records a certificate in the same list as the one that it descends from, so that it shares that one's fate.
+/// Records a certificate in the same list as the one that it descends from, so that both are cut off together.
 pub(super) fn add(
     state: &mut NameState,
     entry: &CertificateEntry,
@@ -86,7 +86,8 @@ pub(super) fn add(
         return Ok(());
     }
     let list = list_for(state, lineage, now)?;
-    // A node of this name now has a certificate, perhaps by the owner's token.
+    // A node of this name now has a certificate, perhaps by the owner's token, so an owner with no secret may not ask
+    // again.
     if let Some(owner) = state.owner_mut().filter(|_| !matches!(list, Some(List::CutOff))) {
         owner.end_repeats();
     }
@@ -99,7 +100,7 @@ pub(super) fn add(
     Ok(())
 }
 
-/// `None` means that the certificate is left unrecorded.
+/// Chooses the list for a new certificate. `None` means that the certificate is left unrecorded.
 fn list_for(state: &NameState, lineage: &Lineage, now: Timestamp) -> Result<Option<List>, Rejection> {
     let has_live_owner = state.live_owner().is_some();
     let has_key =
@@ -110,18 +111,19 @@ fn list_for(state: &NameState, lineage: &Lineage, now: Timestamp) -> Result<Opti
             Some(if is_same { List::Owners } else { List::CutOff })
         }
         Lineage::Renewal(parent) if lists(&state.cut_off.certificates, parent) => Some(List::CutOff),
-        // The certificates of an owner that is only taken for gone stay its own, in case it turns up again.
+        // An owner that counts as gone keeps its certificates, in case it turns up again.
         Lineage::Renewal(parent) if lists(state.certificates(), parent) => Some(List::Owners),
         Lineage::Renewal(parent) => match state.holder(parent, now) {
             Holder::Owner => Some(List::Owners),
             Holder::Other => Some(List::Foreign),
             Holder::Former | Holder::Unknown => return Err(Rejection::NotOnRecord),
         },
-        // It is taken for the running node's, which would otherwise be a stranger once the cluster is upgraded.
+        // Assume that the running node made an anonymous renewal. Otherwise its certificate would be unknown to us once
+        // the cluster is upgraded and reports fingerprints.
         Lineage::AnonymousRenewal if state.revocation().is_some() => None,
         Lineage::AnonymousRenewal if has_live_owner => Some(List::Owners),
         Lineage::AnonymousRenewal => (!state.foreign.is_empty()).then_some(List::Foreign),
-        // A request from before the owner came is how a node that was then adopted had joined.
+        // Ignore a request that was filed before the owner's tenure began. It is how an adopted node originally joined.
         Lineage::OtherToken { filed_at } => {
             (state.tenure().and_then(|tenure| tenure.joined_at) <= Some(*filed_at)).then_some(List::Foreign)
         }
@@ -136,7 +138,8 @@ fn push(entries: &mut Vec<CertificateEntry>, entry: CertificateEntry, now: Times
     if entries.len() < MOST_CERTIFICATES {
         entries.push(entry);
     } else if let Some(last) = entries.iter_mut().rfind(|last| last.is_client()) {
-        // The certificate stays unknown. All that matters then is how long it could be in use.
+        // The list is full, so the certificate is not recorded. Extend the last entry, to remember how long it could be
+        // in use.
         last.expires_at = last.expires_at.max(entry.expires_at);
     }
 }

@@ -210,7 +210,7 @@ impl Rejection {
                 );
                 Refusal::new(Reason::NotAdopted, detail)
             }
-            // No request of a machine's leads to these.
+            // A machine's own request never causes these rejections.
             Self::UnknownToken
             | Self::TokenEnded
             | Self::TokenExpired

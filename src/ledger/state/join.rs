@@ -8,7 +8,8 @@ use super::event::{Effect, Issuance, Join, NodeSummary, Rejection};
 use super::name::{Access, Liveness, NameState, Occupancy, Owner, OwnerSecret, Tenure, hash_secret};
 use crate::wire::CredentialKind;
 
-/// Two sources can give one start slightly different times, and that must not look like a restart.
+/// Start times this close together count as the same start. Two sources can report one start slightly differently, and
+/// that must not look like a restart.
 const SAME_START: SignedDuration = SignedDuration::from_secs(30);
 
 /// A record lists every live credential. Past this many, a machine may join only [`SLOW_JOINS_PER_LIFETIME`] times in
@@ -55,8 +56,9 @@ pub(super) fn join(state: &mut NameState, join: &Join, now: Timestamp) -> Result
     Ok(effects)
 }
 
-/// Whether the Node is that of the name's present or last owner. A record outlives its machine, and meanwhile a
-/// control-plane node can take the name. A kubelet writes its own provider ID, so a match alone never proves a Node ours.
+/// Whether the Node belongs to the name's present or last owner. A record outlives its machine, and a control-plane
+/// node can take the name in the meantime. A kubelet writes its own provider ID, so a matching ID alone never proves
+/// that a Node is ours.
 pub(super) fn was_left_by_owner(node: &NodeSummary, state: &NameState) -> bool {
     let (tenure, gone_at) = match &state.occupancy {
         Occupancy::Unused => return false,
@@ -84,7 +86,7 @@ fn may_go_without_secret(owner: &Owner, join: &Join) -> bool {
 /// Checks a machine that is not the owner, and says if a stale Node must be deleted for it.
 fn check_newcomer(state: &NameState, join: &Join, now: Timestamp) -> Result<Option<Effect>, Rejection> {
     let in_use = |why: &str| Rejection::NameInUse { why: why.to_owned() };
-    // With no cloud to say that the owner is gone, the admin's release decides.
+    // A live owner keeps the name. If no cloud can say that the owner is gone, the admin's release frees it.
     if let Some(owner) = state.live_owner().filter(|owner| owner.has_cloud() || !state.is_released(now)) {
         return Err(in_use(&format!("it belongs to {}", owner.machine)));
     }

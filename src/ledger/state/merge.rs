@@ -9,7 +9,7 @@ use super::entries::{Action, Change};
 use super::name::{NameState, Occupancy, OwnerSecret};
 
 pub(super) fn import(current: Option<&NameState>, copy: &NameState, now: Timestamp) -> NameState {
-    // The copy's tokens have no Secrets in this cluster.
+    // Drop the copy's tokens, which have no Secrets in this cluster.
     let mut copy = copy.clone();
     copy.end_token();
     copy.ended_tokens.clear();

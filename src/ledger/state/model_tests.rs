@@ -1,6 +1,6 @@
-//! Drives [`apply`] with random lives of one name, and checks the product's promises after every event.
+//! Drives [`apply`] with random sequences of events for one name, and checks the product's promises after each.
 //!
-//! The model knows only who should own the name and which credentials should work. A failing life is shrunk.
+//! The model knows only who should own the name and which credentials should work. A failing sequence is shrunk.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -96,7 +96,7 @@ struct Owner {
 
 struct Certificate {
     entry: CertificateEntry,
-    /// Credentials of an earlier era than the present one must never work.
+    /// The era in which it was issued. A new owner or secret starts a new era, and older credentials must never work.
     era: u32,
     /// An adopted node's first certificate was never shown to the ledger.
     is_unseen: bool,

@@ -11,7 +11,8 @@ use crate::wire::{CredentialKind, JoinSecret};
 /// How long a certificate that we never saw is assumed to last. kops issues them for up to 485 days.
 pub(super) const UNSEEN_LIFETIME: SignedDuration = SignedDuration::from_hours(24 * 500);
 
-/// Keeps a record well under etcd's size limit. Otherwise a node could grow its record until it cannot be revoked.
+/// The most certificates that a record lists, which keeps it well under etcd's size limit. Otherwise a node could grow
+/// its record until the revocation could not be written.
 pub(super) const MOST_CERTIFICATES: usize = 2000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -106,7 +107,8 @@ pub(super) enum Access {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct CutOff {
     pub certificates: Vec<CertificateEntry>,
-    /// An earlier owner's certificates were never seen, so until then any certificate that is not on record may be one.
+    /// Until this time, any certificate that is not on record is denied. It may be an earlier owner's that we never
+    /// saw.
     pub unseen_until: Option<Timestamp>,
     /// The hashes of join secrets that the admin has declared stolen.
     pub secrets: Vec<String>,
@@ -123,7 +125,7 @@ pub enum Holder {
     Unknown,
 }
 
-/// Identifies an owner as of one join, so that news from before a later join can be ignored.
+/// Identifies an owner as of one join, so that a cloud's answer from before a later join can be ignored.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OwnerVersion {
     pub(super) machine: String,
@@ -256,7 +258,8 @@ impl NameState {
 
     /// Whether two records are copies of one name's history in one cluster, from different times.
     pub fn is_related_to(&self, other: &Self) -> bool {
-        // With no cloud, a machine is only its name or subject, which another cluster may have too.
+        // Without a cloud, a machine's ID is only its name or subject, which another cluster may use too. The secrets
+        // must then match as well.
         let is_same_machine = match (self.owner(), other.owner()) {
             (Some(own), Some(other)) => {
                 own.machine == other.machine && (own.has_cloud() || own.secret_hash() == other.secret_hash())
@@ -360,7 +363,7 @@ pub(super) fn lists(entries: &[CertificateEntry], sha256: &str) -> bool {
     !sha256.is_empty() && entries.iter().any(|entry| entry.sha256 == sha256)
 }
 
-/// Salted with the machine's ID, so that the ledger does not show which machines share a secret.
+/// Hashes a join secret. The machine's ID is the salt, so that the ledger does not show which machines share a secret.
 pub(super) fn hash_secret(machine: &str, secret: &JoinSecret) -> String {
     format!("sha256:{}", sha256_hex(format!("{machine}\n{}", secret.expose()).as_bytes()))
 }

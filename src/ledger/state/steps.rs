@@ -42,11 +42,12 @@ impl NameState {
         }
     }
 
-    /// After a theft: no certificate that exists now will work again, and neither will the join secret.
+    /// Voids every existing certificate and the join secret, as is needed after a theft.
     pub(super) fn void_credentials(&mut self, now: Timestamp) {
         self.cut_off_all_certificates(now);
         let Some(owner) = self.owner_mut() else {
-            // With no owner on record, we have never seen what the thief holds.
+            // There is no owner on record, so we have never seen the stolen certificate. Deny every unknown one
+            // instead.
             self.cut_off.unseen_until = now.checked_add(UNSEEN_LIFETIME).ok();
             return;
         };

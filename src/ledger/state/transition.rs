@@ -115,14 +115,14 @@ fn adopt(state: &mut NameState, machine: &str, tenure: Tenure, now: Timestamp) -
         return Err(Rejection::NameInUse { why: format!("it belongs to {}", owner.machine) });
     }
     state.vacate(now);
-    // The node that took the name without us is the one that is being adopted.
+    // The foreign certificates belong to the node that is being adopted, so they become the owner's.
     let certificates = state.take_foreign();
     let owner = Owner::new(machine, OwnerSecret::Unbound, tenure);
     state.occupancy = Occupancy::Owned(Owner { adopted_at: Some(now), certificates, ..owner });
     Ok(())
 }
 
-/// Whether anything would be lost with the record.
+/// Whether the record must be kept, because deleting it would lose something that still matters.
 fn is_needed(state: &NameState, node: Option<&NodeSummary>, now: Timestamp) -> bool {
     state.live_owner().is_some()
         || state.has_tokens()
