@@ -6,7 +6,7 @@ use kube::Client;
 
 use crate::kube::access::Subject;
 use crate::kube::{Right, call, csr};
-use crate::ledger::{CertificateEntry, Ledger, NameState, NodeState};
+use crate::ledger::{CertificateEntry, Ledger, NameState, NodeState, Owner};
 use crate::telemetry::metrics::{METRICS, set_count};
 
 /// The first minor version of Kubernetes that says which certificate asks for a renewal.
@@ -55,7 +55,9 @@ pub async fn survey(client: &Client, ledger: &Ledger) -> Result<Survey> {
         if !(is_ours || is_cut_off || all_may_renew || may_renew_itself(client, &name).await?) {
             survey.unrenewed.push(name.clone());
         }
-        let Some(certificate) = owner.and_then(|owner| owner.latest_certificate()) else { continue };
+        // A node that is revoked or gone is not meant to renew.
+        let renewing = state.filter(|state| state.revocation().is_none()).and_then(NameState::live_owner);
+        let Some(certificate) = renewing.and_then(Owner::latest_certificate) else { continue };
         if certificate.expires_at > now && survey.earliest_expiry.is_none_or(|first| certificate.expires_at < first) {
             survey.earliest_expiry = Some(certificate.expires_at);
         }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use axum::BoxError;
 use axum::body::{Body, HttpBody};
+use futures::StreamExt;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 
 use crate::wire::{Reason, Refusal};
@@ -16,17 +18,23 @@ pub async fn read_body(body: Body, timeout: Duration) -> Result<String, Refusal>
     if body.size_hint().lower() > LARGEST_BODY as u64 {
         return Err(too_large());
     }
-    let read =
-        tokio::time::timeout(timeout, Limited::new(body, LARGEST_BODY).collect()).await.map_err(|_| cut_short())?;
-    let body =
-        read.map_err(|error| if error.is::<LengthLimitError>() { too_large() } else { cut_short().because(error) })?;
-    // The copy frees the connection's read buffer, which the bytes would otherwise keep for the whole join.
-    String::from_utf8(body.to_bytes().to_vec()).map_err(|_| Refusal::malformed("The body is not UTF-8 text."))
+    let read = async {
+        // Each piece is copied and dropped, because a piece of even one byte keeps a whole read buffer in memory.
+        let mut pieces = Limited::new(body, LARGEST_BODY).into_data_stream();
+        let mut bytes = Vec::new();
+        while let Some(piece) = pieces.next().await {
+            let refusal =
+                |error: BoxError| if error.is::<LengthLimitError>() { too_large() } else { cut_short().because(error) };
+            bytes.extend_from_slice(&piece.map_err(refusal)?);
+        }
+        String::from_utf8(bytes).map_err(|_| Refusal::malformed("The body is not UTF-8 text."))
+    };
+    tokio::time::timeout(timeout, read).await.map_err(|_| cut_short())?
 }
 
 #[cfg(test)]
 mod tests {
-    use futures::{StreamExt, stream};
+    use futures::stream;
 
     use super::*;
 

@@ -39,8 +39,8 @@ fn the_release_workflow_passes_actionlint() {
 
 #[test]
 #[ignore = "needs shellcheck: use tests/run"]
-fn the_scripts_that_run_the_tests_pass_shellcheck() {
-    assert_eq!(run("shellcheck tests/run tests/boot tests/support/guest-disk.sh .ci/run"), "");
+fn every_script_passes_shellcheck() {
+    assert_eq!(run("shellcheck .ci/* benches/run fuzz/run tests/run tests/boot tests/support/*.sh"), "");
 }
 
 #[test]

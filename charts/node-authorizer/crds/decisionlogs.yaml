@@ -1,24 +1,88 @@
+# Generated from the Rust types by `UPDATE_CRDS=1 cargo test --lib crd`.
+# Helm does not upgrade CRDs, so every level keeps the fields that this schema does not know.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
   name: decisionlogs.nodeauthorizer.dev
 spec:
   group: nodeauthorizer.dev
+  names:
+    kind: DecisionLog
+    plural: decisionlogs
+    singular: decisionlog
   scope: Cluster
-  names: {kind: DecisionLog, listKind: DecisionLogList, plural: decisionlogs, singular: decisionlog}
   versions:
-  - name: v1
-    served: true
-    storage: true
-    additionalPrinterColumns:
-    - {name: Updated, type: date, jsonPath: .spec.updatedAt}
-    - {name: Complete since, type: date, jsonPath: .spec.completeSince}
+  - additionalPrinterColumns:
+    - jsonPath: .spec.updatedAt
+      name: Updated
+      type: date
+    - jsonPath: .spec.completeSince
+      name: Complete since
+      type: date
+    name: v1
     schema:
       openAPIV3Schema:
-        description: One replica's recent decisions, for `node-authorizer why`. Deleting it loses nothing else.
-        type: object
+        description: >-
+          One replica's recent decisions, for `node-authorizer why`. Deleting it loses
+          nothing else.
         properties:
           spec:
+            properties:
+              clockSkewSeconds:
+                description: The most by which the replica's clock was ahead of another.
+                format: int64
+                type: integer
+              completeSince:
+                description: No decision since this time has been dropped.
+                format: date-time
+                type: string
+              decisions:
+                items:
+                  description: One answer, and how often the same caller and machine got it.
+                  properties:
+                    at:
+                      description: The latest time at which it was given.
+                      format: date-time
+                      type: string
+                    caller:
+                      type: string
+                    cause:
+                      description: The cause in full, which is for the admin only.
+                      type: string
+                    count:
+                      minimum: 0.0
+                      type: integer
+                    detail:
+                      description: What the caller was told.
+                      type: string
+                    machine:
+                      type: string
+                    node:
+                      type: string
+                    outcome:
+                      type: string
+                    reason:
+                      type: string
+                    requestIds:
+                      items:
+                        type: string
+                      type: array
+                    rule:
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              hasStopped:
+                type: boolean
+              updatedAt:
+                format: date-time
+                type: string
             type: object
-            x-kubernetes-preserve-unknown-fields: true
             x-kubernetes-map-type: atomic
+            x-kubernetes-preserve-unknown-fields: true
+        required:
+        - spec
+        type: object
+        x-kubernetes-preserve-unknown-fields: true
+    served: true
+    storage: true

@@ -1,3 +1,4 @@
+# Generated from the Rust types by `UPDATE_CRDS=1 cargo test --lib crd`.
 # Helm does not upgrade CRDs, so every level keeps the fields that this schema does not know.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -5,96 +6,286 @@ metadata:
   name: nodejoins.nodeauthorizer.dev
 spec:
   group: nodeauthorizer.dev
+  names:
+    kind: NodeJoin
+    plural: nodejoins
+    singular: nodejoin
   scope: Cluster
-  names: {kind: NodeJoin, listKind: NodeJoinList, plural: nodejoins, singular: nodejoin}
   versions:
-  - name: v1
-    served: true
-    storage: true
-    additionalPrinterColumns:
-    - {name: Machine, type: string, jsonPath: .spec.machine}
-    - {name: Rule, type: string, jsonPath: .spec.rule}
-    - {name: Credential, type: string, jsonPath: .spec.credential}
-    - {name: Last join, type: date, jsonPath: .spec.lastJoinAt}
-    - {name: Revoked, type: date, jsonPath: .spec.revoked.at}
-    - {name: Gone, type: date, jsonPath: .spec.goneAt}
-    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
-    - {name: Authorizer, type: string, jsonPath: .spec.authorizer, priority: 1}
-    - {name: Source, type: string, jsonPath: .spec.sourceAddress, priority: 1}
-    - {name: Provider ID, type: string, jsonPath: .spec.providerId, priority: 1}
+  - additionalPrinterColumns:
+    - jsonPath: .spec.machine
+      name: Machine
+      type: string
+    - jsonPath: .spec.rule
+      name: Rule
+      type: string
+    - jsonPath: .spec.credential
+      name: Credential
+      type: string
+    - jsonPath: .spec.lastJoinAt
+      name: Last join
+      type: date
+    - jsonPath: .spec.revoked.at
+      name: Revoked
+      type: date
+    - jsonPath: .spec.goneAt
+      name: Gone
+      type: date
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .spec.authorizer
+      name: Authorizer
+      priority: 1
+      type: string
+    - jsonPath: .spec.sourceAddress
+      name: Source
+      priority: 1
+      type: string
+    - jsonPath: .spec.providerId
+      name: Provider ID
+      priority: 1
+      type: string
+    name: v1
     schema:
       openAPIV3Schema:
-        description: Which machine owns a node's name, and the credentials that it was given. Named after the node.
-        type: object
-        x-kubernetes-preserve-unknown-fields: true
-        required: [spec]
+        description: The record of one node name. It is named after the node.
         properties:
           spec:
-            type: object
-            x-kubernetes-preserve-unknown-fields: true
+            description: Which machine owns a node's name, and the credentials that it was given.
             properties:
-              machine: {type: string, description: The owner; empty if the name has none.}
-              secretHash: {type: string, description: A salted hash of the owner's join secret.}
-              mayRepeat: {type: boolean, description: The owner came by the kops route and has not used its token.}
-              voidedSecrets: {type: array, items: {type: string}, description: The hashes of stolen secrets.}
-              joinedAt: {type: string, format: date-time, description: The first join.}
-              lastJoinAt: {type: string, format: date-time, description: The latest join.}
-              authorizer: {type: string, description: How the machine proved itself at the latest join.}
-              rule: {type: string, description: The rule that admitted the latest join.}
-              credential: {type: string, description: What the latest join gave.}
-              sourceAddress: {type: string, description: Where the latest join came from.}
-              providerId: {type: string, description: The cloud's ID for the Node.}
-              startedAt: {type: string, format: date-time, description: The machine's start as of the latest join.}
-              ownedSinceGeneration: {type: integer, format: int64, description: The generation at which this owner took over.}
-              adoptedAt: {type: string, format: date-time, description: While it is set an unknown certificate counts as the owner's.}
-              absentSince: {type: string, format: date-time, description: Since when the cloud has not listed the owner.}
-              goneAt: {type: string, format: date-time, description: When the owner was found to be gone.}
-              releasedUntil: {type: string, format: date-time, description: Until when a join may bring a new secret.}
-              unknownCutOffUntil: {type: string, format: date-time, description: Until when an unknown certificate is denied.}
-              proven:
-                description: What the proof showed, for judging the machine again without one.
-                type: object
-                x-kubernetes-preserve-unknown-fields: true
-                properties:
-                  values: {type: object, additionalProperties: {type: array, items: {type: string}}}
-                  names: {type: object, additionalProperties: {type: string}}
-                  servingNames: {type: array, items: {type: string}}
-                  trustAnchor: {type: string}
-              revoked: &change
-                description: A change that the admin made. The one under `revoked` is a revocation that is in force.
-                type: object
-                x-kubernetes-preserve-unknown-fields: true
-                properties:
-                  at: {type: string, format: date-time}
-                  action: {type: string}
-                  by: {type: string}
-                  note: {type: string}
-                  providerId: {type: string, description: The machine of a revoked Node that has no owner on record.}
-              history: {description: The admin's latest changes., type: array, items: *change}
+              absentSince:
+                description: Since when the cloud has not listed the owner.
+                format: date-time
+                type: string
+              adoptedAt:
+                description: >-
+                  While this is set, a certificate for the name that is not on record counts as
+                  the owner's.
+                format: date-time
+                type: string
+              authorizer:
+                description: How the machine proved itself at the latest join.
+                type: string
               certificates:
-                description: Every certificate of the owner's that had not expired by the latest join.
-                type: array
-                items: &certificate
+                description: >-
+                  Every certificate for the name that had not expired by the latest join, and is
+                  not cut off.
+                items:
+                  description: A certificate that was issued for the name.
+                  properties:
+                    expiresAt:
+                      format: date-time
+                      type: string
+                    keySha256:
+                      description: "In place of the fingerprint: the key of a certificate that has been approved, and may not be signed yet."
+                      type: string
+                    serial:
+                      type: string
+                    sha256:
+                      description: The fingerprint of the DER, as the API server reports it.
+                      type: string
+                    usage:
+                      description: >-
+                        It is client or serving; or foreign, if a node that did not join through this
+                        server got it.
+                      type: string
+                    validFrom:
+                      format: date-time
+                      type: string
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
+                type: array
+              credential:
+                description: What the latest join gave.
+                type: string
+              cutOff:
+                description: The client certificates of earlier owners, and of earlier secrets.
+                items:
+                  description: A certificate that was issued for the name.
                   properties:
-                    usage: {type: string, description: client or serving; or foreign if another node of the name got it.}
-                    sha256: {type: string, description: The fingerprint of the DER.}
-                    serial: {type: string}
-                    keySha256: {type: string, description: The key of a certificate that may not be signed yet.}
-                    validFrom: {type: string, format: date-time}
-                    expiresAt: {type: string, format: date-time}
-              cutOff: {description: The client certificates of earlier owners and secrets., type: array, items: *certificate}
-              token: &token
-                description: A bootstrap token. Only the one under `token` may still be used.
+                    expiresAt:
+                      format: date-time
+                      type: string
+                    keySha256:
+                      description: "In place of the fingerprint: the key of a certificate that has been approved, and may not be signed yet."
+                      type: string
+                    serial:
+                      type: string
+                    sha256:
+                      description: The fingerprint of the DER, as the API server reports it.
+                      type: string
+                    usage:
+                      description: >-
+                        It is client or serving; or foreign, if a node that did not join through this
+                        server got it.
+                      type: string
+                    validFrom:
+                      format: date-time
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              goneAt:
+                description: When the owner was found to be gone.
+                format: date-time
+                type: string
+              history:
+                description: The admin's latest changes.
+                items:
+                  description: A change that an admin made.
+                  properties:
+                    action:
+                      type: string
+                    at:
+                      format: date-time
+                      type: string
+                    by:
+                      type: string
+                    note:
+                      type: string
+                    providerId:
+                      description: "In the revocation of a name that has no owner: the provider ID of its Node."
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+              joinedAt:
+                description: When the owner first joined, or was adopted.
+                format: date-time
+                type: string
+              lastJoinAt:
+                format: date-time
+                type: string
+              machine:
+                description: The owner. It is empty if the name has none.
+                type: string
+              mayRepeat:
+                description: The owner joined with no secret and has not used its token, so it may ask again.
+                type: boolean
+              ownedSinceGeneration:
+                description: >-
+                  The object's generation at which this owner took the name over, if the object
+                  is older than that.
+                format: int64
+                type: integer
+              proven:
+                description: >-
+                  What the proof showed. The ledger keeps it, so that the machine can be judged
+                  again without a proof.
+                properties:
+                  names:
+                    additionalProperties:
+                      type: string
+                    type: object
+                  servingNames:
+                    items:
+                      type: string
+                    type: array
+                  trustAnchor:
+                    type: string
+                  values:
+                    additionalProperties:
+                      items:
+                        type: string
+                      type: array
+                    type: object
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                properties:
-                  id: {type: string, description: The public half of the token.}
-                  expiresAt: {type: string, format: date-time}
-                  keySha256: {type: string, description: The one public key that the token may have certified.}
-                  earlierHeartbeat: {type: string, format: date-time, description: The Node's heartbeat when the key was pinned.}
+              providerId:
+                description: The cloud's ID for the Node.
+                type: string
+              releasedUntil:
+                description: Until when a join may bring a new secret.
+                format: date-time
+                type: string
               replacedTokens:
-                description: Tokens that a later join replaced, until they expire.
+                description: Tokens that may no longer be used, until they expire.
+                items:
+                  description: A bootstrap token that was issued for the name.
+                  properties:
+                    earlierHeartbeat:
+                      description: >-
+                        The Node's heartbeat when the key was pinned. A different one shows that the
+                        kubelet has its certificate.
+                      format: date-time
+                      type: string
+                    expiresAt:
+                      format: date-time
+                      type: string
+                    id:
+                      description: The public half of the token, before the dot.
+                      type: string
+                    keySha256:
+                      description: The one public key that this token may have certified, once a CSR has named it.
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
-                items: *token
+              revoked:
+                description: The revocation that is in force.
+                properties:
+                  action:
+                    type: string
+                  at:
+                    format: date-time
+                    type: string
+                  by:
+                    type: string
+                  note:
+                    type: string
+                  providerId:
+                    description: "In the revocation of a name that has no owner: the provider ID of its Node."
+                    type: string
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              rule:
+                description: The rule that admitted the latest join.
+                type: string
+              secretHash:
+                description: A salted hash of the owner's join secret. It is empty if the owner has none.
+                type: string
+              sourceAddress:
+                description: Where the latest join came from.
+                type: string
+              startedAt:
+                description: When the machine had last started, as of the latest join.
+                format: date-time
+                type: string
+              token:
+                description: The one token that may still be used.
+                properties:
+                  earlierHeartbeat:
+                    description: >-
+                      The Node's heartbeat when the key was pinned. A different one shows that the
+                      kubelet has its certificate.
+                    format: date-time
+                    type: string
+                  expiresAt:
+                    format: date-time
+                    type: string
+                  id:
+                    description: The public half of the token, before the dot.
+                    type: string
+                  keySha256:
+                    description: The one public key that this token may have certified, once a CSR has named it.
+                    type: string
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              unknownCutOffUntil:
+                description: Until when a certificate that is not on record is denied.
+                format: date-time
+                type: string
+              voidedSecrets:
+                description: The hashes of secrets that the admin has declared stolen.
+                items:
+                  type: string
+                type: array
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        required:
+        - spec
+        type: object
+        x-kubernetes-preserve-unknown-fields: true
+    served: true
+    storage: true

@@ -20,7 +20,7 @@ const SET_OF: u8 = 0x31;
 pub enum Error {
     #[error("it is not a CMS signed message with one signer")]
     Malformed,
-    #[error("it has the wrong digest (rsa2048 and pkcs7 cannot stand in for each other)")]
+    #[error("it has the wrong digest (send rsa2048, not pkcs7, except on the kops route)")]
     WrongDigest,
     #[error("its signature does not hold under the region's certificate")]
     BadSignature,

@@ -27,9 +27,8 @@ pub(super) fn import(current: Option<&NameState>, copy: &NameState, now: Timesta
 
 fn merge(mut later: NameState, mut earlier: NameState, is_same_holder: bool, now: Timestamp) -> NameState {
     let revocation = earlier.revocation().cloned();
-    if is_same_holder {
-        add_missing(&mut later.foreign, std::mem::take(&mut earlier.foreign));
-    } else {
+    add_missing(&mut later.foreign, std::mem::take(&mut earlier.foreign));
+    if !is_same_holder {
         earlier.cut_off_owners_certificates(now);
     }
     if let (Occupancy::Owned(own), Occupancy::Owned(other)) = (&mut later.occupancy, earlier.occupancy)

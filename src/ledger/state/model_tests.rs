@@ -11,7 +11,7 @@ use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 
 use super::entries::{Action, CertificateEntry, Change, Details, TokenEntry};
 use super::event::{Effect, Event, Issuance, Join, Lineage, NodeSummary, Rejection, Release, TokenUse};
-use super::name::NameState;
+use super::name::{NameState, OwnerSecret};
 use super::stored::Spec;
 use super::transition::apply;
 use crate::machine::Presence;
@@ -395,6 +395,14 @@ impl Model {
     }
 
     fn import(&mut self, copy: NameState) {
+        // If either copy says that an owner with no secret may not ask again, it may not.
+        let forbids = copy.owner().filter(|other| other.secret == OwnerSecret::Unbound).map(|other| other.machine());
+        if let Some(owner) = self.owner.as_mut()
+            && owner.secret == Secret::Repeatable
+            && forbids == Some(&owner.machine.to_string())
+        {
+            owner.secret = Secret::Unbound;
+        }
         self.apply(&Event::Import { copy: copy.into(), change: self.change(Action::Import) }).unwrap();
     }
 

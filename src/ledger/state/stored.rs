@@ -176,7 +176,9 @@ impl StoredRecord {
             (Some(_), true) => return Err("it has both secretHash and mayRepeat"),
         };
         let Some(machine) = take_text(&mut self.machine) else {
-            let has_credentials = !self.certificates.is_empty() || self.token.is_some() || self.adopted_at.is_some();
+            // An earlier release could leave a renewed certificate here. With no owner, it counts as cut off.
+            self.cut_off.append(&mut self.certificates);
+            let has_credentials = self.token.is_some() || self.adopted_at.is_some();
             return match self.gone_at {
                 _ if has_credentials || secret != OwnerSecret::Unbound => {
                     Err("it has an owner's credentials, but no machine")
@@ -258,7 +260,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_charts_definition_is_current() {
+    fn the_charts_crd_is_current() {
         crate::kube::definitions::assert_current::<NodeJoinDefinition>("nodejoins.yaml");
     }
 
@@ -270,7 +272,6 @@ mod tests {
             (json!({"machine": "m", "secretHash": "h", "mayRepeat": true}), "both secretHash and mayRepeat"),
             (json!({"secretHash": "h"}), "no machine"),
             (json!({"goneAt": time, "token": {}}), "no machine"),
-            (json!({"certificates": [{"usage": "client"}]}), "no machine"),
             (json!({"adoptedAt": time}), "no machine"),
             (json!({"rule": "workers"}), "neither machine nor goneAt"),
             (json!({"machine": "m", "credential": "password"}), "neither certificate nor token"),
@@ -279,6 +280,12 @@ mod tests {
             let error = serde_json::from_value::<Spec>(record.clone()).unwrap_err();
             assert!(error.to_string().contains(cause), "{record}: {error}");
         }
+    }
+
+    #[test]
+    fn a_certificate_with_no_owner_is_cut_off() {
+        let spec: Spec = serde_json::from_value(json!({"certificates": [{"usage": "client", "sha256": "a"}]})).unwrap();
+        assert!(spec.state.denial(Some("a"), Timestamp::UNIX_EPOCH).is_some());
     }
 
     #[test]

@@ -124,6 +124,8 @@ fn a_running_node_that_has_not_renewed_in_time_is_counted_and_named() {
     server.shows("nodes_renewal_overdue 1");
     server.shows(&format!("node_expiry_timestamp_seconds {}", expiry.as_second()));
     assert_has!(world.admin("doctor --config admin.yaml").stdout, "no renewal is overdue: late are running");
+    world.nodes("revoke late").ok();
+    server.shows("nodes_renewal_overdue 0");
 }
 
 mod upgrade {
