@@ -182,6 +182,7 @@ components:
       required: [clusterName, caBundle, authorizers, version, sourceAddress]
       properties:
         clusterName: {type: string}
+        apiServer: {type: string}
         caBundle: {type: string}
         authorizers: {type: array, items: {type: string}}
         version: {type: string}

@@ -108,6 +108,7 @@ impl Admission {
         audit: &mut AuditFields,
     ) -> Result<(Machine<Proved<'r>>, Permit<'_>), Refusal> {
         audit.machine = Some(identified.facts().id.clone());
+        audit.names = identified.facts().names.values().cloned().collect();
         let keys = self.policy.screen(&identified);
         audit.may_be_ours = keys.is_ok();
         if keys.is_err() {
@@ -116,6 +117,9 @@ impl Admission {
         let permit = self.permit_for(&identified.facts().id, evidence).await?;
         let for_shadows = self.policy.has_shadows_for(identified.authorizer().name).then(|| identified.simulated());
         let machine = timed("cloud", async { identified.look_up(&keys?).await }).await;
+        if let Ok(machine) = &machine {
+            audit.names = machine.facts().names.values().cloned().collect();
+        }
         if let Some(identified) = for_shadows {
             audit.shadow = self.shadow_verdict(identified, machine.as_ref().ok(), &RequestFacts::of(evidence)).await;
         }

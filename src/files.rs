@@ -1,19 +1,47 @@
 //! Atomic file writes, which leave either the old file or the new one if the process or the power stops.
 
 use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempPath;
 
 pub const PRIVATE: u32 = 0o600;
 pub const PUBLIC: u32 = 0o644;
 pub const PROGRAM: u32 = 0o755;
 
+/// Reads a text file, without its byte-order mark.
 pub fn read_text(path: &Path) -> Result<String> {
-    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+    fs::read(path).map_err(Into::into).and_then(to_text).with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn to_text(bytes: Vec<u8>) -> Result<String> {
+    let text = String::from_utf8(bytes).ok().context(
+        "it must be text in UTF-8. A binary file, such as DER, needs converting, and so does UTF-16, which PowerShell \
+         writes: `iconv -f UTF-16 -t UTF-8 FILE`",
+    )?;
+    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+}
+
+/// Reads up to `limit` bytes, and fails if there are more.
+pub fn read_at_most(from: impl Read, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    from.take(limit + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= limit, "it may have {} MiB at most", limit >> 20);
+    Ok(bytes)
+}
+
+/// Removes the temporary files that a write left in a folder, because its process was killed before the rename.
+pub fn remove_unfinished(folder: &Path) {
+    let is_temporary = |name: &str| name.strip_prefix(".tmp").is_some_and(|random| random.len() == 6);
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_str().is_some_and(is_temporary) {
+            // This only tidies up, so it is no reason to fail.
+            let _ = fs::remove_file(entry.path());
+        }
+    }
 }
 
 /// Replaces a file, making its folder if need be.

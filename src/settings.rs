@@ -7,10 +7,12 @@ use std::io::Read;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use ipnet::IpNet;
 use parking_lot::Mutex;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
@@ -21,6 +23,7 @@ use tempfile::TempDir;
 use crate::duration;
 use crate::files;
 use crate::pki::sha256_hex;
+use crate::text::quoted;
 
 /// How much of a file is hashed to detect a change. It is more than any file that a config can use.
 const LARGEST_COMPARED: u64 = 5 << 20;
@@ -114,6 +117,30 @@ impl TryFrom<String> for GoDuration {
 /// For `deserialize_with`: the key may be left out, but not left empty.
 pub fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
     T::deserialize(deserializer).map(Some)
+}
+
+/// For `deserialize_with`: a key that is left empty has its default.
+pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+/// For `deserialize_with`: a list whose items may also be separated by commas, as in kubeadm's config and flags.
+pub fn with_commas<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(
+    deserializer: D,
+) -> Result<List<T>, D::Error> {
+    let texts = List::<String>::deserialize(deserializer)?;
+    let items =
+        texts.iter().flat_map(|text| text.split(',')).map(|item| item.trim().parse().map_err(de::Error::custom));
+    items.collect::<Result<_, _>>().map(List)
+}
+
+/// The same, for ranges of addresses.
+pub fn cidrs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<List<IpNet>, D::Error> {
+    let parse = |text: &String| {
+        let why = || format!("invalid IP address syntax: {} is not a range such as 10.96.0.0/12", quoted(text));
+        text.parse().map_err(|_| de::Error::custom(why()))
+    };
+    with_commas(deserializer)?.iter().map(parse).collect::<Result<_, _>>().map(List)
 }
 
 /// A list in the config. A single value is accepted as a list of one.

@@ -1,5 +1,6 @@
 //! Escapes and shortens untrusted text, so that it is safe in a log, a terminal or a shell.
 
+use std::borrow::Cow;
 use std::error::Error;
 
 /// Quotes and escapes a value for a message, cut to a length that cannot flood a log.
@@ -7,9 +8,23 @@ pub fn quoted(text: &str) -> String {
     format!("{:?}", shorten(text, 100))
 }
 
-/// Returns the text as one line of bounded length, free of terminal control codes.
+/// Makes text into one line of bounded length that cannot control a terminal.
 pub fn printable(text: &str) -> String {
-    shorten(text, 1000).chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
+    escape_controls(&shorten(text, 1000).replace(|c: char| c.is_ascii_control(), " ")).into_owned()
+}
+
+/// Escapes the characters that control a terminal, hide text or change its direction, and keeps tabs and newlines. The
+/// escapes are those of JSON, so a JSON text still has the same value.
+pub fn escape_controls(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_hidden) {
+        return text.into();
+    }
+    text.chars().map(|c| if is_hidden(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() }).collect()
+}
+
+pub fn is_hidden(c: char) -> bool {
+    (c.is_control() && !matches!(c, '\n' | '\t'))
+        || matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
 }
 
 /// One word for a shell, in quotes only if it needs them.
@@ -54,5 +69,5 @@ fn shorten(text: &str, limit: usize) -> String {
 /// Prints a line to stderr. Unlike `eprintln!`, it survives a closed pipe.
 pub fn report(line: impl std::fmt::Display) {
     use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "{line}");
+    let _ = writeln!(std::io::stderr(), "{}", escape_controls(&line.to_string()));
 }

@@ -21,7 +21,7 @@ pub struct ProverContext<'a> {
     pub sys: &'a Path,
     pub flags: &'a ArgMatches,
     pub node_name: Option<&'a NodeName>,
-    pub has_tls_certificate: bool,
+    pub tls_certificate: Option<&'a Path>,
 }
 
 /// What a prover may need for one request.
@@ -37,6 +37,14 @@ pub struct Attempt<'a> {
 pub trait Prover {
     /// Gets the proof for one request, if the request's body carries one.
     fn prove(&self, attempt: &Attempt<'_>) -> Result<Option<Secret>, AttemptError>;
+
+    /// What tells this machine from one whose disk it was cloned from. `None` means that this cannot be found out now.
+    ///
+    /// A wrong answer makes the node discard its credentials, so an answer in an unexpected form must be `None`.
+    fn machine_ids(&self, deadline: &Deadline) -> Option<Vec<String>>;
+
+    /// The kind of those IDs. For a cloud, it is the scheme of its provider IDs, and one of the IDs is their last part.
+    fn family(&self) -> &'static str;
 
     /// The name that the machine gives itself, if its authorizer lets it.
     fn node_name(&self) -> Option<&NodeName> {

@@ -9,6 +9,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::config_source::Installation;
+use super::nodes::identify::Identifier;
+use super::nodes::open_ledger;
 use super::output::{Output, table};
 use crate::config::{self, Config};
 use crate::duration;
@@ -20,7 +22,7 @@ use crate::wire::{CredentialKind, ProviderId, Reason, Refusal};
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("subject").required(true).args(["machine", "proof", "facts"]))]
 pub struct Options {
-    /// A live machine: an EC2 instance's ID, or any provider ID
+    /// A live machine: an EC2 instance's ID, any provider ID, or the name of a node
     machine: Option<String>,
 
     /// Or a proof as it was served; for x509, the certificate
@@ -168,7 +170,7 @@ async fn live(options: &Options, config: &Config, policy: &Policy) -> Result<Mac
     if let Some((path, name)) = options.proof.as_ref().zip(options.authorizer.as_ref()) {
         candidates.push(authorizers.simulate_proof(name, &files::read_text(path)?).await?);
     } else {
-        for id in provider_ids(options, policy)? {
+        for id in provider_ids(options, config, policy).await? {
             let found = authorizers.locate(&id, &|key| policy.values_of(key)).await?;
             candidates.extend(found.iter().map(Identified::simulated));
         }
@@ -188,14 +190,25 @@ async fn live(options: &Options, config: &Config, policy: &Policy) -> Result<Mac
     bail!("no rule was tried, since the cloud does not bear the machine out. {}", failures.join(" "))
 }
 
-fn provider_ids(options: &Options, policy: &Policy) -> Result<Vec<ProviderId>> {
+async fn provider_ids(options: &Options, config: &Config, policy: &Policy) -> Result<Vec<ProviderId>> {
     let machine = options.machine.as_deref().unwrap_or_default();
     let mut texts = vec![machine.to_owned()];
-    if !machine.contains("://") {
+    if !machine.contains("://") && !machine.starts_with("i-") {
+        texts = vec![provider_id_of_node(machine, options, config).await?];
+    } else if !machine.contains("://") {
         let mut regions = options.region.clone().map_or_else(|| policy.values_of("region"), |region| vec![region]);
         regions.extend(std::env::var("AWS_REGION").ok().filter(|_| regions.is_empty()));
         anyhow::ensure!(!regions.is_empty(), "give --region, or a whole provider ID");
         texts = regions.iter().map(|region| format!("aws:///{region}/{machine}")).collect();
     }
     texts.iter().map(|text| text.parse().map_err(anyhow::Error::msg)).collect()
+}
+
+async fn provider_id_of_node(text: &str, options: &Options, config: &Config) -> Result<String> {
+    let (ledger, client) = open_ledger(&options.installation.cluster, Some(config), false).await?;
+    let name = text.parse::<Identifier>().map_err(anyhow::Error::msg)?.resolve(&ledger, client.as_ref()).await?;
+    let record = ledger.get(name.as_str()).await?;
+    let on_record = record.and_then(|record| record.state().owner()?.details().provider_id.clone());
+    let id = on_record.or(ledger.node(name.as_str()).await?.and_then(|node| node.provider_id));
+    id.with_context(|| format!("no record or Node named {name} has a provider ID; give the instance's ID, or --proof"))
 }

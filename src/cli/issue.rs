@@ -24,7 +24,7 @@ use crate::wire::{HttpsUrl, JoinReply, NodeName, ProviderId};
 #[derive(clap::Args)]
 pub struct Options {
     /// The node's name
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = NodeName::in_any_case)]
     node: NodeName,
 
     /// A server's config file, for its signer, CA bundle and API server

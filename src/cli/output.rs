@@ -3,10 +3,9 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use ::kube::config::Kubeconfig;
 use serde_json::Value;
 
-use crate::text::{printable, report};
+use crate::text::{escape_controls, printable, report};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 enum Format {
@@ -45,7 +44,7 @@ pub struct Cluster {
 impl Cluster {
     /// The name that the kubeconfig has for the cluster.
     pub fn name(&self) -> Option<String> {
-        let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from).ok()?;
+        let file = crate::kube::read_kubeconfig(self.kubeconfig.as_deref()).ok()?;
         let wanted = self.context.clone().or(file.current_context)?;
         Some(file.contexts.into_iter().find(|context| context.name == wanted)?.context?.cluster)
     }
@@ -61,7 +60,7 @@ impl Cluster {
 
 /// Prints a line to stdout. Unlike `println!`, it survives a closed pipe.
 pub fn say(line: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
+    let _ = writeln!(std::io::stdout(), "{}", escape_controls(&line.to_string()));
 }
 
 /// Prints a warning to stderr.

@@ -8,6 +8,7 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
+use super::nodes::identify::{instance_of, is_id_of, is_of_owner};
 use super::nodes::open_ledger;
 use super::output::{Cluster, Output, table};
 use crate::issuer::Csr;
@@ -16,10 +17,11 @@ use crate::kube::csr::{self, Request};
 use crate::ledger::NodeJoin;
 use crate::telemetry::decision_log::{self, Decision, Log};
 use crate::text::printable;
+use crate::wire::NodeName;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// An instance's ID, a node's name, a source address, or a request ID
+    /// A node's name, an instance's ID, a provider ID, a source address, or a request ID
     subject: String,
 
     #[command(flatten)]
@@ -31,13 +33,17 @@ pub struct Options {
 
 pub async fn run(Options { subject, cluster, output }: Options) -> Result<()> {
     let subject = subject.parse().map_or(subject, |address: std::net::IpAddr| address.to_canonical().to_string());
+    let subject = NodeName::in_any_case(&subject).map_or(subject, |name| name.to_string());
     let (ledger, client) = open_ledger(&cluster, None, false).await?;
     let client = client.context("there is no cluster")?;
     let logs = decision_log::list(&client).await?;
 
-    let is_machine = |machine: &str| machine == subject || machine.rsplit([':', '/']).next() == Some(&subject);
+    let instance = instance_of(&subject);
     let is_about = |it: &Decision| {
-        is_machine(&it.machine) || it.caller == subject || it.node == subject || it.request_ids.contains(&subject)
+        is_id_of(instance, &it.machine)
+            || it.names.iter().chain([&it.node]).any(|name| name == instance)
+            || it.caller == subject
+            || it.request_ids.contains(&subject)
     };
     let all = logs.iter().flat_map(|(replica, log)| log.decisions.iter().map(move |decision| (replica, decision)));
     let mut decisions: Vec<_> = all.filter(|(_, decision)| is_about(decision)).collect();
@@ -49,7 +55,7 @@ pub async fn run(Options { subject, cluster, output }: Options) -> Result<()> {
     records.retain(|record| {
         let source = record.state().details().and_then(|details| details.source_address);
         names.contains(record.name())
-            || record.state().machine().is_some_and(is_machine)
+            || is_of_owner(&subject, record.state())
             || source.is_some_and(|address| address.to_string() == subject)
     });
     names.extend(records.iter().map(|record| record.name()));
@@ -107,6 +113,16 @@ pub async fn run(Options { subject, cluster, output }: Options) -> Result<()> {
 fn answer(subject: &str, latest: Option<&Decision>, logs: &[(String, Log)], is_on_record: bool) -> String {
     let since =
         logs.iter().map(|(_, log)| log).filter(|log| log.is_of_a_running_replica()).map(|log| log.complete_since).max();
+    let could_be_a_name = subject.parse::<NodeName>().is_ok()
+        && !subject.starts_with("i-")
+        && subject.parse::<std::net::IpAddr>().is_err();
+    let unnamed = logs.iter().flat_map(|(_, log)| log.decisions.iter().rev());
+    let unnamed = unnamed.filter(|it| {
+        !it.machine.is_empty()
+            && it.node.is_empty()
+            && it.names.iter().all(|name| it.machine.ends_with(name) && name.starts_with("i-"))
+    });
+    let unnamed: Vec<&str> = unnamed.map(|it| it.machine.as_str()).take(3).collect();
     printable(&match (latest, since) {
         (Some(it), _) if it.outcome == "allow" => {
             format!("It was admitted as {} by the rule {}, at {:.0}.", it.node, it.rule, it.at)
@@ -122,8 +138,14 @@ fn answer(subject: &str, latest: Option<&Decision>, logs: &[(String, Log)], is_o
         (None, Some(since)) if is_on_record => {
             format!("It has joined before, and has not asked again since {since:.0}.")
         }
+        // A machine that its proof alone rules out is refused before its cloud is asked for its name.
+        (None, Some(since)) if could_be_a_name && !unnamed.is_empty() => format!(
+            "No request since {since:.0} is known by that name. But some machines were refused before their names were \
+             known, such as {}. Ask by its instance ID or address.",
+            unnamed.join(", ")
+        ),
         (None, Some(since)) => format!(
-            "It never reached us: no replica has had such a request since {since:.0}. A machine whose proof was not \
+            "It never reached us with a valid proof: no replica has had such a request since {since:.0}. A machine whose proof was not \
              verified is known by its address only. On the machine, `node-join check` tests the route."
         ),
     })

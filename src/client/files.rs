@@ -115,18 +115,60 @@ impl NodeFiles {
 
     /// The serving pair, unless there is none or the kubelet has taken over its rotation.
     pub(super) fn own_serving_pair(&self) -> Option<PathBuf> {
-        let link = self.pki.join("kubelet-server-current.pem");
+        let link = self.serving_pair();
         fs::read_link(&link).ok()?.to_str()?.ends_with(OWN_SUFFIX).then_some(link)
     }
 
-    /// Whether a server has ever told this node its name, and so knows its secret.
-    pub(super) fn knows_its_name(&self) -> bool {
-        self.state.join("node.env").exists()
+    /// The name and provider ID that a server has told this node. A server that has done so knows its secret.
+    pub(super) fn saved_name(&self) -> Option<(NodeName, ProviderId)> {
+        let text = fs::read_to_string(self.state.join("node.env")).ok()?;
+        let value =
+            |name: &str| text.lines().find_map(|line| line.strip_prefix(name)).map(|it| it.trim_matches(['"', '\'']));
+        Some((value("NODE_NAME=")?.parse().ok()?, value("PROVIDER_ID=")?.parse().ok()?))
+    }
+
+    pub(super) fn cluster_ca(&self) -> PathBuf {
+        self.state.join("ca.crt")
+    }
+
+    pub(super) fn serving_pair(&self) -> PathBuf {
+        self.pki.join("kubelet-server-current.pem")
+    }
+
+    /// Where a kubelet without serverTLSBootstrap looks for its key and certificate, before it signs one for itself.
+    pub(super) fn serving_links(&self) -> [PathBuf; 2] {
+        ["kubelet.key", "kubelet.crt"].map(|name| self.pki.join(name))
+    }
+
+    /// Removes everything that makes this a particular node: its keys, tokens, name and join secret.
+    pub(super) fn discard_identity(&self) -> Result<()> {
+        let keys = fs::read_dir(&self.pki).into_iter().flatten().flatten().map(|entry| entry.path());
+        let keys =
+            keys.filter(|path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("kubelet")));
+        let mut paths = vec![
+            self.kubeconfig.clone(),
+            self.kubeconfig.with_added_extension("old"),
+            self.bootstrap_kubeconfig.clone(),
+        ];
+        paths.extend(keys);
+        // Without this file, `kubeadm join` is run again.
+        paths.extend((self.layout == Layout::KubeadmJoin).then(|| self.kubeadm_flags()));
+        paths
+            .extend(["join-secret", "kubeadm-discovery.conf", TOKEN_DUE, "node.env"].map(|name| self.state.join(name)));
+        paths.iter().try_for_each(|path| files::remove(path).map(drop))
+    }
+
+    /// Removes the temporary files of a run that was killed, which may hold a key. The caller must have the lock.
+    pub(super) fn remove_unfinished(&self) {
+        [&self.state, &self.pki, &self.state.join(DROP_INS)]
+            .into_iter()
+            .for_each(|folder| files::remove_unfinished(folder));
+        self.kubeconfig.parent().into_iter().for_each(files::remove_unfinished);
     }
 
     /// Whether a server has ever given this node credentials. An adopted node has only bound its secret.
     pub(super) fn has_joined(&self) -> bool {
-        self.state.join("ca.crt").exists()
+        self.cluster_ca().exists()
     }
 
     pub(super) fn save_name(&self, name: &NodeName, provider_id: &ProviderId) -> Result<()> {

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use rustls::sign::CertifiedKey;
 use serde_json::Value;
 
-use super::files::NodeFiles;
-use crate::pki;
+use super::files::{NodeFiles, under};
+use crate::pki::{self, Certificate, ClientTrust};
 use crate::wire::Secret;
 
 /// Renewal is due when a sixteenth of the lifetime is left. A kubelet rotates at 70 to 90%, so by then it has failed
@@ -23,26 +23,55 @@ pub struct InstalledCertificate {
     pub expires_at: Timestamp,
     /// Whether it, or a serving certificate that the kubelet does not rotate, needs renewing.
     pub is_due: bool,
+    /// As the kubeconfig has them. The CAs are empty if it names none.
+    pub api_server: String,
+    pub cluster_cas: Vec<Certificate>,
 }
 
+impl InstalledCertificate {
+    pub fn is_issued_by(&self, cas: &[Certificate]) -> bool {
+        let chain = pki::certificates(self.pair.expose()).unwrap_or_default();
+        ClientTrust::new(cas).is_ok_and(|trust| trust.verify(&chain, self.expires_at).is_ok())
+    }
+}
+
+/// `None` means that the kubelet could not start on what is there.
 pub fn inspect(files: &NodeFiles, now: Timestamp) -> Option<InstalledCertificate> {
     let kubeconfig: Value = serde_saphyr::from_str(&fs::read_to_string(files.kubeconfig()).ok()?).ok()?;
-    kubeconfig.pointer("/clusters/0/cluster/server")?;
-    // A node that joined some other way may have its pair in the kubeconfig itself.
-    let part = |name: &str| {
-        let field = |name: &str| kubeconfig.pointer("/users/0/user")?.get(name)?.as_str();
-        match field(&format!("{name}-data")) {
-            Some(data) => String::from_utf8(BASE64_STANDARD.decode(data).ok()?).ok(),
-            None => fs::read_to_string(files.kubeconfig().with_file_name(field(name)?)).ok(),
-        }
+    let cluster = kubeconfig.pointer("/clusters/0/cluster")?;
+    let user = kubeconfig.pointer("/users/0/user")?;
+    // A kubeconfig gives each part as a file, or in base64 under the same name with `-data`.
+    let part = |block: &Value, name: &str| {
+        let field = |name: &str| block.get(name)?.as_str().filter(|text| !text.is_empty());
+        let bytes = match field(&format!("{name}-data")) {
+            Some(data) => BASE64_STANDARD.decode(data.split_whitespace().collect::<String>()).ok(),
+            None => {
+                let path = field(name)?;
+                fs::read(files.kubeconfig().with_file_name(path)).or_else(|_| fs::read(under(files.root(), path))).ok()
+            }
+        };
+        Some(String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned())
     };
+    // A node that joined some other way may have its pair in the kubeconfig itself.
     let pair = fs::read_to_string(files.client_pair())
         .ok()
-        .or_else(|| Some(part("client-certificate")? + "\n" + &part("client-key")?));
-    let mut client = read(pair?, now)?;
+        .or_else(|| Some(part(user, "client-certificate")? + "\n" + &part(user, "client-key")?));
+    let client = read(pair?, now)?;
     let serving = files.own_serving_pair().map(|path| read(fs::read_to_string(path).ok()?, now));
-    client.is_due |= serving.is_some_and(|serving| serving.is_none_or(|serving| serving.is_due));
-    Some(client)
+    let has_lost_serving_pair =
+        files.serving_links().iter().any(|link| link.is_symlink()) && !files.serving_pair().exists();
+    Some(InstalledCertificate {
+        is_due: client.is_due
+            || has_lost_serving_pair
+            || serving.is_some_and(|serving| serving.is_none_or(|serving| serving.is_due)),
+        api_server: cluster.get("server")?.as_str()?.to_owned(),
+        cluster_cas: part(cluster, "certificate-authority")
+            .map(pki::certificates)
+            .transpose()
+            .ok()?
+            .unwrap_or_default(),
+        ..client
+    })
 }
 
 /// Parses a certificate and its key, unless they have expired. A certificate that is not valid yet is accepted, because
@@ -58,5 +87,7 @@ fn read(pair: String, now: Timestamp) -> Option<InstalledCertificate> {
         expires_at,
         is_due,
         pair: pair.into(),
+        api_server: String::new(),
+        cluster_cas: Vec::new(),
     })
 }

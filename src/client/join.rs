@@ -9,11 +9,13 @@ use super::files::NodeFiles;
 use super::installed_credentials::{self, InstalledCertificate};
 use super::keys::Keys;
 use super::options::Options;
+use super::origin::{self, Origin};
 use super::provers::Provers;
 use super::transport::{Server, Servers};
-use super::{check_reply, restart, save_credentials, sync};
+use super::{check_reply, repair, restart, save_credentials, sync};
 use crate::authorizers::Attempt;
 use crate::retry::{self, AttemptError, Deadline, Failure};
+use crate::text::report;
 use crate::wire::{
     BIND_PATH, Bound, Challenge, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, Reason,
 };
@@ -31,7 +33,15 @@ pub fn join(options: &Options) -> Result<String, Failure> {
     let _lock = retry::until(&deadline, || {
         files.try_lock()?.ok_or_else(|| AttemptError::retry("another node-join is running"))
     })?;
+    files.remove_unfinished();
     let run = Run { options, provers, files, servers };
+    let origin = Origin::read(&run.files);
+    if origin.discard_if_cloned(&run.provers, &run.files, &deadline)? {
+        // A kubelet that is running has the other machine's key in memory.
+        restart::request(options, &run.files)?;
+        restart::run_if_requested(options, &run.files)
+            .unwrap_or_else(|error| report(format_args!("node-join: {error:#}")));
+    }
     let held = installed_credentials::inspect(&run.files, Timestamp::now());
     if options.bind_secret {
         let held =
@@ -41,29 +51,10 @@ pub fn join(options: &Options) -> Result<String, Failure> {
     if options.kubelet.save(&run.files)? && run.files.has_kubeconfig() {
         restart::request(options, &run.files)?;
     }
-    let Some(held) = held.filter(|_| !options.force) else { return run.join(&deadline) };
-
-    // Whatever happens now, the kubelet can start, so no failure may hold up the boot.
-    let short_deadline = Deadline::after(deadline.limit(OPTIONAL_CALL_TIMEOUT));
-    let holds = format!("{} already holds a certificate that is valid until {}", held.node, held.expires_at);
-    let mut notes =
-        Vec::from_iter(restart::run_if_requested(options, &run.files).err().map(|error| format!("{error:#}")));
-    if !run.files.knows_its_name() {
-        notes.push(
-            run.bind(&held, &short_deadline)
-                .unwrap_or_else(|failure| format!("its join secret is not bound: {failure}")),
-        );
+    match held.filter(|_| !options.force) {
+        Some(held) => run.maintain(&held, &origin, &Deadline::after(deadline.limit(OPTIONAL_CALL_TIMEOUT))),
+        None => run.join(&deadline),
     }
-    // Renew early only with a certificate. A token would expire unread, since the kubelet still runs on its
-    // certificate.
-    if held.is_due && options.credential == CredentialKind::Certificate {
-        match run.join(&short_deadline) {
-            Ok(summary) => return Ok(summary),
-            Err(failure @ Failure::Other(_)) => return Err(failure),
-            Err(failure) => notes.push(format!("it is due for renewal, which failed: {failure}")),
-        }
-    }
-    Ok([vec![holds], notes].concat().join("; "))
 }
 
 struct Run<'a> {
@@ -74,6 +65,38 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
+    /// Looks after a node whose certificate is valid. The kubelet can start, so no server may hold up the boot.
+    fn maintain(&self, held: &InstalledCertificate, origin: &Origin, deadline: &Deadline) -> Result<String, Failure> {
+        let Self { options, files, .. } = self;
+        origin.check_cluster(options, &self.servers, files, held, deadline)?;
+        let mut notes =
+            vec![format!("{} already holds a certificate that is valid until {}", held.node, held.expires_at)];
+        let has_joined = files.has_joined() || origin.has_joined;
+        if repair::needs_server(files, held) {
+            if has_joined {
+                restart::request(options, files)?;
+            }
+            let bound = self.bind(held, deadline);
+            notes.push(bound.unwrap_or_else(|failure| format!("its join secret is not bound: {failure}")));
+        }
+        if has_joined {
+            let restored = repair::restore(files, held, origin, || restart::request(options, files))?;
+            notes.extend((!restored.is_empty()).then(|| format!("restored {}", restored.join(", "))));
+        }
+        notes.extend(restart::run_if_requested(options, files).err().map(|error| format!("{error:#}")));
+        // Renew early only with a certificate. A token would expire unread, since the kubelet still runs on its
+        // certificate.
+        if held.is_due && options.credential == CredentialKind::Certificate {
+            match self.join(deadline) {
+                Ok(summary) => return Ok(summary),
+                // The new files are partly or wholly in place, and the kubelet has not been restarted on them.
+                Err(failure @ Failure::Other(_)) if files.restart_marker().exists() => return Err(failure),
+                Err(failure) => notes.push(format!("it is due for renewal, which failed: {failure}")),
+            }
+        }
+        Ok(notes.join("; "))
+    }
+
     /// Joins, with a new secret if the admin has voided the old.
     fn join(&self, deadline: &Deadline) -> Result<String, Failure> {
         match self.join_and_install(deadline) {
@@ -96,9 +119,10 @@ impl Run<'_> {
             join_secret: Some(files.join_secret()?),
             ..JoinRequest::default()
         };
-        let (reply, roots) = retry::until(deadline, || {
+        let (reply, prover, roots) = retry::until(deadline, || {
             self.servers.first_answer(deadline, |server| {
-                Ok((self.ask(server, request.clone(), keys.as_ref(), deadline)?, server.roots.clone()))
+                let reply = self.ask(server, request.clone(), keys.as_ref(), deadline)?;
+                Ok((reply, self.provers.offered_by(server)?.1, server.roots.clone()))
             })
         })?;
         // If the clock is wrong, retry the check until it is corrected. Asking for more certificates would not help.
@@ -107,6 +131,14 @@ impl Run<'_> {
             restart::request(options, files)?;
         }
         files.learn_cas(&checked.ca_bundle, &roots, &options.discovery.digest()?)?;
+        Origin {
+            family: prover.family().to_owned(),
+            machine: prover.machine_ids(deadline).into_iter().flatten().next().unwrap_or_default(),
+            provider_id: checked.provider_id.clone(),
+            servers: origin::digest_of_servers(options)?,
+            has_joined: true,
+        }
+        .save(files)?;
         save_credentials::save(files, &checked, &options.kubelet)?;
         if options.force && keys.is_none() {
             files.retire_certificate()?;

@@ -1,5 +1,6 @@
 //! `node-join`: proves what this machine is, and installs the kubelet credentials that come back.
 
+mod api_server;
 mod check_reply;
 mod check_servers;
 pub mod files;
@@ -10,11 +11,14 @@ pub mod keys;
 pub mod kubeadm;
 pub mod kubelet_flags;
 mod options;
+mod origin;
 mod provers;
+mod repair;
 mod restart;
 mod save_credentials;
 mod setup;
 mod sync;
+mod tls_failure;
 pub mod transport;
 mod trust;
 

@@ -47,7 +47,7 @@ pub struct Options {
     pub credential: CredentialKind,
 
     /// The name to ask for, with alwaysallow only [default: the host name]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = NodeName::in_any_case)]
     pub node_name: Option<NodeName>,
 
     /// A client certificate, for a server that requires mutual TLS; with x509, the machine's own

@@ -33,12 +33,17 @@ impl Provers {
         })
     }
 
+    /// The one that identifies machines of this family, such as `aws`.
+    pub fn of_family(&self, family: &str) -> Option<&dyn Prover> {
+        self.0.iter().map(|(_, prover)| prover.as_ref()).find(|prover| prover.family() == family)
+    }
+
     fn on_machine(options: &Options, sys: &Path) -> Result<Self, Failure> {
         let context = ProverContext {
             sys,
             flags: &options.prover_flags.0,
             node_name: options.node_name.as_ref(),
-            has_tls_certificate: options.tls_cert.is_some(),
+            tls_certificate: options.tls_cert.as_deref(),
         };
         let mut wanted: Vec<_> = PROVERS.iter().collect();
         wanted.retain(

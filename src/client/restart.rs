@@ -18,10 +18,17 @@ pub fn request(options: &Options, files: &NodeFiles) -> Result<()> {
 pub fn run_if_requested(options: &Options, files: &NodeFiles) -> Result<()> {
     let marker = files.restart_marker();
     let Some(command) = options.restart_command.as_ref().filter(|_| marker.exists()) else { return Ok(()) };
-    // The marker is removed first. The command may stop the unit that we run in, and must not do so at every start.
-    let _ = std::fs::remove_file(&marker);
+    // If this run is killed, the next one tries again, but only once. The command may stop the unit that we run in, and
+    // must not do so at every start.
+    if std::fs::read(&marker).is_ok_and(|tries| tries.is_empty()) {
+        files::write(&marker, "begun\n", PRIVATE)?;
+    } else {
+        files::remove(&marker)?;
+    }
     let status = Command::new("sh").args(["-c", command]).status().context("cannot run --restart-command")?;
-    if !status.success() {
+    if status.success() {
+        files::remove(&marker)?;
+    } else {
         files::write(&marker, "", PRIVATE)?;
     }
     ensure!(status.success(), "the new files are installed, but --restart-command ended with {status}");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
 
 use super::check_reply::{Checked, Credential};
@@ -16,7 +16,7 @@ use crate::wire::{Secret, kubeconfig};
 pub fn save(node: &NodeFiles, reply: &Checked, flags: &KubeletFlags) -> Result<()> {
     node.save_name(&reply.node_name, &reply.provider_id)?;
     sync::apply_on_join(node, &reply.kubelet)?;
-    files::write(&node.state().join("ca.crt"), &reply.ca_bundle, PUBLIC)?;
+    files::write(&node.cluster_ca(), &reply.ca_bundle, PUBLIC)?;
     match &reply.credential {
         Credential::Token(token) => {
             let text = kubeconfig::with_token(&reply.api_server, &reply.ca_bundle, token)?;
@@ -38,17 +38,19 @@ pub fn save(node: &NodeFiles, reply: &Checked, flags: &KubeletFlags) -> Result<(
     }
 }
 
+pub fn link_serving_pair(node: &NodeFiles) -> Result<()> {
+    node.serving_links().iter().try_for_each(|link| files::link(link, "kubelet-server-current.pem"))
+}
+
 fn save_serving(node: &NodeFiles, pair: Option<&Secret>) -> Result<()> {
-    // A kubelet without serverTLSBootstrap looks for these files before it signs a certificate for itself.
-    let [key, certificate] = ["kubelet.key", "kubelet.crt"].map(|name| node.pki.join(name));
     if let Some(pair) = pair {
         store(node, "kubelet-server", pair)?;
-        files::link(&key, "kubelet-server-current.pem")?;
-        files::link(&certificate, "kubelet-server-current.pem")?;
-    } else if let Some(stale) = node.own_serving_pair() {
-        // The rule no longer gives a serving certificate. Remove the old one, or every run would try to renew it.
-        for link in [key, certificate, stale].iter().filter(|path| path.is_symlink()) {
-            fs::remove_file(link).with_context(|| format!("cannot remove {}", link.display()))?;
+        return link_serving_pair(node);
+    }
+    // The rule no longer gives a serving certificate. If ours were left here, every run would ask again.
+    if node.own_serving_pair().is_some() || !node.serving_pair().exists() {
+        for link in node.serving_links().iter().chain([&node.serving_pair()]).filter(|path| path.is_symlink()) {
+            files::remove(link)?;
         }
     }
     Ok(())

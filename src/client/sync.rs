@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::files::NodeFiles;
 use super::options::Options;
 use super::transport::Servers;
-use super::{installed_credentials, restart};
+use super::{api_server, installed_credentials, restart};
 use crate::direct_http::agent_config;
 use crate::files::{self, PRIVATE};
 use crate::pki::sha256_hex;
@@ -52,25 +52,43 @@ pub fn run(options: &Options) -> Result<String, Failure> {
     };
 
     let kubelet = fetch()?;
-    if files.is_configured(&kubelet) {
-        restart::run_if_requested(options, &files)?;
-        return Ok("the kubelet's settings are up to date".to_owned());
+    let info = retry::until(&deadline, || servers.first_answer(&deadline, |server| server.info().cloned()))?;
+    let has_moved = api_server::follow(options, &files, &held, &info);
+    // The settings are synced even if the kubeconfig could not be.
+    let summary = sync_settings(options, &files, &kubelet, || drop(fetch()))?;
+    Ok(if has_moved? {
+        format!("the kubeconfig has the server's API server and CAs; {summary}")
+    } else {
+        summary.to_owned()
+    })
+}
+
+/// `report_rejection` tells the server that the kubelet failed with its settings.
+fn sync_settings(
+    options: &Options,
+    files: &NodeFiles,
+    kubelet: &Kubelet,
+    report_rejection: impl Fn(),
+) -> Result<&'static str, Failure> {
+    if files.is_configured(kubelet) {
+        restart::run_if_requested(options, files)?;
+        return Ok("the kubelet's settings are up to date");
     }
-    if !is_rejected(&files, &kubelet) {
+    if !is_rejected(files, kubelet) {
         // Start a trial only if the kubelet is healthy. If it is already down, its health says nothing about the new
         // settings, and they may be the fix.
-        if options.restart_command.is_some() && is_healthy(&files) {
-            files::write(&last_good(&files), &fs::read(files.drop_in()).unwrap_or_default(), PRIVATE)?;
+        if options.restart_command.is_some() && is_healthy(files) {
+            files::write(&last_good(files), &fs::read(files.drop_in()).unwrap_or_default(), PRIVATE)?;
         }
-        restart::request(options, &files)?;
-        files.configure(&kubelet)?;
-        end_trial(options, &files)?;
-        restart::run_if_requested(options, &files)?;
-        if files.is_configured(&kubelet) {
-            return Ok("the kubelet's settings have changed".to_owned());
+        restart::request(options, files)?;
+        files.configure(kubelet)?;
+        end_trial(options, files)?;
+        restart::run_if_requested(options, files)?;
+        if files.is_configured(kubelet) {
+            return Ok("the kubelet's settings have changed");
         }
-        // Fetch again to report the rejection. If the server cannot be told now, the next run tells it.
-        let _ = fetch();
+        // If the server cannot be told now, the next run tells it.
+        report_rejection();
     }
     Err(anyhow!(
         "the kubelet did not become healthy with the server's settings, so it keeps its last good ones. Its log has the \

@@ -5,9 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use jiff::Timestamp;
-use rustls::CertificateError;
-use rustls::pki_types::UnixTime;
+use rustls::pki_types::PrivateKeyDer;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use ureq::http::Response;
@@ -16,12 +14,12 @@ use ureq::{Agent, Body};
 
 use super::installed_credentials::InstalledCertificate;
 use super::options::Options;
+use super::tls_failure;
 use super::trust::Discovery;
 use crate::direct_http::agent_config;
-use crate::files;
 use crate::pki;
 use crate::retry::{AttemptError, Deadline, Failure};
-use crate::text::{causes, printable};
+use crate::text::printable;
 use crate::wire::{HttpsUrl, INFO_PATH, Info, Outcome, Problem, Reason};
 
 /// Includes the TLS handshake, so a host that accepts and then hangs costs no more than this.
@@ -37,6 +35,8 @@ pub struct Servers<'a> {
     /// Present if the CA is known only by a hash of its key.
     pins: Option<&'a Discovery>,
     roots: Vec<pki::Certificate>,
+    /// Where the roots came from, for messages.
+    trust: String,
     identity: Option<ClientCert>,
 }
 
@@ -44,31 +44,41 @@ impl<'a> Servers<'a> {
     /// Trusts what the options name, and the CAs that have been learnt from that.
     pub fn new(options: &'a Options, learnt: Vec<pki::Certificate>) -> Result<Self> {
         let roots = [options.discovery.local_roots()?, learnt].concat();
-        let servers =
-            Self::fixed(&options.servers, roots, options.tls_cert.as_deref().zip(options.tls_key.as_deref()))?;
+        let servers = Self::fixed(
+            &options.servers,
+            roots,
+            &options.discovery.flag(),
+            options.tls_cert.as_deref().zip(options.tls_key.as_deref()),
+        )?;
         Ok(Self { pins: Some(&options.discovery).filter(|discovery| discovery.has_pins()), ..servers })
     }
 
     /// `identity` is a client certificate's file, and its key's.
-    pub fn fixed(urls: &'a [HttpsUrl], roots: Vec<pki::Certificate>, identity: Option<(&Path, &Path)>) -> Result<Self> {
-        let servers = Self { urls, pins: None, roots, identity: None };
+    pub fn fixed(
+        urls: &'a [HttpsUrl],
+        roots: Vec<pki::Certificate>,
+        trust: &str,
+        identity: Option<(&Path, &Path)>,
+    ) -> Result<Self> {
+        let servers = Self { urls, pins: None, roots, trust: trust.to_owned(), identity: None };
         let Some((cert_file, key_file)) = identity else { return Ok(servers) };
         // Check the pair here, because ureq panics on one that rustls refuses.
         let chain = pki::read_identity(cert_file, key_file).context("--tls-cert and --tls-key")?.cert;
-        servers.presenting(&chain, &files::read_text(key_file)?)
+        servers.presenting(&chain, &pki::read_private_key(key_file)?)
     }
 
     /// Returns the same servers, to be called with the node's kubelet certificate.
     pub fn as_node(&self, held: &InstalledCertificate) -> Result<Self> {
-        self.presenting(&pki::certificates(held.pair.expose())?, held.pair.expose())
+        self.presenting(&pki::certificates(held.pair.expose())?, &pki::private_key(held.pair.expose())?)
     }
 
-    fn presenting(&self, chain: &[pki::Certificate], key: &str) -> Result<Self> {
-        let key = PrivateKey::from_pem(key.trim_start_matches('\u{feff}').as_bytes())?;
+    fn presenting(&self, chain: &[pki::Certificate], key: &PrivateKeyDer<'_>) -> Result<Self> {
+        let key = PrivateKey::from_pem(pki::key_to_pem(key).as_bytes())?;
         Ok(Self {
             urls: self.urls,
             pins: self.pins,
             roots: self.roots.clone(),
+            trust: self.trust.clone(),
             identity: Some(ClientCert::new_with_certs(&convert(chain), key)),
         })
     }
@@ -106,7 +116,14 @@ impl<'a> Servers<'a> {
                 .tls_config(tls)
                 .timeout_resolve(Some(CONNECT_TIMEOUT))
                 .timeout_connect(Some(CONNECT_TIMEOUT));
-            Server { url, agent: agent.build().into(), deadline, roots, info: OnceCell::new() }
+            Server {
+                url,
+                agent: agent.build().into(),
+                deadline,
+                roots,
+                trust: self.trust.clone(),
+                info: OnceCell::new(),
+            }
         };
         let mut roots = self.roots.clone();
         if let Some(pins) = self.pins {
@@ -132,6 +149,7 @@ pub struct Server<'a> {
     deadline: &'a Deadline,
     /// The CAs that were trusted to vouch for it.
     pub roots: Vec<pki::Certificate>,
+    trust: String,
     info: OnceCell<Info>,
 }
 
@@ -165,7 +183,9 @@ impl Server<'_> {
         response: Result<Response<Body>, ureq::Error>,
     ) -> Result<T, AttemptError> {
         let url = self.url;
-        let unreachable = |error: ureq::Error| AttemptError::retry(format!("{url}: {}", explain(&error)));
+        let unreachable = |error: ureq::Error| {
+            AttemptError::retry(format!("{url}: {}", tls_failure::explain(&error, url, &self.trust)))
+        };
         let mut response = response.map_err(unreachable)?;
         let text = response.body_mut().with_config().limit(LARGEST_REPLY).read_to_string().map_err(unreachable)?;
         let status = response.status();
@@ -196,27 +216,6 @@ impl Server<'_> {
                 (None, None) => AttemptError::Retry { why: format!("{url}: {why}"), at_least },
             },
         })
-    }
-}
-
-/// Describes a failed call. If a wrong clock could be the cause, it gives both the certificate's time and ours.
-fn explain(error: &ureq::Error) -> String {
-    let tls = match error {
-        ureq::Error::Rustls(error) => Some(error),
-        ureq::Error::Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()),
-        _ => None,
-    };
-    let show = |time: &UnixTime| {
-        i64::try_from(time.as_secs()).ok().and_then(|time| Timestamp::from_second(time).ok()).unwrap_or_default()
-    };
-    match tls {
-        Some(rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext { time, not_before })) => {
-            format!("its certificate is valid from {}, but this machine's clock says {}", show(not_before), show(time))
-        }
-        Some(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { time, not_after })) => {
-            format!("its certificate is valid until {}, but this machine's clock says {}", show(not_after), show(time))
-        }
-        _ => printable(&causes(error)),
     }
 }
 

@@ -48,6 +48,15 @@ impl Discovery {
         self.ca_file.as_deref().or(self.discovery_file.as_deref())
     }
 
+    /// The flag that was given, for messages.
+    pub fn flag(&self) -> String {
+        match (&self.ca_file, &self.discovery_file) {
+            (Some(path), _) => format!("--ca-file {}", path.display()),
+            (_, Some(path)) => format!("--discovery-file {}", path.display()),
+            _ => "--ca-cert-hash".to_owned(),
+        }
+    }
+
     pub fn has_pins(&self) -> bool {
         !self.pins.is_empty()
     }
@@ -92,7 +101,7 @@ fn from_kubeconfig(path: &Path) -> Result<Vec<Certificate>> {
         (Some(data), _) => {
             let pem =
                 BASE64_STANDARD.decode(data.split_whitespace().collect::<String>()).context("its CA is not base64")?;
-            pki::certificates(&String::from_utf8_lossy(&pem))
+            pki::certificates(pem)
         }
         (None, Some(file)) => pki::read_certificates(&path.parent().unwrap_or(path).join(file)),
         (None, None) => bail!("its cluster has no certificate-authority"),

@@ -17,7 +17,7 @@ use crate::machine::HostName;
 use crate::net::{Limits, Listen, TlsSettings};
 use crate::policy::{KubeletSettings, Policy, Reserved, RuleSettings};
 use crate::protocols::{Protocol, kops_legacy, kubeconfig, v1};
-use crate::settings::{ConfigPath, Folder, List};
+use crate::settings::{ConfigPath, Folder, List, cidrs, or_default, with_commas};
 use crate::wire::{CredentialKind, HttpsUrl};
 use crate::{authorizers, lifecycle, pki, signers};
 
@@ -36,14 +36,14 @@ pub struct Config {
     #[schemars(with = "String")]
     pub metrics_listen: Listen,
     pub tls: TlsSettings,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub limits: Limits,
     signer: Option<signers::Settings>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub tokens: TokenSettings,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub lifecycle: lifecycle::Settings,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub webhook: Webhook,
     /// Turns on the route that the kops node-authorizer's client calls.
     pub kops: Option<kops_legacy::Settings>,
@@ -51,7 +51,7 @@ pub struct Config {
     pub standalone: Option<Standalone>,
     pub authorizers: authorizers::Settings,
     /// The settings of every kubelet. A rule's own block overrides them.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     pub kubelet: KubeletSettings,
     pub rules: List<RuleSettings>,
     /// Where relative paths start.
@@ -80,16 +80,17 @@ pub struct Cluster {
     #[schemars(with = "String")]
     pub api_server: HttpsUrl,
     pub ca_file: ConfigPath,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "cidrs")]
     #[schemars(with = "List<String>")]
     pub service_cidr: List<IpNet>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "with_commas")]
     pub reserved_names: List<String>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Webhook {
+    #[serde(deserialize_with = "cidrs")]
     #[schemars(with = "List<String>")]
     pub allow_from: List<IpNet>,
 }
@@ -160,6 +161,11 @@ impl Config {
 
     pub fn signer(&self) -> Result<Option<signers::Chosen<'_>>> {
         self.signer.as_ref().map(signers::Settings::chosen).transpose()
+    }
+
+    /// Whether a rule gives nodes their instance's ID as their name.
+    pub fn names_by_instance_id(&self) -> bool {
+        self.rules.iter().any(|rule| rule.node_name.as_deref() == Some("instanceId"))
     }
 
     /// The path of a standalone server's ledger.

@@ -32,7 +32,8 @@ impl Deployed {
     /// then says what is wrong with it.
     pub fn find_in(text: &str) -> Result<Option<Self>> {
         // Parse with the default options, which read `yes` as a boolean, as Helm does.
-        let Ok(documents) = serde_saphyr::from_multiple::<Value>(text) else {
+        let options = serde_saphyr::options! { budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false } };
+        let Ok(documents) = serde_saphyr::from_multiple_with_options::<Value>(text, options) else {
             // Report broken values here. The config's parser would blame their first key, and not the broken line.
             let looks_like_values = text.lines().any(|line| line.starts_with("config:"));
             return if looks_like_values { from_yaml::<Value>(text).map(|_| None) } else { Ok(None) };

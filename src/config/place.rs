@@ -6,20 +6,19 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::Spanned;
 
-use super::yaml::from_yaml;
-
 /// A YAML value, with the place of each part.
-enum Node {
+pub enum Node {
     Map(Vec<(Spanned<String>, Spanned<Node>)>),
     List(Vec<Spanned<Node>>),
+    /// A whole number, in decimal.
+    Number(String),
     Scalar(String),
 }
 
 /// The place of a message such as `rule "a": match: vpc: …` or `cluster.name: …`. It follows the message's keys through
 /// the document for as long as they are there.
-pub fn of_message(document: &str, message: &str) -> Option<(usize, usize)> {
-    let root: Node = from_yaml(document).ok()?;
-    let mut node = &root;
+pub fn of_message(root: &Node, message: &str) -> Option<(usize, usize)> {
+    let mut node = root;
     let mut place = None;
     for step in steps(message) {
         let found = match step {
@@ -30,7 +29,42 @@ pub fn of_message(document: &str, message: &str) -> Option<(usize, usize)> {
         place = Some(at);
         node = next;
     }
-    place.and_then(|at| usize::try_from(at.line()).ok().zip(usize::try_from(at.column()).ok()))
+    place.and_then(line_and_column)
+}
+
+/// A value under a rule's `match` that YAML reads as a number, and so spells in another way than it was typed.
+pub struct Respelled {
+    pub typed: String,
+    pub read: String,
+    pub place: Option<(usize, usize)>,
+}
+
+/// Finds values such as `+15550100` and `0x1f`, which no fact that is spelled in that way could match.
+pub fn respelled_numbers(root: &Node, document: &str) -> Vec<Respelled> {
+    let rules: Vec<&Node> = match root.find("rules") {
+        Some((_, Node::List(rules))) => rules.iter().map(|rule| &rule.value).collect(),
+        single => single.map(|(_, rule)| rule).into_iter().collect(),
+    };
+    let mut pending: Vec<&Spanned<Node>> =
+        rules.iter().filter_map(|rule| rule.find("match")).flat_map(|(_, it)| it.children()).collect();
+    let lines: Vec<&str> = document.lines().collect();
+    let mut found = Vec::new();
+    while let Some(node) = pending.pop() {
+        pending.extend(node.value.children());
+        let place = line_and_column(node.defined);
+        let (Node::Number(read), Some((line, column))) = (&node.value, place) else { continue };
+        let rest =
+            lines.get(line.saturating_sub(1)).into_iter().flat_map(|line| line.chars().skip(column.saturating_sub(1)));
+        let typed: String = rest.take_while(|c| c.is_ascii_alphanumeric() || "+-".contains(*c)).collect();
+        if !typed.is_empty() && typed != *read {
+            found.push(Respelled { typed, read: read.clone(), place });
+        }
+    }
+    found
+}
+
+fn line_and_column(at: serde_saphyr::Location) -> Option<(usize, usize)> {
+    usize::try_from(at.line()).ok().zip(usize::try_from(at.column()).ok())
 }
 
 enum Step<'a> {
@@ -52,6 +86,14 @@ fn steps(message: &str) -> Vec<Step<'_>> {
 }
 
 impl Node {
+    fn children(&self) -> Vec<&Spanned<Self>> {
+        match self {
+            Self::Map(entries) => entries.iter().map(|(_, value)| value).collect(),
+            Self::List(items) => items.iter().collect(),
+            Self::Number(_) | Self::Scalar(_) => Vec::new(),
+        }
+    }
+
     /// The place and the value of the nearest key of this name. A message may leave levels out, as it does the `config`
     /// of the chart's values.
     fn find(&self, wanted: &str) -> Option<(serde_saphyr::Location, &Self)> {
@@ -63,7 +105,7 @@ impl Node {
                     None => queue.extend(entries.iter().map(|(_, value)| &value.value)),
                 },
                 Self::List(items) => queue.extend(items.iter().map(|item| &item.value)),
-                Self::Scalar(_) => {}
+                Self::Number(_) | Self::Scalar(_) => {}
             }
         }
         None
@@ -75,9 +117,10 @@ impl Node {
             Self::List(rules) => rules.iter().find_map(|rule| rule.value.find_rule(wanted)),
             Self::Map(entries) => {
                 let (_, name) = entries.iter().find(|(key, _)| key.value == "name")?;
-                matches!(&name.value, Self::Scalar(text) if text == wanted).then_some((name.referenced, self))
+                matches!(&name.value, Self::Number(text) | Self::Scalar(text) if text == wanted)
+                    .then_some((name.referenced, self))
             }
-            Self::Scalar(_) => None,
+            Self::Number(_) | Self::Scalar(_) => None,
         }
     }
 }
@@ -114,11 +157,11 @@ impl<'de> Visitor<'de> for NodeVisitor {
     }
 
     fn visit_u64<E>(self, value: u64) -> Result<Node, E> {
-        Ok(Node::Scalar(value.to_string()))
+        Ok(Node::Number(value.to_string()))
     }
 
     fn visit_i64<E>(self, value: i64) -> Result<Node, E> {
-        Ok(Node::Scalar(value.to_string()))
+        Ok(Node::Number(value.to_string()))
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Node, E> {
@@ -143,7 +186,7 @@ mod tests {
             ("rule \"a\": match: unknown key \"vpc\"", Some((3, 21))),
             ("cluster.name: it is missing", None),
         ] {
-            assert_eq!(of_message(document, message), place, "{message}");
+            assert_eq!(of_message(&crate::config::yaml::from_yaml(document).unwrap(), message), place, "{message}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::file::Config;
 use super::helm::Deployed;
-use super::yaml::YamlError;
+use super::yaml::{YamlError, from_yaml};
 use super::{place, source};
 
 /// An error or a warning about a config file.
@@ -24,14 +24,23 @@ pub fn review(text: &str) -> Vec<Finding> {
         Ok(Some(deployed)) => (Config::parse_deployed(&deployed), deployed.config),
         Err(error) => (Err(error), text.to_owned()),
     };
+    let root: Option<place::Node> = from_yaml(&document).ok();
     let finding = |level: &'static str, message: String, place: Option<(usize, usize)>| {
-        let (line, column) = place.or_else(|| place::of_message(&document, &message)).unzip();
+        let (line, column) = place.or_else(|| place::of_message(root.as_ref()?, &message)).unzip();
         Finding { level, line, column, message }
     };
     match config.and_then(|config| Ok(config.policy(&[])?.warnings(config.tls.client_ca_file.is_some()))) {
         Ok(warnings) => warnings
             .into_iter()
             .map(|(rule, text)| finding("warning", format!("rule {rule:?}: {text}"), None))
+            .chain(root.iter().flat_map(|root| place::respelled_numbers(root, &document)).map(|number| {
+                let place::Respelled { typed, read, place } = number;
+                finding(
+                    "warning",
+                    format!("{typed} could never match, since YAML reads it as {read}; put it in quotes"),
+                    place,
+                )
+            }))
             .collect(),
         Err(error) => {
             vec![finding("error", format!("{error:#}"), error.downcast_ref().and_then(|error: &YamlError| error.place))]

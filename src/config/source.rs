@@ -1,11 +1,14 @@
 //! Reads the text of a config file, and finds our document in it.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+
+use super::yaml::from_yaml;
+use crate::files;
 
 /// The largest file that is read. A ConfigMap holds 1 MiB, and the chart's manifests are under 100 KiB more.
 const LARGEST_FILE: u64 = 4 << 20;
@@ -15,12 +18,8 @@ pub fn read_file(path: &Path) -> Result<String> {
     file.and_then(read).with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Reads a config's text, and fails if it is larger than 4 MiB.
 pub fn read(from: impl Read) -> Result<String> {
-    let mut bytes = Vec::new();
-    from.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= LARGEST_FILE, "a config may have 4 MiB at most");
-    Ok(io::read_to_string(bytes.as_slice())?)
+    files::to_text(files::read_at_most(from, LARGEST_FILE)?)
 }
 
 /// Returns our document, padded with one empty line for each line before it, so that line numbers match the file's.
@@ -48,7 +47,7 @@ pub fn our_document(text: &str) -> Result<String> {
     if documents.len() > 1 {
         // Check `apiVersion` too, because a kubeconfig's kind is also Config. A document that does not parse is kept if
         // it could be ours, so that its error is reported.
-        documents.retain(|(_, document)| match serde_saphyr::from_str::<Head>(document) {
+        documents.retain(|(_, document)| match from_yaml::<Head>(document) {
             Ok(head) => head.kind == "Config" && head.api_version.starts_with("nodeauthorizer.dev/"),
             Err(_) => document.contains("nodeauthorizer.dev/"),
         });

@@ -23,6 +23,8 @@ pub fn yaml_options() -> serde_saphyr::Options {
         underscored_numbers_as_strings: true,
         strict_booleans: true,
         with_snippet: false,
+        // Any number of rules may share one anchor. The limits on the size of the result still apply.
+        budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     }
 }
 
@@ -30,7 +32,7 @@ pub fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
     serde_saphyr::from_str_with_options(text, yaml_options()).map_err(|error| {
         let place =
             error.location().and_then(|at| usize::try_from(at.line()).ok().zip(usize::try_from(at.column()).ok()));
-        anyhow!(YamlError { message: with_suggestion(&error.to_string()), place })
+        anyhow!(YamlError { message: with_suggestion(&in_users_terms(&error)), place })
     })
 }
 
@@ -67,4 +69,19 @@ pub fn with_keys_for_place<T: DeserializeOwned>(message: &str, generated: &str) 
     let suggestion = rest.trim_start_matches(|c: char| c != ';');
     parts.push(format!("{cause}{suggestion}"));
     parts.join(": ")
+}
+
+/// The parser's message, with the names of Rust's types put into words.
+fn in_users_terms(error: &serde_saphyr::Error) -> String {
+    const WORDS: [(&str, &str); 7] = [
+        ("unknown variant", "unknown value"),
+        ("externally tagged enum expected scalar or mapping", "expected a single word"),
+        ("a nonzero u16", "a nonzero number, up to 65535"),
+        ("invalid u16", "expected a whole number, up to 65535,"),
+        ("unit value", "nothing"),
+        ("mapping start", "a block of keys and values"),
+        ("sequence start", "a list"),
+    ];
+    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    WORDS.iter().fold(message, |message, (rust, words)| message.replace(rust, words))
 }

@@ -1,18 +1,15 @@
 //! A CA whose key we can sign with. This builds the certificates, and checks that the CA is fit to sign them.
 
-use std::cell::RefCell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use rcgen::{
-    CertificateParams, IsCa, KeyPair, KeyUsagePurpose, PublicKeyData, SerialNumber, SignatureAlgorithm, SigningKey,
-    SubjectPublicKeyInfo,
-};
+use rcgen::{CertificateParams, IsCa, KeyPair, KeyUsagePurpose, PublicKeyData, SerialNumber, SubjectPublicKeyInfo};
 use time::OffsetDateTime;
 use tokio::sync::OnceCell;
 use x509_parser::prelude::X509Certificate;
 
+use super::draft::Draft;
 use super::profile::{Profile, Signed};
 use crate::pki::{self, Certificate, ClientTrust, last_to_expire, random};
 use crate::signers::{CaKey, KeyOutage, OwnCa};
@@ -121,28 +118,13 @@ impl Authority {
         params.not_before = OffsetDateTime::from_unix_timestamp(now.checked_sub(BACKDATE)?.as_second())?;
         params.not_after = OffsetDateTime::from_unix_timestamp(now.checked_add(ttl)?.min(self.expires_at).as_second())?;
         params.is_ca = IsCa::ExplicitNoCa;
-        params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         profile.apply(&mut params)?;
-        // rcgen signs synchronously, so it runs twice: once to learn the bytes, and once with their signature. No
-        // thread has to wait for a remote key in between.
-        let (_, message) = self.assemble(&params, key, Vec::new())?;
+        let draft = Draft::new(params, key, &self.own, self.key.as_ref())?;
         #[expect(clippy::disallowed_methods, reason = "this is the one place that uses a CA's key")]
-        let signature = self.key.sign(message).await?;
-        let (certificate, _) = self.assemble(&params, key, signature)?;
+        let signature = self.key.sign(draft.message()).await?;
+        let certificate = draft.with_signature(&signature);
         Signed::new([&[certificate], self.intermediates.as_slice()].concat(), profile.usage())
-    }
-
-    /// Returns the certificate with this signature, and the bytes that the signature must be for.
-    fn assemble(
-        &self,
-        params: &CertificateParams,
-        key: &SubjectPublicKeyInfo,
-        signature: Vec<u8>,
-    ) -> Result<(Certificate, Vec<u8>)> {
-        let prepared = PreparedSignature { key: self.key.as_ref(), signature, message: RefCell::default() };
-        let certificate = params.signed_by(key, &rcgen::Issuer::from_ca_cert_der(&self.own, &prepared)?)?;
-        Ok((certificate.into(), prepared.message.take()))
     }
 
     /// Proves that what we issue chains, before any node depends on it.
@@ -151,40 +133,10 @@ impl Authority {
             let name = "trial".parse().map_err(anyhow::Error::msg)?;
             let key = public_half(&pki::new_key()?)?;
             let trial = self.sign_unproven(&Profile::KubeletClient(&name), &key, Duration::from_mins(1)).await?;
-            let leaf = pki::parse(trial.chain.first().context("nothing was signed")?)?;
-            ensure!(
-                leaf.issuer().as_raw() == pki::parse(&self.own)?.subject().as_raw(),
-                "its subject repeats an attribute (such as DC or OU), which cannot be reproduced as an issuer; \
-                 sign with an intermediate CA that has a plain subject"
-            );
             let chains = ClientTrust::new(&self.bundle)?.verify(&trial.chain, Timestamp::now());
-            chains.context("a trial certificate does not chain to cluster.caFile")
+            chains.context("a trial certificate does not chain to cluster.caFile; add the signer's CA to that file")
         };
         self.proven.get_or_try_init(trial).await.copied()
-    }
-}
-
-/// Acts as the key for rcgen. It notes the message, and answers with a signature that was made elsewhere.
-struct PreparedSignature<'a> {
-    key: &'a dyn CaKey,
-    signature: Vec<u8>,
-    message: RefCell<Vec<u8>>,
-}
-
-impl PublicKeyData for PreparedSignature<'_> {
-    fn der_bytes(&self) -> &[u8] {
-        self.key.der_bytes()
-    }
-
-    fn algorithm(&self) -> &'static SignatureAlgorithm {
-        self.key.algorithm()
-    }
-}
-
-impl SigningKey for PreparedSignature<'_> {
-    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
-        self.message.replace(message.to_vec());
-        Ok(self.signature.clone())
     }
 }
 
@@ -215,8 +167,6 @@ fn path_to_root<'a>(
 
 /// Checks what the API server checks of a root and webpki does not. `below` counts the CAs under this one.
 fn check_ca(ca: &X509Certificate<'_>, below: u32) -> Result<()> {
-    // rcgen panics on an empty part.
-    ensure!(ca.subject().iter().all(|part| part.iter().count() == 1), "its subject has an empty or multi-valued part");
     ensure!(ca.is_ca(), "it is not a CA: it lacks basicConstraints CA:TRUE");
     let longest = ca.basic_constraints()?.and_then(|constraints| constraints.value.path_len_constraint);
     ensure!(longest.is_none_or(|longest| below <= longest), "its path length does not allow {below} CA below it");

@@ -3,6 +3,7 @@
 mod authority;
 mod credentials;
 mod csr;
+mod draft;
 mod order;
 mod profile;
 mod tokens;

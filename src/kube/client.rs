@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use tokio::sync::Semaphore;
 
+use super::kubeconfig;
 use crate::text::causes;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(8);
@@ -29,7 +29,7 @@ pub const WATCH_SECONDS: u32 = 50;
 pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
     client(match kubeconfig {
         Some(path) => {
-            let config = from_file(Kubeconfig::read_from(path), None).await;
+            let config = kubeconfig::load(Some(path), None).await;
             config.with_context(|| format!("kubernetes.kubeconfig: cannot use {}", path.display()))?
         }
         None => Config::incluster().context("outside a pod, set kubernetes.kubeconfig or standalone.ledgerFile")?,
@@ -38,22 +38,10 @@ pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
 
 /// The connection that kubectl would use.
 pub async fn user_config(kubeconfig: Option<&Path>, context: Option<String>) -> anyhow::Result<Config> {
-    let file = kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from);
-    let is_absent = matches!(file, Err(KubeconfigError::ReadConfig(..) | KubeconfigError::FindPath));
     match Config::incluster() {
-        Ok(config) if is_absent && kubeconfig.is_none() && std::env::var_os("KUBECONFIG").is_none() => Ok(config),
-        _ => from_file(file, context).await.context("cannot use the kubeconfig"),
+        Ok(config) if kubeconfig.is_none() && !kubeconfig::is_available() => Ok(config),
+        _ => kubeconfig::load(kubeconfig, context).await.context("cannot use the kubeconfig"),
     }
-}
-
-async fn from_file(file: Result<Kubeconfig, KubeconfigError>, context: Option<String>) -> anyhow::Result<Config> {
-    let file = file.map_err(|error| match error {
-        KubeconfigError::ReadConfig(error, path) => anyhow!("{}: {error}", path.display()),
-        KubeconfigError::FindPath => anyhow!("there is none"),
-        // The parser quotes the lines around an error, and they can hold a token or a key.
-        _ => anyhow!("it is not a valid kubeconfig; `kubectl config view` can say why"),
-    })?;
-    Ok(Config::from_custom_kubeconfig(file, &KubeConfigOptions { context, ..KubeConfigOptions::default() }).await?)
 }
 
 /// The fingerprint of the client certificate that a user authenticated with, from the user's `extra`.

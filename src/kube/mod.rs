@@ -5,7 +5,9 @@ mod client;
 pub mod csr;
 #[cfg(test)]
 pub mod definitions;
+mod kubeconfig;
 pub mod watch;
 
 pub use self::access::Right;
 pub use self::client::{CallError, call, certificate_fingerprint, client, connect, probe, user_config};
+pub use self::kubeconfig::read as read_kubeconfig;

@@ -79,6 +79,20 @@ impl Nodes {
         }
     }
 
+    /// Each Node's name and provider ID. The pages are small, since this may run within the server's memory limit.
+    pub async fn provider_ids(&self) -> Result<Vec<(String, String)>, StoreError> {
+        let mut found = Vec::new();
+        let mut params = ListParams::default().limit(50);
+        loop {
+            let page = call("list Nodes", self.0.list(&params)).await?;
+            found.extend(page.items.into_iter().filter_map(|node| node.metadata.name.zip(node.spec?.provider_id)));
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(found);
+            }
+        }
+    }
+
     /// Deletes the Node with this UID, and not a later one of the same name.
     pub(super) async fn delete(&self, name: &str, uid: Option<String>) -> Result<(), StoreError> {
         let params = DeleteParams::default().preconditions(Preconditions { uid, resource_version: None });

@@ -22,7 +22,7 @@ impl HostName {
     /// Converts a certificate's SAN. A DNS name that is spelled like an address stays a DNS name.
     pub fn of(name: &GeneralName<'_>) -> Option<Self> {
         match name {
-            GeneralName::DNSName(name) => name.parse().ok().map(Self::Dns),
+            GeneralName::DNSName(name) => name.to_ascii_lowercase().parse().ok().map(Self::Dns),
             other => pki::host_of(other)?.parse().ok(),
         }
     }
@@ -33,8 +33,8 @@ impl std::str::FromStr for HostName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let address = text.parse().map(|address: IpAddr| Self::Address(address.to_canonical()));
-        let host = address.or_else(|_| text.parse().map(Self::Dns));
-        host.map_err(|_| format!("{} is not a lower-case DNS name or an address", quoted(text)))
+        let host = address.or_else(|_| text.trim_end_matches('.').to_ascii_lowercase().parse().map(Self::Dns));
+        host.map_err(|_| format!("{} is not a DNS name or an address", quoted(text)))
     }
 }
 

@@ -36,6 +36,8 @@ pub struct Key {
     pub arrives_late: bool,
     /// Whether a value in a rule could ever match. One that cannot is a typo, and would lock nodes out.
     pub accepts: fn(&str) -> bool,
+    /// Whether the cloud allows such a value. One that it does not only gets a warning, since earlier releases took it.
+    pub is_possible: fn(&str) -> bool,
     pub example: &'static str,
     /// The value that is required if a rule leaves the key out.
     pub default: Option<&'static str>,
@@ -80,6 +82,7 @@ impl Key {
             is_broad: false,
             arrives_late: false,
             accepts,
+            is_possible: |_| true,
             example,
             default: None,
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::{Extension, Router};
-use futures::TryFutureExt;
+use futures::{FutureExt, TryFutureExt};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -76,7 +76,8 @@ pub trait Endpoint: Send + Sync {
     /// Whether this source is served from the priority slots, as the host itself always is.
     fn has_priority(&self, source: IpAddr) -> bool;
 
-    fn note_failed_handshake(&self, source: IpAddr, error: &io::Error);
+    /// `is_not_tls` means that the first bytes were those of another protocol.
+    fn note_failed_handshake(&self, source: IpAddr, cause: &str, is_not_tls: bool);
 }
 
 /// Everything that is needed to serve one port.
@@ -137,6 +138,8 @@ impl Service {
         let address = peer.address;
         let _ = stream.set_nodelay(true);
         let Some(tls) = self.endpoint.tls() else { return self.serve(stream, peer, queue).await };
+        let mut start = [0; 6];
+        let _ = stream.peek(&mut start).now_or_never();
         // The TLS state is boxed. Otherwise each future that it passes through would reserve memory for a copy.
         let handshake = Box::pin(tls.accept(stream).map_ok(Box::new));
         match self.stopping.run_until_cancelled(timeout(self.limits.read_timeout.0, handshake)).await {
@@ -145,7 +148,8 @@ impl Service {
                 self.serve(stream, Peer { certificates, ..peer }, queue).await;
             }
             Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {
-                self.endpoint.note_failed_handshake(address, &error);
+                let other = other_protocol(&start);
+                self.endpoint.note_failed_handshake(address, other.unwrap_or(&error.to_string()), other.is_some());
             }
             Some(_) | None => {}
         }
@@ -185,5 +189,18 @@ async fn wait_until(holds: impl Fn() -> bool) {
     sleep(WHEN_FULL).await;
     while !holds() {
         sleep(WHEN_FULL / 4).await;
+    }
+}
+
+/// Names the mistake, if a connection starts with something other than TLS that a balancer is known to send.
+fn other_protocol(start: &[u8; 6]) -> Option<&'static str> {
+    match start {
+        b"PROXY " | b"\r\n\r\n\0\r" => Some(
+            "it began with a PROXY protocol header, which this server does not take; turn that off in the balancer",
+        ),
+        [b'P', b'O', b'S', b'T', b' ', _] => {
+            Some("it was plain HTTP; use https://, and have a balancer pass TLS through")
+        }
+        _ => None,
     }
 }

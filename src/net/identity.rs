@@ -38,6 +38,12 @@ impl Identity {
         if let Some((cert_file, key_file)) = settings.cert_file.as_ref().zip(settings.key_file.as_ref()) {
             let pair = pki::read_identity(&cert_file.at(folder), &key_file.at(folder))?;
             let leaf = pki::parse(pair.end_entity_cert()?)?;
+            if leaf.is_ca() {
+                tracing::warn!(
+                    "tls.certFile is marked as a CA (CA:TRUE), so node-join will refuse it; issue it again with \
+                     `-addext basicConstraints=CA:FALSE`"
+                );
+            }
             let names = pki::alternative_names(&leaf)?;
             let expiry = pki::validity(&leaf).1;
             return Ok(Self { current: watch::Sender::new(Some((Arc::new(pair), expiry))), names, renewal: None });

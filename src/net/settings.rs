@@ -20,7 +20,7 @@ pub struct TlsSettings {
     pub cert_file: Option<ConfigPath>,
     pub key_file: Option<ConfigPath>,
     /// The signer issues a certificate for these names, in place of the two files.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "crate::settings::with_commas")]
     #[schemars(with = "List<String>")]
     pub names: List<HostName>,
     pub certificate_ttl: Option<GoDuration>,

@@ -60,10 +60,10 @@ impl Tls {
         let leaf = chain.first().ok_or_else(|| untrusted("no client certificate was sent"))?;
         let now = Timestamp::now();
         trust.verify(chain, now).map_err(|error| {
-            if pki::is_not_valid_yet(&error) {
+            if error.is_not_valid_yet {
                 return Refusal::clock_skew("The client certificate is not valid yet", now);
             }
-            untrusted("the client certificate has expired or is not from its CA").because(error)
+            untrusted(&format!("the client certificate {}", error.why))
         })?;
         let leaf =
             pki::parse(leaf).map_err(|error| untrusted("the client certificate cannot be read").because(error))?;

@@ -1,21 +1,19 @@
-//! Reading and checking certificates and keys.
+//! Looks into certificates, and checks their chains.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
 use rustls::RootCertStore;
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use x509_parser::prelude::{FromDer, X509Certificate, X509Name, X509Version};
 
-use crate::files;
+use crate::text::printable;
 
 pub type Certificate = CertificateDer<'static>;
 
@@ -28,61 +26,11 @@ pub fn new_key() -> Result<rcgen::KeyPair> {
     rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("cannot make a key")
 }
 
-/// Every certificate in a PEM text: at least one, and all well formed.
-pub fn certificates(text: &str) -> Result<Vec<Certificate>> {
-    let found: Vec<Certificate> = CertificateDer::pem_slice_iter(without_bom(text))
-        .collect::<Result<_, _>>()
-        .map_err(|_| anyhow!("the PEM is cut short or damaged"))?;
-    ensure!(!found.is_empty(), "there is no PEM certificate in it");
-    for certificate in &found {
-        parse(certificate)?;
-    }
-    Ok(found)
-}
-
-pub fn read_certificates(path: &Path) -> Result<Vec<Certificate>> {
-    certificates(&files::read_text(path)?).with_context(|| path.display().to_string())
-}
-
-/// The first private key in a PEM text: PKCS#1, SEC1 or PKCS#8.
-pub fn private_key(text: &str) -> Result<PrivateKeyDer<'static>> {
-    if text.contains("ENCRYPTED") {
-        bail!("the key is encrypted; decrypt it with `openssl pkey`");
-    }
-    // Drop the parser's error, because it can quote a line of the key.
-    PrivateKeyDer::from_pem_slice(without_bom(text)).map_err(|_| anyhow!("there is no PEM private key in it"))
-}
-
-pub fn read_private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
-    private_key(&files::read_text(path)?).with_context(|| path.display().to_string())
-}
-
-/// A certificate chain and its key, checked to belong together.
-pub fn read_identity(cert_file: &Path, key_file: &Path) -> Result<rustls::sign::CertifiedKey> {
-    let chain = read_certificates(cert_file)?;
-    let is_v3 = |leaf: &Certificate| parse(leaf).is_ok_and(|leaf| leaf.version() == X509Version::V3);
-    ensure!(
-        chain.first().is_some_and(is_v3),
-        "{}: it is not X.509 version 3; issue it with an extension",
-        cert_file.display()
-    );
-    rustls::sign::CertifiedKey::from_der(chain, read_private_key(key_file)?, &provider())
-        .with_context(|| format!("{} is not a usable key for {}", key_file.display(), cert_file.display()))
-}
-
 pub fn parse(der: &[u8]) -> Result<X509Certificate<'_>> {
     match X509Certificate::from_der(der) {
         Ok(([], certificate)) => Ok(certificate),
         _ => bail!("a certificate is not valid X.509"),
     }
-}
-
-pub fn to_pem<'a>(certificates: impl IntoIterator<Item = &'a Certificate>) -> String {
-    certificates.into_iter().map(|der| pem_block("CERTIFICATE", der)).collect()
-}
-
-pub fn pem_block(label: &str, der: &[u8]) -> String {
-    pem::encode_config(&pem::Pem::new(label, der), pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF))
 }
 
 /// The certificate that expires last. A CA that was renewed can appear twice, with one key.
@@ -132,13 +80,11 @@ pub fn common_name<'a>(subject: &'a X509Name<'_>) -> Option<&'a str> {
 }
 
 /// The DNS names and addresses among a certificate's SANs.
-#[cfg(feature = "server")]
 pub fn alternative_names(certificate: &X509Certificate<'_>) -> Result<Vec<String>> {
     let extension = certificate.subject_alternative_name()?;
     Ok(extension.iter().flat_map(|extension| &extension.value.general_names).filter_map(host_of).collect())
 }
 
-#[cfg(feature = "server")]
 pub fn host_of(name: &x509_parser::extensions::GeneralName<'_>) -> Option<String> {
     use std::net::IpAddr;
 
@@ -171,30 +117,39 @@ impl ClientTrust {
     }
 
     /// Checks that `chain`, leaf first, leads to one of the CAs and is good for client authentication.
-    pub fn verify(&self, chain: &[Certificate], at: Timestamp) -> Result<(), rustls::Error> {
-        let (leaf, intermediates) = chain.split_first().ok_or(rustls::Error::NoCertificatesPresented)?;
-        self.0.verify_client_cert(leaf, intermediates, unix_time(at)).map(drop)
+    pub fn verify(&self, chain: &[Certificate], at: Timestamp) -> Result<(), Distrust> {
+        use rustls::CertificateError::{NotValidYet, NotValidYetContext};
+        let verified = (chain.split_first().ok_or(rustls::Error::NoCertificatesPresented))
+            .and_then(|(leaf, intermediates)| self.0.verify_client_cert(leaf, intermediates, unix_time(at)));
+        verified.map(drop).map_err(|error| Distrust {
+            why: explain_distrust(chain, &error),
+            is_not_valid_yet: matches!(
+                error,
+                rustls::Error::InvalidCertificate(NotValidYet | NotValidYetContext { .. })
+            ),
+        })
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the certificate {why}")]
+pub struct Distrust {
+    /// The end of a sentence about the certificate.
+    pub why: String,
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
+    pub is_not_valid_yet: bool,
 }
 
 /// Checks that `chain`, leaf first, leads to one of `authorities` and is good for a TLS server.
 pub fn verify_server(chain: &[Certificate], authorities: &[Certificate], at: Timestamp) -> Result<()> {
     let (leaf, intermediates) = chain.split_first().context("there is no certificate")?;
-    let leaf = ParsedCertificate::try_from(leaf)?;
     let algorithms = provider().signature_verification_algorithms.all;
-    Ok(verify_server_cert_signed_by_trust_anchor(
-        &leaf,
-        &*roots(authorities)?,
-        intermediates,
-        unix_time(at),
-        algorithms,
-    )?)
-}
-
-#[cfg(feature = "server")]
-pub fn is_not_valid_yet(error: &rustls::Error) -> bool {
-    use rustls::CertificateError::{NotValidYet, NotValidYetContext};
-    matches!(error, rustls::Error::InvalidCertificate(NotValidYet | NotValidYetContext { .. }))
+    let roots = roots(authorities)?;
+    ParsedCertificate::try_from(leaf)
+        .and_then(|leaf| {
+            verify_server_cert_signed_by_trust_anchor(&leaf, &roots, intermediates, unix_time(at), algorithms)
+        })
+        .map_err(|error| anyhow!("the certificate {}", explain_distrust(chain, &error)))
 }
 
 /// Whether `child` names `parent` as its issuer, and is signed with `parent`'s key.
@@ -203,10 +158,48 @@ pub fn has_signed(parent: &X509Certificate<'_>, child: &X509Certificate<'_>) -> 
     parent.subject().as_raw() == child.issuer().as_raw() && child.verify_signature(Some(parent.public_key())).is_ok()
 }
 
-fn unix_time(at: Timestamp) -> UnixTime {
-    UnixTime::since_unix_epoch(Duration::from_secs(u64::try_from(at.as_second()).unwrap_or(0)))
+/// Says why a chain was not trusted, as the end of a sentence about its first certificate.
+pub fn explain_distrust(chain: &[Certificate], error: &rustls::Error) -> String {
+    use rustls::CertificateError as Error;
+    let leaf = chain.first().and_then(|leaf| parse(leaf).ok());
+    let (Some(leaf), rustls::Error::InvalidCertificate(error)) = (leaf, error) else {
+        return "is not trusted".to_owned();
+    };
+    let (from, until) = validity(&leaf);
+    let now = Timestamp::now();
+    let issuer = printable(&leaf.issuer().to_string());
+    match error {
+        _ if now < from => format!("is valid from {from}, but this machine's clock says {now:.0}"),
+        _ if until < now => format!("is valid until {until}, but this machine's clock says {now:.0}"),
+        _ if leaf.is_ca() => {
+            "is marked as a CA (CA:TRUE), which is what `openssl req -x509` does by default; issue it \
+                              again with `-addext basicConstraints=CA:FALSE`, and put it before any CA in its file"
+                .to_owned()
+        }
+        _ if leaf.version() != X509Version::V3 => "is not X.509 version 3; issue it with an extension".to_owned(),
+        Error::UnknownIssuer => format!("was issued by \"{issuer}\", which is not trusted or was not sent with it"),
+        Error::BadSignature => format!("was issued by another CA than the trusted one, although both are \"{issuer}\""),
+        Error::InvalidPurpose | Error::InvalidPurposeContext { .. } => {
+            "has an extended key usage that does not allow this use (clientAuth or serverAuth)".to_owned()
+        }
+        Error::NotValidForName | Error::NotValidForNameContext { .. } => {
+            match alternative_names(&leaf).unwrap_or_default() {
+                names if names.is_empty() => "has no subjectAltName, and a common name alone does not count".to_owned(),
+                names => format!("is not for that name, but for {}", printable(&names.join(", "))),
+            }
+        }
+        Error::Expired | Error::ExpiredContext { .. } | Error::NotValidYet | Error::NotValidYetContext { .. } => {
+            format!("has a CA in its chain that is not valid now, when this machine's clock says {now:.0}")
+        }
+        Error::UnsupportedSignatureAlgorithmContext { .. }
+        | Error::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => {
+            "has a signature or a key in its chain that is not accepted, such as SHA-1 or RSA under 2048 bits"
+                .to_owned()
+        }
+        other => format!("breaks a rule of X.509; `openssl verify -x509_strict` can say which ({other})"),
+    }
 }
 
-fn without_bom(text: &str) -> &[u8] {
-    text.trim_start_matches('\u{feff}').as_bytes()
+fn unix_time(at: Timestamp) -> UnixTime {
+    UnixTime::since_unix_epoch(Duration::from_secs(u64::try_from(at.as_second()).unwrap_or(0)))
 }

@@ -2,8 +2,10 @@
 
 mod certificates;
 mod digest;
+mod pem_files;
 
 pub use self::certificates::*;
 #[cfg(feature = "server")]
 pub use self::digest::sha256;
 pub use self::digest::{random, sha256_hex};
+pub use self::pem_files::*;

@@ -11,6 +11,9 @@ use super::when::RequestFacts;
 use crate::machine::{Facts, HostName};
 use crate::wire::{CredentialKind, Kubelet, NodeName, Reason, Refusal};
 
+/// The longest value of a label. A kubelet puts its name in one.
+const LONGEST_NEW_NAME: usize = 63;
+
 pub struct Assessment {
     rule: Arc<Rule>,
     reserved: Arc<Reserved>,
@@ -25,7 +28,7 @@ impl Assessment {
     /// `age` is the time since the machine started, where a cloud records that.
     pub(super) fn new(rule: &Arc<Rule>, reserved: &Arc<Reserved>, facts: &Facts, age: Option<Duration>) -> Self {
         let name = match (facts.names.get(rule.naming), age) {
-            (Some(name), _) => name.parse().map_err(|why| by_rule(rule, Reason::NameNotAllowed, format!("{why}."))),
+            (Some(name), _) => new_name(name, rule, facts).map_err(|why| by_rule(rule, Reason::NameNotAllowed, why)),
             (None, Some(_)) => Err(Refusal::not_ready(format_args!("the cloud gives no {} for it", rule.naming))),
             (None, None) => Err(by_rule(
                 rule,
@@ -120,6 +123,25 @@ impl Assessment {
             SourceAddress::Network(network) => network.contains(&caller),
         })
     }
+}
+
+/// Checks a name for a first join. If another of the machine's names would do, the message says which.
+fn new_name(text: &str, rule: &Rule, facts: &Facts) -> Result<NodeName, String> {
+    let check = |text: &str| match text.parse::<NodeName>()? {
+        name if text.len() <= LONGEST_NEW_NAME => Ok(name),
+        name => Err(format!(
+            "The name {name} has {} characters, and the API server would refuse its Node, because the label \
+             kubernetes.io/hostname holds only {LONGEST_NEW_NAME}",
+            text.len()
+        )),
+    };
+    check(text).map_err(|why| {
+        let works = |naming: &&&str| facts.names.get(**naming).is_some_and(|other| check(other).is_ok());
+        match rule.schema.namings.iter().rfind(works) {
+            Some(naming) => format!("{why}. The admin can give its rule `nodeName: {naming}`."),
+            None => format!("{why}."),
+        }
+    })
 }
 
 fn by_rule(rule: &Rule, reason: Reason, detail: String) -> Refusal {

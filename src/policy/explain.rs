@@ -68,6 +68,7 @@ impl Policy {
                         .to_owned(),
                 );
             }
+            rule.matcher.doubts().for_each(&mut warn);
             super::kubelet_fields::unknown(&rule.kubelet.config).for_each(&mut warn);
             let covers = |earlier: &&std::sync::Arc<Rule>| {
                 !earlier.is_shadow

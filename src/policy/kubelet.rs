@@ -1,32 +1,25 @@
 //! The `kubelet` blocks of the config file, and how they add up.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::settings::List;
+use super::labels_and_taints::{Labels, Taints};
+use crate::settings::{List, or_default};
 use crate::wire::{Kubelet, NodeName, Taint};
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct KubeletSettings {
     /// Fields of a KubeletConfiguration.
+    #[serde(deserialize_with = "or_default")]
     config: Map<String, Value>,
-    labels: BTreeMap<String, String>,
-    taints: List<TaintSettings>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct TaintSettings {
-    key: String,
-    #[serde(default)]
-    value: String,
-    effect: String,
+    #[serde(deserialize_with = "or_default")]
+    labels: Labels,
+    #[serde(deserialize_with = "or_default")]
+    taints: List<Taints>,
 }
 
 /// The settings that every kubelet starts from. Its DNS server is the tenth address of the first service range.
@@ -47,11 +40,11 @@ impl KubeletSettings {
         }
         merge(&mut merged.config, &self.config).context("config")?;
         super::kubelet_fields::check(&mut merged.config).context("config")?;
-        for (key, value) in &self.labels {
+        for (key, value) in &self.labels.0 {
             check("labels", key, value)?;
             merged.labels.insert(key.clone(), value.clone());
         }
-        for TaintSettings { key, value, effect } in self.taints.iter() {
+        for Taint { key, value, effect } in self.taints.iter().flat_map(|taints| &taints.0) {
             check("taints", key, value)?;
             let effects = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
             ensure!(effects.contains(&effect.as_str()), "taints: an effect is one of {}", effects.join(", "));

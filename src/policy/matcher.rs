@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::machine::{FactSchema, Facts, Key};
 use crate::settings::{List, ListVisitor};
-use crate::text::{quoted, suggest};
+use crate::text::{is_hidden, quoted, suggest};
+
+const CURLY_QUOTES: [char; 5] = ['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}', '\u{201e}'];
 
 pub type MatchSettings = BTreeMap<String, Expected>;
 
@@ -123,6 +125,27 @@ impl Matcher {
                 .iter()
                 .filter(is_same_fact)
                 .any(|theirs| theirs.allowed.iter().all(|value| own.allowed.contains(value)))
+        })
+    }
+
+    /// Describes each value that could never match, or that looks like a slip of the keyboard.
+    pub fn doubts(&self) -> impl Iterator<Item = String> {
+        self.0.iter().flat_map(|condition| {
+            condition.allowed.iter().chain(&condition.entry).filter_map(move |value| {
+                let is_value = condition.allowed.contains(value);
+                let why = if value.contains('*') {
+                    "`match` has no wildcards; use `when`, with startsWith or matches".to_owned()
+                } else if value.starts_with(CURLY_QUOTES) || value.ends_with(CURLY_QUOTES) {
+                    "its curly quotes are part of the text; use straight ones".to_owned()
+                } else if value.trim() != value || value.contains(|c: char| is_hidden(c) || c == '\u{a0}') {
+                    "it has a space at one end, or an invisible character".to_owned()
+                } else if is_value && !(condition.key.is_possible)(value) {
+                    format!("it should look like {}", condition.key.example)
+                } else {
+                    return None;
+                };
+                Some(format!("match: {condition}: {} could never match: {why}", quoted(value)))
+            })
         })
     }
 

@@ -6,6 +6,7 @@ mod explain;
 mod grant;
 mod kubelet;
 mod kubelet_fields;
+mod labels_and_taints;
 mod matcher;
 mod mentions;
 mod reserved;

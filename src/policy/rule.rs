@@ -1,25 +1,26 @@
 //! One rule, both as the admin writes it and in its checked form with the defaults filled in.
 
 use std::net::IpAddr;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ipnet::IpNet;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::kubelet::KubeletSettings;
 use super::matcher::{MatchSettings, Matcher};
 use super::when::When;
 use crate::duration;
 use crate::machine::{Catalog, FactSchema};
-use crate::settings::{GoDuration, List, given};
+use crate::settings::{GoDuration, List, given, or_default, with_commas};
 use crate::text::quoted;
 use crate::wire::{CredentialKind, Kubelet};
 
 #[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a rule, with a name and an authorizer")]
 pub struct RuleSettings {
     pub name: String,
     authorizer: String,
@@ -32,11 +33,11 @@ pub struct RuleSettings {
     /// A shadow rule is evaluated and audited, and decides nothing.
     #[serde(default)]
     shadow: bool,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_default")]
     kubelet: KubeletSettings,
-    node_name: Option<String>,
+    pub node_name: Option<String>,
     // These two narrow a rule, so a key left empty is an error rather than the wider default.
-    #[serde(default, deserialize_with = "given")]
+    #[serde(default, deserialize_with = "given_sources")]
     #[schemars(with = "List<String>")]
     source_address: Option<List<SourceAddress>>,
     #[serde(default, deserialize_with = "given")]
@@ -156,19 +157,22 @@ fn join_window(settings: &RuleSettings, schema: &FactSchema) -> Result<Option<Du
     Ok(window)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+fn given_sources<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<List<SourceAddress>>, D::Error> {
+    with_commas(deserializer).map(Some)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourceAddress {
     Any,
     Instance,
     Network(IpNet),
 }
 
-impl TryFrom<String> for SourceAddress {
-    type Error = String;
+impl FromStr for SourceAddress {
+    type Err = String;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        match text.as_str() {
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
             "any" => Ok(Self::Any),
             "instance" => Ok(Self::Instance),
             other => (other.parse().or_else(|_| other.parse().map(|address: IpAddr| address.to_canonical().into())))

@@ -13,4 +13,4 @@ mod run;
 mod webhook;
 
 pub use self::run::Server;
-pub use self::webhook::PROBE as WEBHOOK_PROBE;
+pub use self::webhook::is_asked as is_webhook_asked;

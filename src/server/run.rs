@@ -1,6 +1,5 @@
 //! Starts the server, runs its background tasks, and stops it cleanly.
 
-use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
@@ -127,8 +126,8 @@ impl Endpoint for Port {
         self.live.get().webhook_callers.iter().any(|network| network.contains(&source))
     }
 
-    fn note_failed_handshake(&self, source: IpAddr, error: &io::Error) {
-        self.live.get().process.audit.record_failed_handshake(source, error);
+    fn note_failed_handshake(&self, source: IpAddr, cause: &str, is_not_tls: bool) {
+        self.live.get().process.audit.record_failed_handshake(source, cause, is_not_tls);
     }
 }
 

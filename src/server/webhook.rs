@@ -11,15 +11,16 @@ use serde_json::json;
 
 use super::app::App;
 use super::problem::problem;
-use crate::kube::certificate_fingerprint;
+use crate::kube::access::Subject;
+use crate::kube::{CallError, Right, certificate_fingerprint};
 use crate::ledger::{Holder, StoreError};
 use crate::net::{Peer, read_body};
 use crate::telemetry::audit::request_id;
 use crate::telemetry::metrics::METRICS;
 use crate::wire::{Reason, Refusal};
 
-/// A node that cannot exist. It is always denied, so that `doctor` can see whether the API server asks us.
-pub const PROBE: &str = "webhook_probe";
+/// A node that cannot exist. It is always denied, so that [`is_asked`] can see whether the API server asks us.
+const PROBE: &str = "webhook_probe";
 
 pub async fn authorize(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, request: Request) -> Response {
     let status = match denial(&app, &peer, request).await {
@@ -30,6 +31,12 @@ pub async fn authorize(State(app): State<Arc<App>>, Extension(peer): Extension<P
     };
     Json(json!({ "apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "status": status }))
         .into_response()
+}
+
+/// Whether the API server that `client` calls asks the webhook about nodes, before it asks anything else.
+pub async fn is_asked(client: &kube::Client) -> Result<bool, CallError> {
+    let status = Right::new("list", "services").review(client, Subject::node(&format!("system:node:{PROBE}"))).await?;
+    Ok(!status.allowed && status.reason.is_some_and(|reason| reason.contains("node-authorizer")))
 }
 
 async fn denial(app: &App, peer: &Peer, request: Request) -> Result<Option<&'static str>, Refusal> {

@@ -1,6 +1,5 @@
 //! Writes the audit line of each request, and adds its outcome to the decision log and the metrics.
 
-use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
@@ -19,6 +18,8 @@ pub struct AuditFields {
     pub authorizer: Option<&'static str>,
     pub credential: Option<CredentialKind>,
     pub machine: Option<String>,
+    /// The names that a rule could have given the machine.
+    pub names: Vec<String>,
     /// The proof is valid, and does not by itself fail every rule.
     pub may_be_ours: bool,
     pub rule: Option<String>,
@@ -35,6 +36,7 @@ pub struct AuditLog {
     strangers: RateLimiter,
     /// How many lines have been left out since the last one that was written.
     unlogged: AtomicU64,
+    protocol_warnings: RateLimiter,
 }
 
 impl AuditFields {
@@ -46,6 +48,7 @@ impl AuditFields {
             authorizer: None,
             credential: None,
             machine: None,
+            names: Vec::new(),
             may_be_ours: false,
             rule: None,
             node: None,
@@ -57,7 +60,12 @@ impl AuditFields {
 
 impl AuditLog {
     pub fn new() -> Self {
-        Self { decisions: RecentDecisions::new(), strangers: RateLimiter::new(20, 1000), unlogged: AtomicU64::new(0) }
+        Self {
+            decisions: RecentDecisions::new(),
+            strangers: RateLimiter::new(20, 1000),
+            unlogged: AtomicU64::new(0),
+            protocol_warnings: RateLimiter::new(1, 1),
+        }
     }
 
     pub fn record_join(&self, fields: &AuditFields, refusal: Option<&Refusal>) {
@@ -70,6 +78,13 @@ impl AuditLog {
             caller: fields.caller.to_string(),
             machine: fields.machine.clone().unwrap_or_default(),
             node: fields.node.clone().unwrap_or_default(),
+            names: fields
+                .names
+                .iter()
+                .filter(|_| fields.node.is_none())
+                .filter_map(|name| NodeName::in_any_case(name).ok())
+                .map(|name| name.to_string())
+                .collect(),
             rule: fields.rule.clone().unwrap_or_default(),
             outcome: outcome.to_owned(),
             reason: reason.unwrap_or_default().to_owned(),
@@ -121,14 +136,19 @@ impl AuditLog {
     }
 
     /// Lets `why` explain a machine that never got as far as a request.
-    pub fn record_failed_handshake(&self, caller: IpAddr, error: &dyn Display) {
-        tracing::debug!(%caller, %error, "a TLS handshake failed");
+    pub fn record_failed_handshake(&self, caller: IpAddr, cause: &str, is_not_tls: bool) {
+        // Scanners and health checks fail handshakes all day, but another protocol means that a balancer is set up wrongly.
+        if is_not_tls && self.protocol_warnings.take(Instant::now()) {
+            tracing::warn!(%caller, cause, "a connection was not TLS");
+        } else {
+            tracing::debug!(%caller, cause, "a TLS handshake failed");
+        }
         self.decisions.add(Decision {
             caller: caller.to_string(),
             outcome: "retry".to_owned(),
             reason: "tls-handshake".to_owned(),
             detail: "The TLS handshake failed. Check the node's CA and clock, and the name that it calls.".to_owned(),
-            cause: error.to_string(),
+            cause: cause.to_owned(),
             ..Decision::default()
         });
     }

@@ -40,6 +40,9 @@ pub struct Decision {
     pub caller: String,
     pub machine: String,
     pub node: String,
+    /// If it was given no name: those that a rule could have given it, as far as they were known.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub names: Vec<String>,
     pub rule: String,
     pub outcome: String,
     pub reason: String,

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use super::decision_log::{Decision, RecentDecisions};
 use crate::kube::call;
+use crate::text::printable;
 
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -53,7 +54,7 @@ fn event(decision: Decision) -> Event {
         false => ("Warning", "JoinRefused", format!("{machine}: {reason}: {detail}")),
     };
     // A machine that no rule matched has no name yet.
-    let name = if node.is_empty() { machine.rsplit([':', '/']).next().unwrap_or_default().to_owned() } else { node };
+    let name = if node.is_empty() { printable(machine.rsplit([':', '/']).next().unwrap_or_default()) } else { node };
     Event {
         metadata: ObjectMeta { generate_name: Some("node-authorizer-".to_owned()), ..ObjectMeta::default() },
         involved_object: ObjectReference {
@@ -64,7 +65,7 @@ fn event(decision: Decision) -> Event {
         },
         type_: Some(kind.to_owned()),
         reason: Some(title.to_owned()),
-        message: Some(format!("{message} (request {})", request_ids.join(" "))),
+        message: Some(format!("{} (request {})", printable(&message), request_ids.join(" "))),
         source: Some(EventSource { component: Some("node-authorizer".to_owned()), host: None }),
         first_timestamp: Some(Time(at)),
         last_timestamp: Some(Time(at)),

@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use super::metrics::METRICS;
+use crate::text::escape_controls;
 
 /// While the log works, a line is written before its request is answered. This is how long that may take.
 const WRITE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -49,7 +50,8 @@ impl LogWriter {
 impl Write for &LogWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let (done, written) = mpsc::sync_channel(0);
-        if self.lines.try_send(Line { bytes: bytes.to_vec(), _done: done }).is_err() {
+        let line = escape_controls(&String::from_utf8_lossy(bytes)).into_owned();
+        if self.lines.try_send(Line { bytes: line.into_bytes(), _done: done }).is_err() {
             METRICS.lost_log_lines.inc();
         } else if !self.is_stuck.load(Ordering::Relaxed)
             && written.recv_timeout(WRITE_TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout)

@@ -80,6 +80,8 @@ impl JoinRequest {
 #[serde(rename_all = "camelCase")]
 pub struct Info {
     pub cluster_name: String,
+    /// An earlier release does not give it.
+    pub api_server: Option<HttpsUrl>,
     pub ca_bundle: String,
     pub authorizers: Vec<String>,
     pub version: String,

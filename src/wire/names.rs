@@ -42,7 +42,12 @@ impl NodeName {
     /// This machine's host name, in lower case as the kubelet makes it.
     pub fn of_this_host() -> Result<Self, String> {
         let text = std::fs::read_to_string("/proc/sys/kernel/hostname").map_err(|error| error.to_string())?;
-        text.trim().to_ascii_lowercase().parse()
+        Self::in_any_case(text.trim())
+    }
+
+    /// Reads a name that a person has typed. The kubelet lower-cases its `--hostname-override` too.
+    pub fn in_any_case(text: &str) -> Result<Self, String> {
+        text.to_ascii_lowercase().parse()
     }
 }
 

@@ -14,13 +14,17 @@ use crate::text::quoted;
 pub struct HttpsUrl {
     text: String,
     host: String,
+    port: u16,
 }
 
 impl HttpsUrl {
     /// The DNS name or address, without brackets.
-    #[cfg_attr(not(feature = "server"), allow(dead_code))]
     pub fn host(&self) -> &str {
         &self.host
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
     }
 }
 
@@ -36,7 +40,7 @@ impl FromStr for HttpsUrl {
         if !text.starts_with("https://") || host.is_empty() || !port_is_sound || text.contains(['@', '?', '#']) {
             return Err(wrong());
         }
-        Ok(Self { text: text.trim_end_matches('/').to_owned(), host })
+        Ok(Self { text: text.trim_end_matches('/').to_owned(), host, port: authority.port_u16().unwrap_or(443) })
     }
 }
 

@@ -10,6 +10,7 @@ mod gce_keys;
 mod gce_tokens;
 mod moto;
 mod proxies;
+mod recorded;
 mod x509;
 
 mod cluster {

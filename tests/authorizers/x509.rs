@@ -35,8 +35,57 @@ fn takes_the_name_and_sans_from_the_certificate() {
         "metal-1.dc.example"
     );
     server.refuses(join(&server, &ca.issue(spec("/CN=metal-2", CLIENT)), SECRET), "403 name-not-allowed");
-    let bad_first = ca.issue(spec("/CN=metal-3", "subjectAltName=DNS:Metal-3.dc.example,DNS:ingress.dc.example"));
+    let bad_first = ca.issue(spec("/CN=metal-3", "subjectAltName=DNS:metal_3.dc.example,DNS:ingress.dc.example"));
     server.refuses(join(&server, &bad_first, SECRET), "403 name-not-allowed");
+}
+
+#[test]
+fn sans_are_lower_cased_and_a_common_name_only_if_the_rule_says_so() {
+    let (mut world, ca) = world_with(json!({}));
+    let device = ca.issue(spec("/CN=RACK4-NODE07", "subjectAltName=DNS:metal-3.Corp.Example.com"));
+    let server = world.start();
+    let detail = server.refuses(join(&server, &device, SECRET), "403 name-not-allowed")["detail"].take();
+    drop(server);
+    let naming = text(&detail).split('`').nth(1).unwrap().strip_prefix("nodeName: ").unwrap();
+    let server = world.rule(0, json!({"nodeName": naming})).start();
+    let reply = join(&server, &device, SECRET).send().ok();
+    assert_eq!(
+        pki::alternative_names(text(&reply["servingCertificate"])),
+        ["metal-3.corp.example.com", "rack4-node07"]
+    );
+    server.refuses(join(&server, &ca.issue(spec("/CN=rack4-node07", CLIENT)), SECRET), "409 name-in-use");
+}
+
+#[test]
+fn a_refusal_says_what_is_wrong_with_the_certificate() {
+    let (world, ca) = world_with(json!({}));
+    let server = world.start();
+    let namesake = Pair::root(&world.path(""), spec("/O=Acme/CN=Devices", CA));
+    for (device, cause) in [
+        (ca.issue(spec("/CN=a", "basicConstraints=critical,CA:TRUE")), "marked as a CA"),
+        (ca.issue(spec("/CN=a", "extendedKeyUsage=serverAuth")), "extended key usage"),
+        (ca.issue(Spec { valid: (-9 * DAY, -DAY), ..spec("/CN=a", CLIENT) }), "is valid until"),
+        (ca.issue(spec("/CN=Rack 1", CA)).issue(spec("/CN=a", CLIENT)), "issued by \"CN=Rack 1\""),
+        (namesake.issue(spec("/CN=a", CLIENT)), "another CA than the trusted one"),
+    ] {
+        assert_has!(text(&server.refuses(join(&server, &device, SECRET), "403 invalid-proof")["detail"]), cause);
+    }
+}
+
+#[test]
+fn characters_that_control_a_terminal_are_escaped_wherever_a_subject_is_shown() {
+    let (world, ca) = world_with(json!({}));
+    let device = ca.issue(spec("/O=a\u{202e}b\u{9b}c/CN=metal-1", CLIENT));
+    let server = world.start();
+    join(&server, &device, SECRET).send().ok();
+    assert_has!(text(&server.audit()[0]["machine"]), "a\u{202e}b\u{9b}c");
+    let log = server.daemon.log();
+    drop(server);
+    for shown in
+        ["list", "show metal-1", "list -o json", "export"].map(|line| world.nodes(line).ok()).iter().chain([&log])
+    {
+        assert!(shown.to_lowercase().contains("\\u202e") && !shown.contains(['\u{202e}', '\u{9b}']), "{shown}");
+    }
 }
 
 #[test]

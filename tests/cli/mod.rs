@@ -1,8 +1,10 @@
 //! The admin's commands.
 
+mod advice;
 mod config;
 mod demo;
 mod explain;
+mod identifiers;
 mod init;
 mod issue;
 mod nodes;

@@ -145,7 +145,8 @@ mod cluster {
         );
         assert_has!(world.nodes(&format!("revoke {name}")).exits(1), "--control-plane");
         world.nodes(&format!("revoke {name} --control-plane")).ok();
-        world.nodes(&format!("release {name} --cut-off")).ok();
+        assert_has!(world.nodes(&format!("release {name} --cut-off")).exits(1), "--control-plane");
+        world.nodes(&format!("release {name} --cut-off --control-plane")).ok();
         let spec = json!({"user": format!("system:node:{name}"), "extra": {"authentication.kubernetes.io/credential-id": ["X509SHA256=aa"]}});
         until("the cut", || {
             server.call("/v1/webhook/authorize").json(&json!({"spec": spec})).send().body.contains("not on its record")

@@ -7,3 +7,4 @@ mod join;
 mod kubelet_settings;
 mod replies;
 mod shipped;
+mod stale_state;

@@ -1,4 +1,4 @@
-rule_files: [../charts/node-authorizer/files/alerts.yaml]
+rule_files: [../../charts/node-authorizer/files/alerts.yaml]
 tests:
 - name: a healthy installation, with an old denial
   interval: 1m

@@ -15,7 +15,7 @@ fn each_alert_fires_when_it_should_and_not_before() {
     for name in rules.lines().filter_map(|line| line.split_once("- alert: ")) {
         assert_has!(tests, name.1);
     }
-    assert_has!(run("promtool test rules tests/alerts.yaml"), "SUCCESS");
+    assert_has!(run("promtool test rules tests/deploy/alerts.yaml"), "SUCCESS");
 }
 
 #[test]

@@ -30,6 +30,15 @@ fn takes_each_kind_and_format_of_key() {
 }
 
 #[test]
+fn signs_with_a_ca_whose_name_repeats_or_combines_attributes() {
+    let mut world = World::standalone();
+    for subject in ["/DC=com/DC=example/CN=ca", "/O=a+CN=ca", "/OU=a/OU=b/emailAddress=ca@example.com"] {
+        let ca = Pair::root(&world.path(""), spec(subject, CA));
+        assert!(verifies(&certificate(&mut world, &ca, &ca), &ca.cert, "sslclient"), "{subject}");
+    }
+}
+
+#[test]
 fn an_intermediate_is_sent_with_the_certificate() {
     let mut world = World::standalone();
     let root = world.ca.clone();
@@ -65,8 +74,6 @@ fn refuses_a_ca_that_cannot_issue() {
         (spec("/CN=leaf", "basicConstraints=CA:FALSE"), "it is not a CA"),
         (spec("/CN=ca", "basicConstraints=CA:TRUE keyUsage=digitalSignature"), "keyCertSign"),
         (spec("/CN=ca", "basicConstraints=CA:TRUE extendedKeyUsage=serverAuth"), "extended key usage"),
-        (spec("/DC=com/DC=example/CN=ca", CA), "repeats an attribute"),
-        (spec("/O=a+CN=ca", CA), "multi-valued"),
         (Spec { valid: (-9 * DAY, -2 * DAY), ..spec("/CN=ca", CA) }, "it expired at"),
         (Spec { valid: (2 * DAY, 9 * DAY), ..spec("/CN=ca", CA) }, "it is not valid until"),
         (Spec { key: "rsa:1024", ..spec("/CN=ca", CA) }, "at least 2048 bits"),

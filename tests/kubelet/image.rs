@@ -34,7 +34,7 @@ impl Worker {
 
 /// The command that the chart's notes print, which starts with this.
 fn noted<'a>(notes: &'a str, start: &str) -> &'a str {
-    notes.lines().map(str::trim).find(|line| line.starts_with(start)).unwrap()
+    notes.lines().filter_map(|line| line.strip_prefix("  ")).find(|line| line.starts_with(start)).unwrap()
 }
 
 fn join_by_kubeadm(worker: &Worker, world: &World, notes: &str) {
@@ -129,6 +129,8 @@ fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
     );
 
     cluster.use_webhook(&format!("https://{}:10443", control_plane.address));
+    // The control-plane node has no record, so it needs the binding that the manual gives it.
+    cluster.allow_self_renewal("--user system:node:cp");
     let doctor = eventually("a clean doctor", || {
         Some(cluster.shell(noted(&notes, "kubectl config view")))
             .inspect(|run| eprintln!("{run:?}"))
@@ -207,7 +209,7 @@ fn the_runbook_brings_back_a_cluster_whose_certificates_have_all_expired() {
     control_plane.start_kubelet("--kubeconfig /var/lib/kubelet/kubeconfig");
     assert_has!(joined.run(&format!("{join} --timeout 2m")).exits(0), "joined as");
 
-    unrecorded.run(&join).exits(3);
+    assert_has!(unrecorded.run(&format!("{join} --timeout 2s")).exits(4), "name-in-use");
     let mut admin = cluster.shell_in(&world.path(""), block(page, "nodes adopt"));
     assert_has!(admin.envs(world.environment.clone()).run().ok(), &unrecorded.instance.dns_name);
     cluster.shell(&block(page, "nodes release").replace("NAME", &unrecorded.instance.dns_name)).ok();

@@ -212,15 +212,16 @@ mod mounts {
             std::fs::remove_file(format!("{disk}/ballast")).unwrap();
         });
         assert_has!(server.daemon.log(), "No space left");
+        drop(server);
+        trial.check(&world, &outcomes);
 
+        let server = world.start();
         // With no join to prove it, the server finds out for itself that there is room again.
         assert!(std::fs::write(format!("{disk}/ballast"), vec![1; 32 << 20]).is_err());
         until("a join to fail", || server.join(&world::named(&unique("late"))).send().status == 503);
         assert!(!server.is_ready());
         std::fs::remove_file(format!("{disk}/ballast")).unwrap();
         until("the server to be ready", || server.is_ready());
-        drop(server);
-        trial.check(&world, &outcomes);
     }
 }
 

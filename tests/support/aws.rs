@@ -180,6 +180,7 @@ impl Imds {
     pub fn start(host: &str, instance: &Instance) -> Self {
         let files = Arc::new(Mutex::new(BTreeMap::from([
             ("dynamic/instance-identity/rsa2048".to_owned(), instance.proof()),
+            ("meta-data/instance-id".to_owned(), instance.id.clone()),
             ("meta-data/placement/region".to_owned(), instance.region.clone()),
         ])));
         let failures = Arc::new(Mutex::new(Vec::new()));

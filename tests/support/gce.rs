@@ -169,6 +169,9 @@ impl Google {
         let vm = vm.clone();
         Double::start(host, move |head, _| {
             let query: BTreeMap<_, _> = pairs(head.uri.query().unwrap_or("")).into_iter().collect();
+            if let Some(field @ ("id" | "name")) = head.uri.path().strip_prefix("/computeMetadata/v1/instance/") {
+                return (200, text(&vm.0[field]).to_owned());
+            }
             if header(head, "metadata-flavor") != "Google"
                 || head.uri.path() != "/computeMetadata/v1/instance/service-accounts/default/identity"
             {

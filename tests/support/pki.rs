@@ -60,7 +60,7 @@ impl Pair {
             format!("{config}[extensions]\nsubjectKeyIdentifier=hash\n{}\n", spec.extensions.replace(' ', "\n")),
         );
         write(folder.join("index"), "");
-        let request = format!("req -new -newkey {} -nodes -keyout key.pem -out csr -subj", spec.key);
+        let request = format!("req -new -newkey {} -nodes -keyout key.pem -out csr -utf8 -subj", spec.key);
         command("openssl").current_dir(&folder).words(&request).arg(spec.subject).run().ok();
         let date = |seconds: i64| {
             (Timestamp::now() + jiff::SignedDuration::from_secs(seconds)).strftime("%Y%m%d%H%M%SZ").to_string()

@@ -57,6 +57,11 @@ spec:
                       type: string
                     machine:
                       type: string
+                    names:
+                      description: "If it was given no name: those that a rule could have given it, as far as they were known."
+                      items:
+                        type: string
+                      type: array
                     node:
                       type: string
                     outcome:

@@ -1,7 +1,7 @@
 //! There is no proof. The machine only says which name it wants.
 
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
-use crate::retry::{AttemptError, Failure};
+use crate::retry::{AttemptError, Deadline, Failure};
 use crate::wire::{NodeName, Secret};
 
 /// `auto` never chooses it, because it proves nothing.
@@ -17,6 +17,15 @@ fn build(context: &ProverContext<'_>) -> Result<Box<dyn Prover>, Failure> {
 }
 
 impl Prover for SelfNamed {
+    fn family(&self) -> &'static str {
+        "alwaysallow"
+    }
+
+    fn machine_ids(&self, _: &Deadline) -> Option<Vec<String>> {
+        // A machine is called this until it has been given its host name.
+        (!self.0.as_str().starts_with("localhost")).then(|| vec![self.0.to_string()])
+    }
+
     fn prove(&self, _: &Attempt<'_>) -> Result<Option<Secret>, AttemptError> {
         Ok(None)
     }

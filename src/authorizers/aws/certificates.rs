@@ -66,7 +66,7 @@ impl Form {
     }
 
     /// Takes the public key alone: some of AWS's certificates are X.509 v1, and none chains to anything.
-    pub fn key_of(self, text: &str) -> Result<RegionKey> {
+    pub fn key_of(self, text: impl AsRef<[u8]>) -> Result<RegionKey> {
         let certificates = pki::certificates(text)?;
         let [certificate] = certificates.as_slice() else { bail!("it holds more than one certificate") };
         let certificate = pki::parse(certificate)?;
@@ -133,7 +133,7 @@ impl RegionKeys {
             return Ok(Arc::clone(key));
         }
         let path = self.form.path(&self.folder, region);
-        let text = tokio::fs::read_to_string(&path).await.map_err(anyhow::Error::from);
+        let text = tokio::fs::read(&path).await.map_err(anyhow::Error::from);
         let key = Arc::new(text.and_then(|text| self.form.key_of(&text)).map_err(|error| {
             let detail = format!(
                 "The server has no AWS certificate for the region {region}. Its admin adds one with `{}`, where DIR is \

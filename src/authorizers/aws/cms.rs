@@ -169,7 +169,7 @@ mod tests {
         std::fs::write(folder.path().join("content"), CONTENT).unwrap();
         openssl("req -x509 -newkey rsa:2048 -nodes -subj /O=test -keyout key -out cert");
         let sign = "cms -sign -binary -nodetach -in content -signer cert -inkey key -outform DER";
-        let key = Form::Rsa2048.key_of(&std::fs::read_to_string(folder.path().join("cert")).unwrap()).unwrap();
+        let key = Form::Rsa2048.key_of(std::fs::read_to_string(folder.path().join("cert")).unwrap()).unwrap();
         (flags.map(|flags| openssl(&format!("{sign} {flags}"))), key)
     }
 

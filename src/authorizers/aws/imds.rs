@@ -26,6 +26,12 @@ impl Imds {
         Metadata::candidates("AWS_EC2_METADATA_SERVICE_ENDPOINT", "fd00:ec2::254").map(Self)
     }
 
+    /// This instance's ID, if the service gives one.
+    pub fn instance_id(&self, deadline: &Deadline) -> Option<String> {
+        let id = self.session(deadline).ok()?.get("meta-data/instance-id").ok()?.trim().to_owned();
+        id.strip_prefix("i-")?.bytes().all(|byte| byte.is_ascii_alphanumeric()).then_some(id)
+    }
+
     /// Opens a session. Each attempt opens its own, so that a token never goes stale.
     pub fn session<'a>(&'a self, deadline: &'a Deadline) -> Result<Session<'a>, AttemptError> {
         let mut faults = Vec::new();

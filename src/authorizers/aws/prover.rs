@@ -2,7 +2,7 @@
 
 use super::imds::{Imds, is_on_ec2};
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
-use crate::retry::{AttemptError, Failure};
+use crate::retry::{AttemptError, Deadline, Failure};
 use crate::wire::Secret;
 
 pub const PROVER: ProverEntry = ProverEntry { fits: is_on_ec2, flags: Vec::new, build };
@@ -14,6 +14,14 @@ fn build(_: &ProverContext<'_>) -> Result<Box<dyn Prover>, Failure> {
 }
 
 impl Prover for Document {
+    fn family(&self) -> &'static str {
+        "aws"
+    }
+
+    fn machine_ids(&self, deadline: &Deadline) -> Option<Vec<String>> {
+        self.0.instance_id(deadline).map(|id| vec![id])
+    }
+
     fn prove(&self, attempt: &Attempt<'_>) -> Result<Option<Secret>, AttemptError> {
         let session = self.0.session(attempt.deadline)?;
         let document = session.get("dynamic/instance-identity/rsa2048")?;

@@ -15,13 +15,17 @@ pub fn schema() -> FactSchema {
                 is_broad: true,
                 ..Key::new("zone", |value| region_of(value).is_some_and(|region| region != value), "eu-west-1a")
             },
-            Key::new("instanceType", |value| value.contains('.'), "m7g.large"),
+            Key {
+                is_possible: |value| value.split(['.', '-']).all(is_lower_alphanumeric),
+                ..Key::new("instanceType", |value| value.contains('.'), "m7g.large")
+            },
             Key::new("vpc", |value| is_resource("vpc-", value), "vpc-0abc"),
             Key::new("subnet", |value| is_resource("subnet-", value), "subnet-0abc"),
             Key::new("image", |value| is_resource("ami-", value), "ami-0abc"),
             Key {
                 arrives_late: true,
                 spell: spell_profile,
+                is_possible: is_iam_name,
                 ..Key::new("instanceProfile", is_instance_profile, "nodes.prod, or an instance profile's ARN")
             },
             Key { arrives_late: true, ..Key::new("autoScalingGroup", |value| !value.is_empty(), "nodes.prod") },
@@ -30,6 +34,7 @@ pub fn schema() -> FactSchema {
             // set it to an instance's ID.
             Key {
                 default: Some(IDENTITY_ROLE),
+                is_possible: is_iam_name,
                 ..Key::new("role", is_role, "nodes.prod: a role's name, without its path")
             },
         ],
@@ -83,6 +88,12 @@ fn spell_profile(text: &str, facts: &Facts) -> Vec<String> {
 
 fn is_instance_profile(text: &str) -> bool {
     if text.starts_with("arn:") { text.contains(":instance-profile/") } else { !text.is_empty() && !text.contains('/') }
+}
+
+/// Whether the text, or the last part of an ARN, has only the characters that IAM allows in a name.
+fn is_iam_name(text: &str) -> bool {
+    let name = text.rsplit(['/', ':']).next().unwrap_or(text);
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+=,.@_-".contains(&byte))
 }
 
 fn is_lower_alphanumeric(text: &str) -> bool {

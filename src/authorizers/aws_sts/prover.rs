@@ -10,7 +10,7 @@ use super::signed_call::{BODY, DATE_FORMAT, Proof};
 use crate::authorizers::aws::imds::{Imds, is_on_ec2};
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
 use crate::pki::sha256_hex;
-use crate::retry::{AttemptError, Failure};
+use crate::retry::{AttemptError, Deadline, Failure};
 use crate::wire::Secret;
 
 pub const PROVER: ProverEntry = ProverEntry { fits: is_on_ec2, flags, build };
@@ -50,6 +50,14 @@ fn build(context: &ProverContext<'_>) -> Result<Box<dyn Prover>, Failure> {
 }
 
 impl Prover for SignedCall {
+    fn family(&self) -> &'static str {
+        "aws"
+    }
+
+    fn machine_ids(&self, deadline: &Deadline) -> Option<Vec<String>> {
+        self.imds.instance_id(deadline).map(|id| vec![id])
+    }
+
     fn prove(&self, attempt: &Attempt<'_>) -> Result<Option<Secret>, AttemptError> {
         let binding = (attempt.binding)()?;
         let session = self.imds.session(attempt.deadline)?;

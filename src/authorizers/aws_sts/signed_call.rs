@@ -49,6 +49,10 @@ impl Proof {
             region if region.starts_with("cn-") => ("aws-cn", ["amazonaws.com.cn", "api.amazonwebservices.com.cn"]),
             region if region.starts_with("eusc-") => ("aws-eusc", ["amazonaws.eu", "api.amazonwebservices.eu"]),
             region if region.starts_with("us-gov-") => ("aws-us-gov", ["amazonaws.com", "api.aws"]),
+            region if region.starts_with("us-iso-") => ("aws-iso", ["c2s.ic.gov", "api.aws.ic.gov"]),
+            region if region.starts_with("us-isob-") => ("aws-iso-b", ["sc2s.sgov.gov", "api.aws.scloud"]),
+            region if region.starts_with("eu-isoe-") => ("aws-iso-e", ["cloud.adc-e.uk", "api.cloud-aws.adc-e.uk"]),
+            region if region.starts_with("us-isof-") => ("aws-iso-f", ["csp.hci.ic.gov", "api.aws.hci.ic.gov"]),
             _ => ("aws", ["amazonaws.com", "api.aws"]),
         };
         (partition, domains.map(|domain| format!("sts.{}.{domain}", self.region)))

@@ -65,10 +65,15 @@ impl Compute {
         }
         // A 404 from a proxy or a wrong endpoint says nothing about the resource.
         let error: Value = serde_json::from_str(&body).unwrap_or_default();
+        let message = error.pointer("/error/message").and_then(Value::as_str).unwrap_or("no message");
         if status == StatusCode::NOT_FOUND && error.pointer("/error/code").and_then(Value::as_u64) == Some(404) {
-            return Ok(None);
+            // If the whole project is unknown, the name or the credentials are wrong. That says nothing about a VM.
+            let project = path.split('/').nth(1).unwrap_or_default();
+            if !message.contains(&format!("'projects/{project}'")) {
+                return Ok(None);
+            }
         }
-        bail!("HTTP {status}: {}", error.pointer("/error/message").and_then(Value::as_str).unwrap_or("no message"))
+        bail!("HTTP {status}: {message}")
     }
 
     async fn token(&self) -> Result<Secret> {

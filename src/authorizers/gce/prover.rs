@@ -4,7 +4,7 @@ use ureq::http::Method;
 
 use crate::authorizers::metadata::Metadata;
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
-use crate::retry::{AttemptError, Failure};
+use crate::retry::{AttemptError, Deadline, Failure};
 use crate::wire::Secret;
 
 pub const PROVER: ProverEntry =
@@ -20,6 +20,22 @@ fn build(_: &ProverContext<'_>) -> Result<Box<dyn Prover>, Failure> {
 }
 
 impl Prover for IdentityToken {
+    fn family(&self) -> &'static str {
+        "gce"
+    }
+
+    fn machine_ids(&self, deadline: &Deadline) -> Option<Vec<String>> {
+        let ask = |service: &Metadata| {
+            let get = |field: &str| {
+                let path = format!("/computeMetadata/v1/instance/{field}");
+                Some(service.call(Method::GET, &path, ("Metadata-Flavor", "Google"), deadline).ok()?.trim().to_owned())
+            };
+            // A VM that is made again keeps its name, and gets a new ID.
+            Some(vec![get("id").filter(|id| id.parse::<u64>().is_ok())?, get("name")?])
+        };
+        self.0.iter().find_map(ask)
+    }
+
     fn prove(&self, attempt: &Attempt<'_>) -> Result<Option<Secret>, AttemptError> {
         let escape =
             |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).to_string() } else { format!("%{byte:02X}") };

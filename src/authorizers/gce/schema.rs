@@ -8,7 +8,10 @@ pub fn schema() -> FactSchema {
         keys: vec![
             Key::new("project", is_project, "acme, or the project's number"),
             Key::new("zone", |value| is_name(value) && value.matches('-').count() >= 2, "europe-west1-b"),
-            Key::new("serviceAccount", |value| value.contains('@'), "nodes@acme.iam.gserviceaccount.com"),
+            Key {
+                is_possible: |value| value.split(['@', '.']).all(is_name) && value.ends_with(".gserviceaccount.com"),
+                ..Key::new("serviceAccount", |value| value.contains('@'), "nodes@acme.iam.gserviceaccount.com")
+            },
             Key {
                 is_list: true,
                 spell: |path, _| spellings(path).map(str::to_owned).into(),
@@ -19,7 +22,7 @@ pub fn schema() -> FactSchema {
                 spell: |path, _| spellings(path).map(str::to_owned).into(),
                 ..Key::new("network", is_network, "default, or projects/PROJECT/global/networks/default")
             },
-            Key { is_map: true, ..Key::new("labels", |_| true, "{cluster: prod}") },
+            Key { is_map: true, is_possible: is_label_value, ..Key::new("labels", |_| true, "{cluster: prod}") },
         ],
         // A rule must also name a service account or a group, because whoever may create a VM in the project picks its
         // labels, zone and network.
@@ -50,6 +53,10 @@ pub fn is_group(text: &str) -> bool {
         ["zones" | "regions", place, "instanceGroups", name] => is_name(place) && is_name(name),
         _ => is_name(text),
     }
+}
+
+fn is_label_value(text: &str) -> bool {
+    text.chars().all(|c| (c.is_alphanumeric() && !c.is_uppercase()) || c == '-' || c == '_')
 }
 
 fn is_network(text: &str) -> bool {

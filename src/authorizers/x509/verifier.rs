@@ -38,7 +38,7 @@ pub fn schema() -> FactSchema {
             Key { is_list: true, ..Key::new("organizationalUnit", |value| !value.is_empty(), "workers") },
         ],
         required: vec![],
-        namings: &["commonName", "dnsName"],
+        namings: &["commonName", "dnsName", "lowercaseCommonName"],
         has_cloud: false,
         self_named: false,
     }
@@ -122,19 +122,22 @@ impl Verifier for DeviceCas {
         for DeviceCa { name: ca, key_sha256, trust, expires_at } in &self.cas {
             match trust.verify(&evidence.certificates, now) {
                 // webpki does not look at the dates of a CA that it is given to trust.
-                Ok(()) if *expires_at < now => errors.push(format!("{ca}: the CA expired at {expires_at}")),
+                Ok(()) if *expires_at < now => {
+                    errors.insert(0, format!("cannot be used, because the CA expired at {expires_at}"))
+                }
                 Ok(()) => {
                     let facts = facts(ca, leaf).map_err(|error| invalid("it cannot be read").because(error))?;
                     return Ok(Facts { trust_anchor: Some(key_sha256.clone()), ..facts }.into());
                 }
-                Err(error) if pki::is_not_valid_yet(&error) => {
+                Err(error) if error.is_not_valid_yet => {
                     return Err(Refusal::clock_skew("The certificate is not valid yet", now));
                 }
-                Err(error) => errors.push(format!("{ca}: {error}")),
+                Err(error) => errors.push(error.why),
             }
         }
-        Err(invalid("it has expired, is not for client authentication, or is not from the device CA")
-            .because(errors.join("; ")))
+        // With several CAs, all but one say that they did not issue it, so any other reason is the one to give.
+        let why = errors.iter().min_by_key(|why| why.starts_with("was issued by")).map_or("", String::as_str);
+        Err(invalid(&format!("it {why}")).because(format_args!("the certificate {}", errors.join("; "))))
     }
 
     /// A machine on record is admitted only while the CA that vouched for it is still in `caFile`.
@@ -166,7 +169,8 @@ fn facts(ca: &str, der: &[u8]) -> anyhow::Result<Facts> {
     let first_dns_name = sans.iter().find(|name| matches!(name, GeneralName::DNSName(_))).and_then(pki::host_of);
     let mut facts = Facts { id: id_prefix(ca) + &subject, ..Facts::default() };
     facts.names.extend(common_name.map(|name| ("commonName".to_owned(), name.to_owned())));
-    facts.names.extend(first_dns_name.map(|name| ("dnsName".to_owned(), name)));
+    facts.names.extend(first_dns_name.map(|name| ("dnsName".to_owned(), name.to_ascii_lowercase())));
+    facts.names.extend(common_name.map(|name| ("lowercaseCommonName".to_owned(), name.to_ascii_lowercase())));
     facts.serving_names = sans.iter().filter_map(HostName::of).collect();
     facts.set("issuer", [distinguished_name(leaf.issuer())]);
     facts.set("subject", [subject]);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
-use k8s_openapi::api::core::v1::{Node, Secret};
+use k8s_openapi::api::core::v1::Secret;
 use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
@@ -16,9 +16,9 @@ use crate::controller::renewals;
 use crate::kube::access::Subject;
 use crate::kube::csr::{self, TOKEN_USER};
 use crate::kube::{Right, call};
-use crate::ledger::NodeJoin;
+use crate::ledger::{NodeJoin, Nodes};
 use crate::pki::random;
-use crate::server::{WEBHOOK_PROBE, rights};
+use crate::server::{is_webhook_asked, rights};
 use crate::telemetry::decision_log::{self, Log};
 
 const NODE: Subject<'_> = Subject::node("system:node:node-authorizer-doctor");
@@ -36,7 +36,7 @@ pub struct Checks<'a> {
 impl Checks<'_> {
     /// Returns the Nodes' provider IDs.
     pub async fn run(&self, findings: &mut Findings) -> Result<Vec<String>> {
-        let provider_ids = self.provider_ids().await?;
+        let provider_ids = Nodes::new(&self.client).provider_ids().await?.into_iter().map(|(_, id)| id).collect();
         findings.add(
             "resource definitions",
             "error",
@@ -118,21 +118,6 @@ impl Checks<'_> {
             "Set it up as docs/revocation.md shows, on every API server.",
         );
         Ok(provider_ids)
-    }
-
-    /// Lists the Nodes in small pages, since this may run within the server's own memory limit.
-    async fn provider_ids(&self) -> Result<Vec<String>> {
-        let nodes = Api::<Node>::all(self.client.clone());
-        let mut params = ListParams::default().limit(50);
-        let mut ids = Vec::new();
-        loop {
-            let page = call("list Nodes", nodes.list(&params)).await?;
-            ids.extend(page.items.into_iter().filter_map(|node| node.spec?.provider_id));
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(ids);
-            }
-        }
     }
 
     async fn definitions(&self) -> Problem {
@@ -226,9 +211,7 @@ impl Checks<'_> {
     }
 
     async fn webhook(&self) -> Problem {
-        let probe = format!("system:node:{WEBHOOK_PROBE}");
-        let status = Right::new("list", "services").review(&self.client, Subject::node(&probe)).await?;
-        let is_asked = !status.allowed && status.reason.is_some_and(|reason| reason.contains("node-authorizer"));
+        let is_asked = is_webhook_asked(&self.client).await?;
         Ok((!is_asked).then(|| {
             "this API server does not ask it first, or cannot reach it, so a revoked certificate still works".to_owned()
         }))

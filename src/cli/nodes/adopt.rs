@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 
+use super::identify::Identifier;
 use super::session::{Session, check_not_control_plane};
 use crate::authorizers::Authorizers;
 use crate::cli::output::table;
@@ -22,7 +23,7 @@ const IN_FLIGHT: usize = 50;
 pub struct Options {
     /// The Nodes to adopt
     #[arg(value_name = "NAME", required_unless_present = "all", conflicts_with = "all")]
-    names: Vec<NodeName>,
+    names: Vec<Identifier>,
 
     /// Every Node that has no record. Those that cannot be adopted are listed, and are no error
     #[arg(long)]
@@ -69,7 +70,7 @@ impl Options {
             change: session.change(Action::Adopt, "").await,
         };
 
-        let mut names = self.names.clone();
+        let mut names = session.resolve_all(&self.names).await?;
         if self.all {
             names = nodes.names().await?.iter().filter_map(|name| name.parse().ok()).collect();
         }

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
+use super::identify::Identifier;
 use super::session::Session;
 use crate::cli::output::table;
 use crate::ledger::{Action, Change, Event, NameState, NodeState, RecordError};
@@ -12,7 +13,7 @@ use crate::wire::NodeName;
 pub struct Options {
     /// The nodes whose machines are gone
     #[arg(value_name = "NAME", required_unless_present = "all", conflicts_with = "all")]
-    names: Vec<NodeName>,
+    names: Vec<Identifier>,
 
     /// Every node whose state is `absent`
     #[arg(long)]
@@ -29,7 +30,7 @@ pub struct Options {
 
 impl Options {
     pub(super) async fn run(&self, session: &Session) -> Result<()> {
-        let mut names = self.names.clone();
+        let mut names = session.resolve_all(&self.names).await?;
         if self.all {
             let records = session.ledger.select(NameState::is_absent).await?;
             names = records.iter().filter_map(|record| record.name().parse().ok()).collect();

@@ -2,6 +2,7 @@
 
 mod adopt;
 mod confirm_gone;
+pub mod identify;
 mod release;
 mod revoke;
 mod session;
@@ -12,11 +13,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use self::identify::Identifier;
 use self::session::Session;
 pub use self::session::open_ledger;
 use super::config_source::Installation;
 use super::output::Output;
-use crate::wire::NodeName;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,10 +41,14 @@ enum Command {
     /// List every record, with its node's last heartbeat
     List,
     /// Show one record in full
-    Show { name: NodeName },
+    Show {
+        /// Its name, instance ID or provider ID
+        name: Identifier,
+    },
     /// Deny a node's requests and joins, until it is released
     Revoke {
-        name: NodeName,
+        /// Its name, instance ID or provider ID
+        name: Identifier,
         /// Why, for the record
         #[arg(long, value_name = "TEXT", default_value = "")]
         reason: String,
@@ -81,9 +86,11 @@ pub async fn run(options: Options) -> Result<()> {
     let session = Session { ledger, client, output: options.output };
     match options.command {
         Command::List => view::list(&session).await,
-        Command::Show { name } => view::show(&session, &name).await,
-        Command::Revoke { name, reason, control_plane } => revoke::run(&session, &name, &reason, control_plane).await,
-        Command::Release(release) => release.run(&session).await,
+        Command::Show { name } => view::show(&session, &session.resolve(&name).await?).await,
+        Command::Revoke { name, reason, control_plane } => {
+            revoke::run(&session, &session.resolve(&name).await?, &reason, control_plane).await
+        }
+        Command::Release(release) => release.run(&session, config.as_ref()).await,
         Command::Adopt(adopt) => match config {
             Some(config) => adopt.run(&session, &config).await,
             None => adopt.run(&session, &options.installation.config(None).await?).await,

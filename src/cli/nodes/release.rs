@@ -2,23 +2,25 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
+use super::identify::Identifier;
 use super::session::{Session, check_not_control_plane};
 use super::view;
 use crate::cli::output::warn;
+use crate::config::Config;
 use crate::duration;
 use crate::ledger::{Action, Event, Recorded, Release};
-use crate::wire::NodeName;
 
 /// A Lease counts as live for this long. It is the node controller's default for calling a node unreachable.
 const LIVE_LEASE: SignedDuration = SignedDuration::from_secs(50);
 
 #[derive(clap::Args)]
 pub struct Options {
-    name: NodeName,
+    /// Its name, instance ID or provider ID
+    name: Identifier,
 
     /// How long the machine has to join
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration::parse)]
@@ -42,8 +44,25 @@ pub struct Options {
 }
 
 impl Options {
-    pub async fn run(&self, session: &Session) -> Result<()> {
-        let name = &self.name;
+    pub async fn run(&self, session: &Session, config: Option<&Config>) -> Result<()> {
+        let name = &match (session.resolve(&self.name).await, self.name.as_name()) {
+            // A standalone server keeps no decisions, so this is the only way to name a machine that has never joined.
+            (Err(_), Some(name)) if session.client.is_none() && config.is_some_and(Config::names_by_instance_id) => {
+                name
+            }
+            (resolved, _) => resolved?,
+        };
+        // A release could not help, since a Node with no record keeps its name from every machine.
+        if let Some(node) = session.ledger.node(name.as_str()).await?
+            && node.has_had_kubelet
+            && !self.cut_off
+            && session.ledger.get(name.as_str()).await?.is_none()
+        {
+            bail!(
+                "{name} has a Node and no record, so there is nothing to release. If its machine is gone, run `kubectl \
+                 delete node {name}`. If it is running, run `node-authorizer nodes adopt {name}`"
+            );
+        }
         let mut warnings = Vec::new();
         if self.cut_off || self.vacate {
             check_not_control_plane(name, session.ledger.node(name.as_str()).await?.as_ref(), self.control_plane)?;
@@ -55,7 +74,8 @@ impl Options {
             ));
         }
         let change = session.change(Action::Release, &self.reason).await;
-        let until = change.at.checked_add(self.window)?;
+        // A record keeps its times to the second.
+        let until = change.at.checked_add(Duration::from_secs(self.window.as_secs()))?;
         let release = Release { until, cut_off: self.cut_off, vacate: self.vacate, change: change.clone() };
         let Recorded { before, after } = session.ledger.record(name.as_str(), &Event::Release(release)).await?;
         let was_revoked = before.as_ref().is_some_and(|record| record.state().revocation().is_some());

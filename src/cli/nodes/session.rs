@@ -6,6 +6,7 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 use serde_json::Value;
 
+use super::identify::Identifier;
 use crate::cli::output::{Cluster, Output};
 use crate::clock::now_to_the_second;
 use crate::config::Config;
@@ -40,6 +41,15 @@ pub async fn open_ledger(
 }
 
 impl Session {
+    pub async fn resolve(&self, identifier: &Identifier) -> Result<NodeName> {
+        identifier.resolve(&self.ledger, self.client.as_ref()).await
+    }
+
+    /// Resolves them all, so that one that is unknown stops a command before it changes anything.
+    pub async fn resolve_all(&self, identifiers: &[Identifier]) -> Result<Vec<NodeName>> {
+        futures::future::try_join_all(identifiers.iter().map(|identifier| self.resolve(identifier))).await
+    }
+
     /// An entry for a record's history, in the name that the API server knows the admin by.
     pub async fn change(&self, action: Action, note: &str) -> Change {
         let mut by = std::env::var("USER").ok();

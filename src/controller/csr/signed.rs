@@ -14,7 +14,7 @@ use crate::wire::NodeName;
 /// again once that one's own CSR has been seen.
 pub async fn record(admission: &Admission, request: &Request) -> Result<bool> {
     let pem = request.status.as_ref().and_then(|status| status.certificate.as_ref());
-    let chain = pem.and_then(|pem| pki::certificates(&String::from_utf8_lossy(&pem.0)).ok()).unwrap_or_default();
+    let chain = pem.and_then(|pem| pki::certificates(&pem.0).ok()).unwrap_or_default();
     let Some(der) = chain.first() else { return Ok(true) };
     let leaf = pki::parse(der)?;
     let Some(node) = pki::node_as_authenticated(leaf.subject()).and_then(|node| node.parse::<NodeName>().ok()) else {

@@ -148,6 +148,10 @@ pub enum Rejection {
     NameInUse {
         why: String,
     },
+    /// A Node has the name, and no record shows that it was left by a machine that is gone.
+    NodeInTheWay {
+        why: &'static str,
+    },
     JoinWindowClosed,
     TooManyCredentials {
         live: usize,
@@ -189,6 +193,13 @@ impl Rejection {
                 let detail = format!(
                     "Another machine has the name {name}. Try again: it passes on once that one is gone. Where no \
                      cloud can say so, the admin runs {release}."
+                );
+                Refusal::new(Reason::NameInUse, detail).because(why).after(Duration::from_secs(10))
+            }
+            Self::NodeInTheWay { why } => {
+                let detail = format!(
+                    "A Node named {name} exists already. If its machine is gone, or is this one with a new disk, the \
+                     admin runs `kubectl delete node {name}`. Then try again."
                 );
                 Refusal::new(Reason::NameInUse, detail).because(why).after(Duration::from_secs(10))
             }

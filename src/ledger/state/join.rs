@@ -85,10 +85,9 @@ fn may_go_without_secret(owner: &Owner, join: &Join) -> bool {
 
 /// Checks a machine that is not the owner, and says if a stale Node must be deleted for it.
 fn check_newcomer(state: &NameState, join: &Join, now: Timestamp) -> Result<Option<Effect>, Rejection> {
-    let in_use = |why: &str| Rejection::NameInUse { why: why.to_owned() };
     // A live owner keeps the name. If no cloud can say that the owner is gone, the admin's release frees it.
     if let Some(owner) = state.live_owner().filter(|owner| owner.has_cloud() || !state.is_released(now)) {
-        return Err(in_use(&format!("it belongs to {}", owner.machine)));
+        return Err(Rejection::NameInUse { why: format!("it belongs to {}", owner.machine) });
     }
     if !join.is_within_join_window && !state.is_released(now) {
         return Err(Rejection::JoinWindowClosed);
@@ -104,10 +103,12 @@ fn check_newcomer(state: &NameState, join: &Join, now: Timestamp) -> Result<Opti
         return Ok(None);
     };
     if !was_left_by_owner(node, state) {
-        return Err(in_use(objection));
+        return Err(Rejection::NodeInTheWay { why: objection });
     }
     if !join.may_delete_stale_node {
-        return Err(in_use("its earlier owner's Node is still there, and lifecycle.deleteStaleNodes is off"));
+        return Err(Rejection::NodeInTheWay {
+            why: "its earlier owner's Node is still there, and lifecycle.deleteStaleNodes is off",
+        });
     }
     Ok(Some(Effect::DeleteNode { uid: node.uid.clone() }))
 }

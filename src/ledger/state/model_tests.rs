@@ -396,10 +396,10 @@ impl Model {
 
     fn import(&mut self, copy: NameState) {
         // If either copy says that an owner with no secret may not ask again, it may not.
-        let forbids = copy.owner().filter(|other| other.secret == OwnerSecret::Unbound).map(|other| other.machine());
+        let owners = || [&copy].into_iter().chain(&self.state).filter_map(NameState::owner);
         if let Some(owner) = self.owner.as_mut()
             && owner.secret == Secret::Repeatable
-            && forbids == Some(&owner.machine.to_string())
+            && owners().any(|it| it.secret == OwnerSecret::Unbound && it.machine == owner.machine.to_string())
         {
             owner.secret = Secret::Unbound;
         }

@@ -74,7 +74,12 @@ pub fn run(options: &Options) -> Result<()> {
         .map(|file| file.as_ref().filter(|file| !file.is_empty()).map(PathBuf::from));
     let roots = pki::read_certificates(&ca.context("--tls-client-ca is required")?).context("--tls-client-ca")?;
     let bundle = pki::to_pem(&roots);
-    let servers = Servers::fixed(std::slice::from_ref(&options.node_url), roots, cert.as_deref().zip(key.as_deref()))?;
+    let servers = Servers::fixed(
+        std::slice::from_ref(&options.node_url),
+        roots,
+        "--tls-client-ca",
+        cert.as_deref().zip(key.as_deref()),
+    )?;
     let deadline = Deadline::after(options.timeout);
     let imds = Imds::from_environment()?;
     // With aws it is only a hint, so a host name that is no node's name does not matter.

@@ -94,7 +94,7 @@ async fn approve_and_collect(requests: &Api<Request>, filed: &Request) -> Result
             bail!("the CSR was {}: {}", end.type_.to_lowercase(), end.message.as_deref().unwrap_or_default());
         }
         if let Some(certificate) = status.certificate {
-            return pki::certificates(&String::from_utf8_lossy(&certificate.0));
+            return pki::certificates(certificate.0);
         }
     }
 }
