@@ -40,11 +40,16 @@ pub trait Prover {
 
     /// What tells this machine from one whose disk it was cloned from. `None` means that this cannot be found out now.
     ///
-    /// A wrong answer makes the node discard its credentials, so an answer in an unexpected form must be `None`.
+    /// A wrong answer can make the node discard its credentials, so an answer in an unexpected form must be `None`.
     fn machine_ids(&self, deadline: &Deadline) -> Option<Vec<String>>;
 
     /// The kind of those IDs. For a cloud, it is the scheme of its provider IDs, and one of the IDs is their last part.
     fn family(&self) -> &'static str;
+
+    /// Whether a machine keeps those IDs for life. If not, other IDs may only mean that it has been renamed.
+    fn has_permanent_ids(&self) -> bool {
+        true
+    }
 
     /// The name that the machine gives itself, if its authorizer lets it.
     fn node_name(&self) -> Option<&NodeName> {

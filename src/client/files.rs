@@ -140,6 +140,13 @@ impl NodeFiles {
         ["kubelet.key", "kubelet.crt"].map(|name| self.pki.join(name))
     }
 
+    /// Those of the serving links that we made. An admin may have put others in their place.
+    pub(super) fn own_serving_links(&self) -> Vec<PathBuf> {
+        let is_own =
+            |link: &PathBuf| fs::read_link(link).is_ok_and(|target| target == Path::new("kubelet-server-current.pem"));
+        self.serving_links().into_iter().filter(is_own).collect()
+    }
+
     /// Removes everything that makes this a particular node: its keys, tokens, name and join secret.
     pub(super) fn discard_identity(&self) -> Result<()> {
         let keys = fs::read_dir(&self.pki).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -225,7 +232,26 @@ impl NodeFiles {
 
     /// The saved join secret, or a new one once it is safely on disk.
     pub(super) fn join_secret(&self) -> Result<JoinSecret> {
-        let path = self.state.join("join-secret");
+        self.secret_in("join-secret")
+    }
+
+    /// The secret for a join under a new name. With `is_back`, it is the one that the machine had before its present one.
+    pub(super) fn next_join_secret(&self, is_back: bool) -> Result<JoinSecret> {
+        self.secret_in(if is_back { "join-secret.earlier" } else { "join-secret.next" })
+    }
+
+    /// After a join under a new name: removes the old name's credentials, and keeps its secret as the earlier one.
+    pub(super) fn take_new_identity(&self, secret: &JoinSecret) -> Result<()> {
+        let earlier = self.join_secret()?;
+        // Until the new secret is in its place, this file lets a run that is cut short be repeated.
+        files::write(&self.state.join("join-secret.next"), secret.expose(), PRIVATE)?;
+        self.discard_identity()?;
+        files::write(&self.state.join("join-secret.earlier"), earlier.expose(), PRIVATE)?;
+        Ok(fs::rename(self.state.join("join-secret.next"), self.state.join("join-secret"))?)
+    }
+
+    fn secret_in(&self, name: &str) -> Result<JoinSecret> {
+        let path = self.state.join(name);
         let mut text = match fs::read_to_string(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
             other => other.with_context(|| format!("cannot read {}", path.display()))?,

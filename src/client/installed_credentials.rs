@@ -58,8 +58,7 @@ pub fn inspect(files: &NodeFiles, now: Timestamp) -> Option<InstalledCertificate
         .or_else(|| Some(part(user, "client-certificate")? + "\n" + &part(user, "client-key")?));
     let client = read(pair?, now)?;
     let serving = files.own_serving_pair().map(|path| read(fs::read_to_string(path).ok()?, now));
-    let has_lost_serving_pair =
-        files.serving_links().iter().any(|link| link.is_symlink()) && !files.serving_pair().exists();
+    let has_lost_serving_pair = !files.own_serving_links().is_empty() && !files.serving_pair().exists();
     Some(InstalledCertificate {
         is_due: client.is_due
             || has_lost_serving_pair

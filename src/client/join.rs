@@ -9,7 +9,7 @@ use super::files::NodeFiles;
 use super::installed_credentials::{self, InstalledCertificate};
 use super::keys::Keys;
 use super::options::Options;
-use super::origin::{self, Origin};
+use super::origin::{self, Machine, Origin};
 use super::provers::Provers;
 use super::transport::{Server, Servers};
 use super::{check_reply, repair, restart, save_credentials, sync};
@@ -35,26 +35,28 @@ pub fn join(options: &Options) -> Result<String, Failure> {
     })?;
     files.remove_unfinished();
     let run = Run { options, provers, files, servers };
-    let origin = Origin::read(&run.files);
-    if origin.discard_if_cloned(&run.provers, &run.files, &deadline)? {
-        // A kubelet that is running has the other machine's key in memory.
-        restart::request(options, &run.files)?;
-        restart::run_if_requested(options, &run.files)
-            .unwrap_or_else(|error| report(format_args!("node-join: {error:#}")));
-    }
-    let held = installed_credentials::inspect(&run.files, Timestamp::now());
+    let held = || installed_credentials::inspect(&run.files, Timestamp::now());
     if options.bind_secret {
         let held =
-            held.context("--bind-secret needs the node's current kubelet certificate, and there is no valid one")?;
+            held().context("--bind-secret needs the node's current kubelet certificate, and there is no valid one")?;
         return run.bind(&held, &deadline);
+    }
+    let mut origin = Origin::read(&run.files);
+    let machine = origin.compare(&run.provers, &deadline);
+    if matches!(machine, Machine::Cloned) {
+        // A kubelet that is running has the other machine's key in memory.
+        restart::request(options, &run.files)?;
+        Origin::discard(&run.files)?;
+        restart::run_if_requested(options, &run.files)
+            .unwrap_or_else(|error| report(format_args!("node-join: {error:#}")));
     }
     if options.kubelet.save(&run.files)? && run.files.has_kubeconfig() {
         restart::request(options, &run.files)?;
     }
-    match held.filter(|_| !options.force) {
-        Some(held) => run.maintain(&held, &origin, &Deadline::after(deadline.limit(OPTIONAL_CALL_TIMEOUT))),
-        None => run.join(&deadline),
-    }
+    let Some(held) = held().filter(|_| !options.force) else { return run.join(&machine, &deadline) };
+    let deadline = Deadline::after(deadline.limit(OPTIONAL_CALL_TIMEOUT));
+    origin.fill_in(&run.provers, &run.files, &deadline)?;
+    run.maintain(&held, &origin, &machine, &deadline)
 }
 
 struct Run<'a> {
@@ -66,7 +68,13 @@ struct Run<'a> {
 
 impl Run<'_> {
     /// Looks after a node whose certificate is valid. The kubelet can start, so no server may hold up the boot.
-    fn maintain(&self, held: &InstalledCertificate, origin: &Origin, deadline: &Deadline) -> Result<String, Failure> {
+    fn maintain(
+        &self,
+        held: &InstalledCertificate,
+        origin: &Origin,
+        machine: &Machine,
+        deadline: &Deadline,
+    ) -> Result<String, Failure> {
         let Self { options, files, .. } = self;
         origin.check_cluster(options, &self.servers, files, held, deadline)?;
         let mut notes =
@@ -86,11 +94,15 @@ impl Run<'_> {
         notes.extend(restart::run_if_requested(options, files).err().map(|error| format!("{error:#}")));
         // Renew early only with a certificate. A token would expire unread, since the kubelet still runs on its
         // certificate.
-        if held.is_due && options.credential == CredentialKind::Certificate {
-            match self.join(deadline) {
+        let is_due = held.is_due && options.credential == CredentialKind::Certificate;
+        // A machine that may only have been renamed keeps its credentials until it has new ones.
+        let is_renamed = matches!(machine, Machine::Renamed { .. });
+        if is_due || is_renamed {
+            match self.join(machine, deadline) {
                 Ok(summary) => return Ok(summary),
                 // The new files are partly or wholly in place, and the kubelet has not been restarted on them.
                 Err(failure @ Failure::Other(_)) if files.restart_marker().exists() => return Err(failure),
+                Err(failure) if is_renamed => notes.push(format!("it could not join under its new name: {failure}")),
                 Err(failure) => notes.push(format!("it is due for renewal, which failed: {failure}")),
             }
         }
@@ -98,27 +110,29 @@ impl Run<'_> {
     }
 
     /// Joins, with a new secret if the admin has voided the old.
-    fn join(&self, deadline: &Deadline) -> Result<String, Failure> {
-        match self.join_and_install(deadline) {
-            Err(Failure::Denied { reason: Some(Reason::SecretVoided), .. }) => {
+    fn join(&self, machine: &Machine, deadline: &Deadline) -> Result<String, Failure> {
+        match self.join_and_install(machine, deadline) {
+            Err(Failure::Denied { reason: Some(Reason::SecretVoided), .. })
+                if !matches!(machine, Machine::Renamed { .. }) =>
+            {
                 self.files.discard_join_secret()?;
-                self.join_and_install(deadline)
+                self.join_and_install(machine, deadline)
             }
             outcome => outcome,
         }
     }
 
-    fn join_and_install(&self, deadline: &Deadline) -> Result<String, Failure> {
+    fn join_and_install(&self, machine: &Machine, deadline: &Deadline) -> Result<String, Failure> {
         let Self { options, files, .. } = self;
         let keys = (options.credential == CredentialKind::Certificate).then(Keys::generate).transpose()?;
         files.check_writable()?;
-        let request = JoinRequest {
-            credential: options.credential,
-            // The secret is saved before it is sent. If the reply were lost, nothing else would get this machine back
-            // in.
-            join_secret: Some(files.join_secret()?),
-            ..JoinRequest::default()
+        // The secret is saved before it is sent. If the reply were lost, nothing else would get this machine back in.
+        let secret = match machine {
+            Machine::Renamed { is_back } => files.next_join_secret(*is_back)?,
+            Machine::Same | Machine::Cloned => files.join_secret()?,
         };
+        let request =
+            JoinRequest { credential: options.credential, join_secret: Some(secret.clone()), ..JoinRequest::default() };
         let (reply, prover, roots) = retry::until(deadline, || {
             self.servers.first_answer(deadline, |server| {
                 let reply = self.ask(server, request.clone(), keys.as_ref(), deadline)?;
@@ -131,7 +145,14 @@ impl Run<'_> {
             restart::request(options, files)?;
         }
         files.learn_cas(&checked.ca_bundle, &roots, &options.discovery.digest()?)?;
+        let mut earlier = Origin::read(files);
+        if let Machine::Renamed { .. } = machine {
+            files.take_new_identity(&secret)?;
+            earlier.earlier_machine = earlier.machine;
+        }
         Origin {
+            earlier_machine: earlier.earlier_machine,
+            api_server: Some(checked.api_server.to_string()),
             family: prover.family().to_owned(),
             machine: prover.machine_ids(deadline).into_iter().flatten().next().unwrap_or_default(),
             provider_id: checked.provider_id.clone(),
@@ -200,5 +221,10 @@ pub fn install(reply: &JoinReply, keys: &Keys, files: &NodeFiles) -> Result<(), 
     let _lock = files.try_lock()?.context("a node-join is running")?;
     let at_once = Deadline::after(Duration::ZERO);
     let checked = retry::until(&at_once, || check_reply::check(reply, Some(keys), Timestamp::now()))?;
+    if files.saved_name().is_some_and(|(name, _)| name != checked.node_name) {
+        Origin::discard(files)?;
+    }
+    // No server gave this API server, so `sync` must leave it alone.
+    Origin { api_server: Some(String::new()), ..Origin::default() }.save(files)?;
     Ok(save_credentials::save(files, &checked, &super::kubelet_flags::KubeletFlags::default())?)
 }

@@ -26,11 +26,24 @@ pub struct Origin {
     pub family: String,
     /// Empty if it could not be found out.
     pub machine: String,
+    /// What `machine` was before it was renamed. Its join secret is kept, in case it gets that name back.
+    pub earlier_machine: String,
     pub provider_id: ProviderId,
+    /// The API server that a server last gave. An earlier release did not note it.
+    pub api_server: Option<String>,
     /// A hash of the servers and CAs that the flags named.
     pub servers: String,
     /// Whether a server gave the node its credentials, and did not merely adopt it.
     pub has_joined: bool,
+}
+
+pub enum Machine {
+    /// It is the same, or that cannot be found out.
+    Same,
+    /// It is certainly another.
+    Cloned,
+    /// It has another name, and may be another machine. `is_back` means that it has had this name before.
+    Renamed { is_back: bool },
 }
 
 impl Origin {
@@ -56,19 +69,40 @@ impl Origin {
         files::update(&path(files), &serde_json::to_string(self)?, PUBLIC).map(drop)
     }
 
-    /// If the files are another machine's, removes its credentials and its join secret. Returns whether they were.
-    pub fn discard_if_cloned(&self, provers: &Provers, files: &NodeFiles, deadline: &Deadline) -> Result<bool> {
-        let prover = provers.of_family(&self.family).filter(|_| !self.machine.is_empty());
-        let ids = prover.and_then(|prover| prover.machine_ids(deadline)).unwrap_or_default();
-        let Some(own) = ids.first().filter(|_| !ids.contains(&self.machine)) else { return Ok(false) };
+    /// Compares this machine with the one that the files are for.
+    pub fn compare(&self, provers: &Provers, deadline: &Deadline) -> Machine {
+        let Some(prover) = provers.of_family(&self.family).filter(|_| !self.machine.is_empty()) else {
+            return Machine::Same;
+        };
+        let ids = prover.machine_ids(deadline).unwrap_or_default();
+        let Some(own) = ids.first().filter(|_| !ids.contains(&self.machine)) else { return Machine::Same };
         report(printable(&format!(
-            "node-join: this disk has the credentials of {}, and this machine is {own}; discarding them, to join as itself",
+            "node-join: this disk has the credentials of {}, and this machine is {own}",
             self.machine
         )));
+        if prover.has_permanent_ids() {
+            Machine::Cloned
+        } else {
+            Machine::Renamed { is_back: *own == self.earlier_machine }
+        }
+    }
+
+    /// Removes the other machine's credentials and join secret.
+    pub fn discard(files: &NodeFiles) -> Result<()> {
         files.discard_identity()?;
         // This goes last, so that a run that is cut short is repeated.
-        files::remove(&path(files))?;
-        Ok(true)
+        files::remove(&path(files)).map(drop)
+    }
+
+    /// Notes which machine this is, if an earlier release or an adoption left that open and it costs no call.
+    pub fn fill_in(&mut self, provers: &Provers, files: &NodeFiles, deadline: &Deadline) -> Result<()> {
+        let prover = provers.only().filter(|prover| self.machine.is_empty() && !prover.has_permanent_ids());
+        if let Some((prover, id)) = prover.and_then(|prover| Some((prover, prover.machine_ids(deadline)?.pop()?))) {
+            self.family = prover.family().to_owned();
+            self.machine = id;
+            self.save(files)?;
+        }
+        Ok(())
     }
 
     /// Fails if the flags lead to another cluster than the one that issued the node's certificate.

@@ -38,6 +38,11 @@ impl Provers {
         self.0.iter().map(|(_, prover)| prover.as_ref()).find(|prover| prover.family() == family)
     }
 
+    /// The prover, if there is no choice.
+    pub fn only(&self) -> Option<&dyn Prover> {
+        self.0.first().filter(|_| self.0.len() == 1).map(|(_, prover)| prover.as_ref())
+    }
+
     fn on_machine(options: &Options, sys: &Path) -> Result<Self, Failure> {
         let context = ProverContext {
             sys,

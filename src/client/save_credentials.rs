@@ -49,7 +49,7 @@ fn save_serving(node: &NodeFiles, pair: Option<&Secret>) -> Result<()> {
     }
     // The rule no longer gives a serving certificate. If ours were left here, every run would ask again.
     if node.own_serving_pair().is_some() || !node.serving_pair().exists() {
-        for link in node.serving_links().iter().chain([&node.serving_pair()]).filter(|path| path.is_symlink()) {
+        for link in node.own_serving_links().iter().chain([&node.serving_pair()]).filter(|path| path.is_symlink()) {
             files::remove(link)?;
         }
     }

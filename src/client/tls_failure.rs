@@ -34,7 +34,13 @@ pub fn explain(error: &ureq::Error, url: &HttpsUrl, trust: &str) -> String {
         Some(Error::AlertReceived(AlertDescription::AccessDenied)) => {
             "it refused the TLS handshake, as it does while it has no certificate of its own; its log has the cause".to_owned()
         }
-        Some(Error::AlertReceived(alert)) => format!("it ended the TLS handshake, with the alert {alert:?}; its log has the cause"),
+        Some(Error::AlertReceived(AlertDescription::CertificateRequired)) => {
+            "it requires a client certificate; give --tls-cert and --tls-key".to_owned()
+        }
+        Some(Error::AlertReceived(alert)) => format!(
+            "it refused the TLS handshake ({alert:?}); check that the URL is this server's, and that any balancer passes \
+             TCP through"
+        ),
         Some(Error::InvalidMessage(_)) => "it does not speak TLS; check the port".to_owned(),
         _ => printable(causes(error).trim_start_matches("io: ")),
     }

@@ -168,6 +168,13 @@ impl Server<'_> {
         self.read(path, call.config().timeout_global(Some(self.deadline.limit(2 * CONNECT_TIMEOUT))).build().call())
     }
 
+    /// Succeeds if there is an HTTP reply, whatever its status.
+    pub fn touch(&self, path: &str) -> Result<(), AttemptError> {
+        let call = self.agent.get(format!("{}{path}", self.url));
+        let reply = call.config().timeout_global(Some(self.deadline.limit(2 * CONNECT_TIMEOUT))).build().call();
+        reply.map(drop).map_err(|error| AttemptError::retry(error.to_string()))
+    }
+
     pub fn post<T: DeserializeOwned>(&self, path: &str, request: &impl Serialize) -> Result<T, AttemptError> {
         self.post_text(path, serde_json::to_string(request).context("cannot encode the request")?)
     }

@@ -98,8 +98,13 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     bytes.with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Any bytes may come between the blocks. The parser's own errors are left out, because they can quote a key.
+/// Any text may come between the blocks, and a line that starts with `#` is a comment.
+/// The parser's own errors are left out, because they can quote a key.
 fn blocks(text: &[u8]) -> Result<Vec<Pem>> {
+    // Text has no zero byte. DER and UTF-16 do, even where `cat` has put them after a PEM file.
+    ensure!(!text.contains(&0), "all or part of it is not PEM. {EXPECTED_FORM}");
+    let lines = text.split_inclusive(|byte| *byte == b'\n').filter(|line| !line.trim_ascii_start().starts_with(b"#"));
+    let text = &lines.collect::<Vec<_>>().concat();
     let count = |mark: &[u8]| text.windows(mark.len()).filter(|window| *window == mark).count();
     // The parser skips a block that has lost its first or last line.
     let is_whole = |blocks: &Vec<Pem>| blocks.len() == count(b"--BEGIN ") && blocks.len() == count(b"--END ");

@@ -8,6 +8,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
 
 use crate::text::quoted;
 use crate::wire::Taint;
@@ -41,14 +42,19 @@ impl<'de> Visitor<'de> for Labels {
         f.write_str("labels, such as {pool: web} or pool=web")
     }
 
-    fn visit_str<E>(mut self, text: &str) -> Result<Self, E> {
-        self.0.extend(items(text).map(key_and_value));
+    fn visit_str<E: de::Error>(mut self, text: &str) -> Result<Self, E> {
+        for (key, value) in items(text).map(key_and_value) {
+            if self.0.insert(key.clone(), value).is_some() {
+                return Err(E::custom(format!("the label {} is given twice", quoted(&key))));
+            }
+        }
         Ok(self)
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
-        while let Some(Self(labels)) = list.next_element()? {
-            self.0.extend(labels);
+        while let Some(item) = list.next_element::<Value>()? {
+            let text = item.as_str().ok_or_else(|| de::Error::custom("write labels as {pool: web}, or as pool=web"))?;
+            self = self.visit_str(text)?;
         }
         Ok(self)
     }

@@ -78,6 +78,61 @@ fn a_vm_with_another_id_and_a_device_with_another_name_are_clones_too() {
 }
 
 #[test]
+fn a_machine_that_may_only_have_been_renamed_loses_nothing() {
+    let world = World::standalone();
+    let server = world.start();
+    let run = |url: &str, flags: &str| {
+        node_join(&world, url, "node", "--authorizer alwaysallow --timeout 1s").words(flags).run().exits(0)
+    };
+    run(&server.url, "--node-name a");
+    // An earlier release left no such file, and the next run makes it.
+    std::fs::remove_file(world.path(STATE).join("origin.json")).unwrap();
+    let secret = state(&world, "join-secret");
+    for flags in ["--node-name a", "", "--node-name b --bind-secret"] {
+        assert!(!run(&server.url, flags).contains("joined as"), "{flags}");
+    }
+    assert_has!(run("https://127.0.0.1:9", "--node-name b"), "a already holds");
+    assert_eq!(state(&world, "join-secret"), secret);
+
+    assert_has!(run(&server.url, "--node-name b"), "joined as b");
+    assert_ne!(state(&world, "join-secret").trim(), secret.trim());
+    assert_has!(run(&server.url, "--node-name a"), "joined as a");
+    assert_eq!(state(&world, "join-secret").trim(), secret.trim());
+
+    let Pair { cert, key } = &world.ca;
+    let issue = format!(
+        "issue --node cp --api-server https://a --root node --ca-cert {} --ca-key {}",
+        cert.display(),
+        key.display()
+    );
+    world.admin(&issue).ok();
+    assert_has!(run("https://127.0.0.1:9", "--node-name cp"), "cp already holds");
+}
+
+#[test]
+fn an_admins_own_api_server_and_serving_certificate_are_left_alone() {
+    let world = World::standalone();
+    let server = world.start();
+    server.node_join("node", ANYONE).run().exits(0);
+    let own = world.ca.issue(spec("/CN=own", CLIENT));
+    std::os::unix::fs::symlink(&own.cert, world.path(PKI).join("kubelet.crt")).unwrap();
+    write(world.path(KUBECONFIG), read(world.path(KUBECONFIG)).replace("api.test", "127.0.0.1:9"));
+    assert_has!(server.node_join("node", ANYONE).run().exits(0), "already holds");
+    server.node_join("node", "sync").run().exits(0);
+    assert_has!(read(world.path(KUBECONFIG)), "127.0.0.1:9");
+    assert_eq!(read(world.path(PKI).join("kubelet.crt")), own.pem());
+}
+
+#[test]
+fn an_api_server_that_is_only_busy_is_not_given_up() {
+    let mut world = World::standalone();
+    let busy = Double::start_tls(&world.ca.issue(spec("/CN=api", "subjectAltName=IP:127.0.0.1")), |_, _| (429, ""));
+    world.configure(json!({"cluster": {"apiServer": busy.url}})).start().node_join("node", ANYONE).run().exits(0);
+    let server = world.configure(json!({"cluster": {"apiServer": "https://127.0.0.1:9"}})).start();
+    assert_has!(server.node_join("node", "sync").run().exits(1), "the kubeconfig is kept");
+}
+
+#[test]
 fn another_clusters_server_is_noticed_and_force_joins_it() {
     let [first, second] = [(); 2].map(|()| World::standalone());
     let root = first.path("node");
@@ -129,6 +184,9 @@ fn each_file_that_goes_missing_is_put_back_with_or_without_the_server() {
 fn the_kubeconfig_follows_the_servers_config() {
     let mut world = World::standalone();
     world.start().node_join("node", ANYONE).run().exits(0);
+    let kubeadms = world.path("node/etc/kubernetes/pki/ca.crt");
+    write(&kubeadms, world.ca.pem());
+    write(world.path("node/var/lib/kubelet/kubeadm-flags.env"), "");
     let next = Pair::root(&world.path(""), spec("/CN=next", CA));
     write(world.path("both.crt"), world.ca.pem() + &next.pem());
     let server =
@@ -144,7 +202,7 @@ fn the_kubeconfig_follows_the_servers_config() {
     assert_has!(sync().exits(0), "the kubeconfig has the server's");
     assert!(!sync().exits(0).contains("kubeconfig"));
     assert_has!(read(world.path(KUBECONFIG)), "https://127.0.0.1:9");
-    assert_eq!(state(world, "ca.crt"), read(world.path("both.crt")));
+    assert_eq!([state(world, "ca.crt"), read(kubeadms)], [(); 2].map(|()| read(world.path("both.crt"))));
     assert_eq!(read(world.path("restarts")), "\n");
 }
 

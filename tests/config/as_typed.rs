@@ -51,6 +51,18 @@ lifecycle:
 }
 
 #[test]
+fn labels_that_could_be_misread_are_refused() {
+    let world = World::standalone();
+    for (labels, cause) in [(json!([{"name": "pool", "value": "web"}]), "write labels as"), (json!("a=b,a=c"), "twice")]
+    {
+        assert_has!(
+            check(&world, &with(&world.config, json!({"kubelet": {"labels": labels}})).to_string()).stdout,
+            cause
+        );
+    }
+}
+
+#[test]
 fn any_number_of_rules_may_share_an_anchor() {
     let world = World::standalone();
     let first = "- {name: r, authorizer: aws, match: {account: &own '111122223333', vpc: vpc-0}}\n";

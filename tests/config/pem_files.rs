@@ -21,6 +21,7 @@ fn a_bundle_made_with_cat_has_both_of_its_cas() {
         format!("{}{new}", old.trim_end()).into_bytes(),
         format!("\u{feff}{old}\u{feff}{new}").replace('\n', "\r\n").into_bytes(),
         format!("{old}{}", new.replace('\n', "\n    ")).into_bytes(),
+        format!("{old}# ---BEGIN old CA---\n# {}\n{new}", new.replace('\n', "")).into_bytes(),
         [old.as_bytes(), b"Bag Attributes\n    friendlyName: Soci\xe9t\xe9 ENCRYPTED\n", new.as_bytes()].concat(),
     ] {
         write(world.path("bundle.crt"), bundle);
@@ -55,6 +56,8 @@ fn a_file_that_cannot_be_used_whole_is_refused_by_name_and_the_advice_converts_i
         write(world.path("given.cer"), command("sh").current_dir(world.path("")).args(["-c", &line]).run().ok());
         assert_eq!(world.start().call("/v1/info").send().ok()["caBundle"], pem);
     }
+    write(world.path("given.cer"), [pem.as_bytes(), &utf16(&pem)].concat());
+    assert_has!(world.start_error(json!({})), "part of it is not PEM");
     assert_has!(world.start_error(json!({"cluster": {"caFile": "/dev/zero"}})), "4 MiB at most");
     write(world.path("export.json"), utf16("{}"));
     assert_has!(world.nodes("import export.json").exits(1), "export.json: it must be text in UTF-8");

@@ -7,23 +7,31 @@ use crate::wire::{NodeName, Secret};
 /// `auto` never chooses it, because it proves nothing.
 pub const PROVER: ProverEntry = ProverEntry { fits: |_| false, flags: Vec::new, build };
 
-struct SelfNamed(NodeName);
+struct SelfNamed {
+    name: NodeName,
+    is_host_name: bool,
+}
 
 fn build(context: &ProverContext<'_>) -> Result<Box<dyn Prover>, Failure> {
     let name = context.node_name.cloned().map_or_else(NodeName::of_this_host, Ok);
     let name =
         name.map_err(|why| Failure::Usage(format!("give --node-name, since the host name will not do: {why}")))?;
-    Ok(Box::new(SelfNamed(name)))
+    Ok(Box::new(SelfNamed { name, is_host_name: context.node_name.is_none() }))
 }
 
 impl Prover for SelfNamed {
     fn family(&self) -> &'static str {
-        "alwaysallow"
+        // A run by hand that leaves out `--node-name` is not another machine.
+        if self.is_host_name { "host-name" } else { "node-name" }
+    }
+
+    fn has_permanent_ids(&self) -> bool {
+        false
     }
 
     fn machine_ids(&self, _: &Deadline) -> Option<Vec<String>> {
         // A machine is called this until it has been given its host name.
-        (!self.0.as_str().starts_with("localhost")).then(|| vec![self.0.to_string()])
+        (!self.name.as_str().starts_with("localhost")).then(|| vec![self.name.to_string()])
     }
 
     fn prove(&self, _: &Attempt<'_>) -> Result<Option<Secret>, AttemptError> {
@@ -31,6 +39,6 @@ impl Prover for SelfNamed {
     }
 
     fn node_name(&self) -> Option<&NodeName> {
-        Some(&self.0)
+        Some(&self.name)
     }
 }

@@ -24,6 +24,10 @@ impl Prover for DeviceCertificate {
         "x509"
     }
 
+    fn has_permanent_ids(&self) -> bool {
+        false
+    }
+
     fn machine_ids(&self, _: &Deadline) -> Option<Vec<String>> {
         // The rest of the subject may change when a certificate is renewed.
         let chain = pki::read_certificates(&self.0).ok()?;

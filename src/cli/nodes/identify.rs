@@ -18,9 +18,9 @@ impl FromStr for Identifier {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match NodeName::in_any_case(text.trim().trim_start_matches("node/")) {
+        match NodeName::in_any_case(text.trim().trim_start_matches("node/").trim_start_matches("nodes/")) {
             Ok(name) => Ok(Self(name.to_string())),
-            Err(_) if text.contains(':') => Ok(Self(text.trim().to_owned())),
+            Err(_) if text.contains([':', '=']) => Ok(Self(text.trim().to_owned())),
             Err(why) => Err(why),
         }
     }
@@ -69,7 +69,7 @@ impl Identifier {
     /// Whether it has the form of an EC2 or Compute Engine ID, a provider ID or a machine's ID in the ledger.
     fn is_an_id(&self) -> bool {
         let is_ec2 = self.0.strip_prefix("i-").is_some_and(|hex| hex.bytes().all(|byte| byte.is_ascii_hexdigit()));
-        is_ec2 || self.0.contains(':') || (self.0.len() > 9 && self.0.parse::<u64>().is_ok())
+        is_ec2 || self.0.contains([':', '=']) || (self.0.len() > 9 && self.0.parse::<u64>().is_ok())
     }
 }
 
