@@ -18,7 +18,9 @@ fn a_replica_that_is_minutes_off_leaves_the_work_to_the_others_until_it_is_corre
         until("the skew to show", || (wrong.gauge("clock_skew_seconds") - seconds).abs() < 9);
         assert_has!(wrong.call("/readyz").send().body, "the clock is wrong");
         let name = unique("node");
-        wrong.refuses(wrong.join(&named(&name)), "503 clock-skew");
+        // The other replica may still be tidying the last round's record, so only this name's is checked.
+        wrong.join(&named(&name)).send().problem("503 clock-skew");
+        assert!(cluster.get(&format!("{NODE_JOINS}/{name}")).is_none());
         cluster.use_token(&good.token_for(&name), &node_csr(&name).pem).unwrap();
         if seconds == 330 {
             until("the log", || wrong.daemon.log().contains("this replica's clock is wrong"));
