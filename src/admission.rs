@@ -63,9 +63,16 @@ impl Admission {
         let grant = candidate.grant(passed);
 
         // 3. Find the name, sign, record, and only then release. Start again if another write came first.
+        let mut has_freed_name = false;
         for attempt in 0..ATTEMPTS {
             let offer = match timed("name", self.ledger.offer(&grant, attempt == 0)).await {
-                Err(refusal) if refusal.reason == Reason::NameInUse && self.try_to_free_name(&grant).await? => continue,
+                Err(refusal) if refusal.reason == Reason::NameInUse && !has_freed_name => {
+                    if !self.lifecycle().try_to_free(grant.assessment().proposed_name()?).await? {
+                        return Err(refusal);
+                    }
+                    has_freed_name = true;
+                    continue;
+                }
                 offer => offer?,
             };
             audit.node = Some(offer.name().to_string());
@@ -162,9 +169,5 @@ impl Admission {
             Ok(Err(refusal)) => refusal.to_string(),
             Err(_) => "unknown: the cloud was slow".to_owned(),
         })
-    }
-
-    async fn try_to_free_name(&self, grant: &Grant<'_>) -> Result<bool, Refusal> {
-        self.lifecycle().try_to_free(grant.assessment().proposed_name()?).await
     }
 }

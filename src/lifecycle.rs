@@ -48,12 +48,16 @@ impl Lifecycle<'_> {
         self.policy.assess(&identified.look_up(&keys).await?, &latest_request(owner), Timestamp::now())
     }
 
-    /// Asks the cloud about the owner of a name that a newcomer wants. Returns whether the name has become free.
+    /// Asks the cloud about the owner of a name that a newcomer wants. Returns whether that owner is gone.
     pub async fn try_to_free(&self, name: &NodeName) -> Result<bool, Refusal> {
         let record = self.ledger.get(name.as_str()).await?;
-        let Some(record) = record.filter(|record| record.state().live_owner().is_some_and(Owner::has_cloud)) else {
+        let Some(record) = record.filter(|record| record.state().owner().is_some_and(Owner::has_cloud)) else {
             return Ok(false);
         };
+        // A sweep may have seen the owner go since the newcomer was refused.
+        if record.state().live_owner().is_none() {
+            return Ok(true);
+        }
         let (record, presence) = self.check_presence(record).await?;
         if presence != Presence::Absent || !self.has_outlasted_grace(record.state()) {
             return Ok(record.state().live_owner().is_none());

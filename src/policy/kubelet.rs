@@ -17,6 +17,7 @@ pub struct KubeletSettings {
     #[serde(deserialize_with = "or_default")]
     config: Map<String, Value>,
     #[serde(deserialize_with = "or_default")]
+    #[schemars(extend("default" = {}))]
     labels: Labels,
     #[serde(deserialize_with = "or_default")]
     taints: List<Taints>,

@@ -25,6 +25,7 @@ pub struct Taints(pub Vec<Taint>);
 #[serde(deny_unknown_fields)]
 struct TaintSettings {
     key: String,
+    #[schemars(extend("default" = ""))]
     value: Option<String>,
     effect: String,
 }

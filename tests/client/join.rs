@@ -147,7 +147,7 @@ fn wrong_usage_exits_2_and_writes_nothing() {
     for (url, flags, cause) in [
         ("http://127.0.0.1:9", ANYONE, "https://HOST"),
         ("https://127.0.0.1:9", "--authorizer azure", "possible values"),
-        ("https://127.0.0.1:9", "--authorizer alwaysallow --node-name A", "is not a node name"),
+        ("https://127.0.0.1:9", "--authorizer alwaysallow --node-name a_b", "is not a node name"),
         ("https://127.0.0.1:9", "--authorizer aws --node-name a", "the server picks the name"),
         ("https://127.0.0.1:9", "--authorizer x509", "give --tls-cert"),
         ("https://127.0.0.1:9", "--authorizer aws --aws-role instance-profile", "aws-sts only"),

@@ -54,7 +54,10 @@ fn health_and_info_need_no_certificate() {
     let (world, _) = gated();
     let server = world.start();
     assert_eq!(server.call("/healthz").send().status, 200);
-    let info = json!({"clusterName": "prod", "caBundle": world.ca.pem(), "authorizers": ["alwaysallow", "aws"], "sourceAddress": "127.0.0.1", "version": env!("CARGO_PKG_VERSION")});
+    let info = json!({
+        "clusterName": "prod", "apiServer": "https://api.test", "caBundle": world.ca.pem(),
+        "authorizers": ["alwaysallow", "aws"], "sourceAddress": "127.0.0.1", "version": env!("CARGO_PKG_VERSION"),
+    });
     assert_eq!(server.call("/v1/info").send().ok(), info);
 }
 

@@ -72,7 +72,7 @@ fn a_cluster_ca_that_is_not_the_servers_is_not_learnt() {
     std::fs::remove_dir_all(world.path("node/var/lib/kubelet")).unwrap();
 
     world.configure(json!({"tls": {"certFile": null, "keyFile": null, "names": "127.0.0.1"}}));
-    assert_has!(join(&world.start_from(&world.config.to_string())).exits(4), "UnknownIssuer");
+    assert_has!(join(&world.start_from(&world.config.to_string())).exits(4), "which is not trusted");
 }
 
 #[test]
@@ -90,5 +90,5 @@ fn a_learnt_ca_lapses_when_the_admin_changes_the_ca_file() {
     write(world.path("given.crt"), world.ca.pem());
     join().exits(0);
     write(world.path("given.crt"), other.pem());
-    assert_has!(join().exits(4), "UnknownIssuer");
+    assert_has!(join().exits(4), "which is not trusted");
 }

@@ -63,8 +63,8 @@ fn a_dead_workers_record_is_no_way_to_a_control_plane_node_that_has_its_name_now
     }
     // Nor is a release of a name that we never gave out.
     let name = unique("control-plane");
-    cluster.register(&name, "");
     world.nodes(&format!("release {name} --vacate")).ok();
+    cluster.register(&name, "");
     server.join(&world::named(&name)).send().problem("409 name-in-use");
 }
 
