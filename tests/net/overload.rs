@@ -243,11 +243,11 @@ mod cluster {
             .collect()
     }
 
-    /// The server lists Nodes at its start: once for their labels, and once to count them.
+    /// At its start, the server lists Nodes for their labels and to count them, and asks two questions about tokens.
     fn forget_the_start(api: &FaultyApi) {
-        until("both lists", || {
-            api.calls.lock().unwrap().iter().filter(|call| *call == "GET /api/v1/nodes").count() == 2
-        });
+        let count = |wanted: &str| api.calls.lock().unwrap().iter().filter(|call| *call == wanted).count();
+        until("both lists", || count("GET /api/v1/nodes") == 2);
+        until("both questions", || count("POST /apis/authorization.k8s.io/v1/subjectaccessreviews") == 2);
         calls_made(api);
     }
 
