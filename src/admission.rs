@@ -66,6 +66,7 @@ impl Admission {
         let mut has_freed_name = false;
         for attempt in 0..ATTEMPTS {
             let offer = match timed("name", self.ledger.offer(&grant, attempt == 0)).await {
+                // This is tried only once, because a Node that the owner left behind can still hold the name.
                 Err(refusal) if refusal.reason == Reason::NameInUse && !has_freed_name => {
                     if !self.lifecycle().try_to_free(grant.assessment().proposed_name()?).await? {
                         return Err(refusal);

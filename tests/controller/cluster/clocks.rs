@@ -19,7 +19,10 @@ fn a_replica_that_is_minutes_off_leaves_the_work_to_the_others_until_it_is_corre
         assert_has!(wrong.call("/readyz").send().body, "the clock is wrong");
         let name = unique("node");
         // The other replica may still be tidying the last round's record, so only this name's is checked.
-        wrong.join(&named(&name)).send().problem("503 clock-skew");
+        let reply = wrong.join(&named(&name)).send();
+        let problem = reply.problem("503 clock-skew");
+        let audit = wrong.audit_of(&reply);
+        assert_eq!((&audit["reason"], &audit["detail"]), (&problem["reason"], &problem["detail"]));
         assert!(cluster.get(&format!("{NODE_JOINS}/{name}")).is_none());
         cluster.use_token(&good.token_for(&name), &node_csr(&name).pem).unwrap();
         if seconds == 330 {
