@@ -12,7 +12,7 @@ use crate::clock::Clocks;
 use crate::deny_brake::DenyBrake;
 use crate::gates::{Applicant, Gates};
 use crate::issuer::{Issuer, Released, Wanted};
-use crate::ledger::{ATTEMPTS, Ledger, NodeState, Owner, StoreError};
+use crate::ledger::{ATTEMPTS, Ledger, NodeState, Offer, Owner, StoreError};
 use crate::lifecycle::{self, Lifecycle};
 use crate::limits::{ConcurrencyLimiter, Permit};
 use crate::machine::{Evidence, Identified, Machine, Proved, Simulated};
@@ -54,16 +54,47 @@ impl Admission {
     pub async fn admit<'r>(
         &self,
         evidence: &'r Evidence,
+        wanted: &Wanted<'_>,
         audit: &mut AuditFields,
     ) -> Result<(Released, Grant<'r>), Refusal> {
-        let wanted = Wanted::of(&evidence.request)?;
+        let (grant, _permit) = self.grant(evidence, audit).await?;
+
+        // 3. Find the name, sign, record, and only then release. Start again if another write came first.
+        for attempt in 0..ATTEMPTS {
+            // Another server hears of a relayed join before our conditional write, so a stale record will not do.
+            let may_use_cache = attempt == 0 && !matches!(wanted, Wanted::Relayed(_));
+            let offer = self.find_name(&grant, may_use_cache, audit).await?;
+            let unreleased = timed("sign", self.issuer.prepare(&offer, wanted)).await?;
+            if let Some(claim) = timed("claim", self.ledger.claim(offer, unreleased.issuance())).await? {
+                let released = timed("release", self.issuer.release(unreleased, claim, &self.ledger)).await?;
+                if let Some(fingerprint) = self.fingerprint_of(grant.machine()) {
+                    self.approvals.use_up(&self.ledger, &fingerprint).await;
+                }
+                return Ok((released, grant));
+            }
+        }
+        Err(StoreError::Conflict.into())
+    }
+
+    /// Makes every check of a join, but issues nothing and claims no name.
+    pub async fn check(&self, evidence: &Evidence, audit: &mut AuditFields) -> Result<(), Refusal> {
+        let (grant, _permit) = self.grant(evidence, audit).await?;
+        self.find_name(&grant, false, audit).await.map(drop)
+    }
+
+    /// The permit counts the request as in progress.
+    async fn grant<'r>(
+        &self,
+        evidence: &'r Evidence,
+        audit: &mut AuditFields,
+    ) -> Result<(Grant<'r>, Permit<'_>), Refusal> {
         self.clocks.check()?;
 
         // 1. The machine proves what it is. Its cloud, or the admin's approval, says the rest.
         let identified = timed("proof", self.authorizers.prove(evidence)).await?;
         audit.machine = Some(identified.facts().id.clone());
         let identified = self.add_approval(identified).await?;
-        let (machine, _permit) = self.look_up(identified, evidence, audit).await?;
+        let (machine, permit) = self.look_up(identified, evidence, audit).await?;
 
         // 2. The rules and the gates decide.
         let exemptions = self.exemptions_for_join(&machine, audit).await?;
@@ -78,33 +109,23 @@ impl Admission {
         audit.rule = Some(candidate.assessment().rule().to_owned());
         audit.node = candidate.assessment().proposed_name().ok().map(ToString::to_string);
         let passed = self.gates.check(&self.applicant(candidate.machine(), candidate.assessment()).await?).await?;
-        let grant = candidate.grant(passed);
+        Ok((candidate.grant(passed), permit))
+    }
 
-        // 3. Find the name, sign, record, and only then release. Start again if another write came first.
-        let mut has_freed_name = false;
-        for attempt in 0..ATTEMPTS {
-            let offer = match timed("name", self.ledger.offer(&grant, attempt == 0)).await {
-                // This is tried only once, because a Node that the owner left behind can still hold the name.
-                Err(refusal) if refusal.reason == Reason::NameInUse && !has_freed_name => {
-                    if !self.lifecycle().try_to_free(grant.assessment().proposed_name()?).await? {
-                        return Err(refusal);
-                    }
-                    has_freed_name = true;
-                    continue;
-                }
-                offer => offer?,
-            };
-            audit.node = Some(offer.name().to_string());
-            let unreleased = timed("sign", self.issuer.prepare(&offer, &wanted)).await?;
-            if let Some(claim) = timed("claim", self.ledger.claim(offer, unreleased.issuance())).await? {
-                let released = timed("release", self.issuer.release(unreleased, claim, &self.ledger)).await?;
-                if let Some((fingerprint, _)) = &waiting {
-                    self.approvals.use_up(&self.ledger, fingerprint).await;
-                }
-                return Ok((released, grant));
-            }
+    /// Asks the ledger for the machine's name. If another machine has it, the cloud is asked whether that one is gone.
+    async fn find_name<'g>(
+        &self,
+        grant: &'g Grant<'g>,
+        may_use_cache: bool,
+        audit: &mut AuditFields,
+    ) -> Result<Offer<'g>, Refusal> {
+        let mut offer = timed("name", self.ledger.offer(grant, may_use_cache)).await;
+        if offer.as_ref().is_err_and(|refusal| refusal.reason == Reason::NameInUse)
+            && self.lifecycle().try_to_free(grant.assessment().proposed_name()?).await?
+        {
+            offer = timed("name", self.ledger.offer(grant, false)).await;
         }
-        Err(StoreError::Conflict.into())
+        offer.inspect(|offer| audit.node = Some(offer.name().to_string()))
     }
 
     /// What policy says of a node on record now, as for a renewal.
@@ -150,8 +171,7 @@ impl Admission {
         machine.facts().id.parse().ok().filter(|_| may_be_listed)
     }
 
-    /// Asks the cloud for the facts that the rules read, unless the proof alone rules the machine out. The permit
-    /// counts the request as in progress.
+    /// Asks the cloud for the facts that the rules read, unless the proof alone rules the machine out.
     async fn look_up<'r>(
         &self,
         identified: Identified<'_, Proved<'r>>,

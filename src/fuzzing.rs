@@ -7,13 +7,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::authorizers::aws::certificates::{Form, RegionKeys};
 use crate::authorizers::aws::document;
-use crate::authorizers::aws_sts::{signed_call, verifier as sts};
+use crate::authorizers::aws_sts::{self, call, signed_call, sts};
 use crate::authorizers::tpm::public::Public;
-use crate::authorizers::{approval, azure, external, tpm};
+use crate::authorizers::{approval, azure, external, gce, tpm};
 use crate::issuer::{Csr, Wanted};
 use crate::machine::{FactSchema, Facts, Key};
 use crate::pki;
-use crate::protocols::{Call, Protocol, kops_legacy, kubeconfig, v1};
+use crate::protocols::{Call, kops_legacy, kubeconfig, nodeup, v1};
 use crate::wire::Fingerprint;
 
 static KEYS: LazyLock<[RegionKeys; 2]> = LazyLock::new(|| {
@@ -44,7 +44,11 @@ pub fn sts(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
     // The seed's date stands for the present, or no proof would get past the check of the clock.
     let now = jiff::Timestamp::now().strftime(signed_call::DATE_FORMAT).to_string();
-    if let Ok(proof) = sts::parse(&text.replace("20260101T000000Z", &now)) {
+    let dated = text.replace("20260101T000000Z", &now).replace("20260101", now.get(..8).unwrap());
+    let tokens = ["x-aws-sts", "x-aws-sts-v2"].map(|scheme| format!("{scheme} {}", BASE64_STANDARD.encode(&dated)));
+    let calls = tokens.iter().map(|token| aws_sts::nodeup::read(token)).chain([call::Call::read(&dated)]);
+    for call in calls.flatten() {
+        let proof = call.proof();
         for host in proof.endpoints().1 {
             assert!(host.starts_with(&format!("sts.{}.", proof.region)) && !host.contains(['/', '@', ':']));
             assert!(proof.headers(&host, "binding").iter().all(|(_, value)| !value.contains(char::is_control)));
@@ -70,14 +74,14 @@ pub fn request(data: &[u8]) {
     let kops: kops_legacy::Settings = serde_json::from_str(r#"{"authorizer": "aws"}"#).unwrap();
     for request in [Request::post("/").body(&*text), Request::post(uri).header("join-secret", secret).body(rest)] {
         let Ok((head, body)) = request.map(Request::into_parts) else { continue };
-        let call = Call { caller: [127, 0, 0, 1].into(), head, body: body.to_owned() };
-        let protocols: [&dyn Protocol; 3] = [&v1::V1, &kubeconfig::Kubeconfig, &kops];
-        for request in protocols.iter().filter_map(|protocol| protocol.read(&call).ok()) {
+        let call = || Call { caller: [127, 0, 0, 1].into(), head: head.clone(), body: body.to_owned() };
+        for request in [v1::read(call()), kubeconfig::read(call()), kops.read(&call())].into_iter().flatten() {
             let _ = Wanted::of(&request);
             request.binding("prod");
         }
     }
     let _ = v1::secret_from_json(&text);
+    let _ = nodeup::request::read(&text);
 }
 
 /// Reads the data as a key's public area, and as an NV index with certificates.
@@ -108,10 +112,13 @@ pub fn azure(data: &[u8]) {
     }
 }
 
-/// Reads the data as a proof for `approval`, as a fingerprint, and as a plug-in's reply.
+/// Reads the data as a proof for `approval`, as nodeup's on GCE, as a fingerprint, and as a plug-in's reply.
 pub fn json_proofs(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
     assert!(approval::verifier::verify(&text, "a binding that no seed was signed for").is_err());
+    let envelope = serde_json::json!({ "data": BASE64_STANDARD.encode(data), "signature": "" }).to_string();
+    let token = format!("x-gce-tpm {}", BASE64_STANDARD.encode(envelope));
+    let _ = gce::nodeup::Token::read(&token, "", jiff::Timestamp::now());
     if let Ok(fingerprint) = text.parse::<Fingerprint>() {
         assert_eq!(fingerprint.to_string().parse(), Ok(fingerprint));
     }

@@ -80,6 +80,15 @@ impl Lifecycle<'_> {
         Ok((self.record(seen, &event).await?, presence))
     }
 
+    /// Ends the repeats of an owner that has no join secret, once its kubelet has reported. A join reads the Node too,
+    /// but this keeps the fact after the Node is deleted.
+    pub async fn check_kubelet(&self, seen: Arc<NodeJoin>) -> Result<Arc<NodeJoin>, Refusal> {
+        let Some(owner) = seen.state().live_owner().filter(|owner| owner.awaits_kubelet()) else { return Ok(seen) };
+        let Some(node) = self.ledger.node(seen.name()).await? else { return Ok(seen) };
+        let event = Event::SeeNode { owner: owner.version(), node };
+        self.record(seen, &event).await
+    }
+
     pub fn has_outlasted_grace(&self, state: &NameState) -> bool {
         let grace = SignedDuration::try_from(self.settings.absence_grace.0).unwrap_or(SignedDuration::MAX);
         let absent_since = state.owner().and_then(Owner::absent_since);

@@ -17,6 +17,7 @@ dns:
 ca:
   # kubeadm, kops: the CA's files on the host, where those put them. The key is root's, so the pod runs as root.
   # host: the same, at hostPaths. secret: tls.crt and tls.key of secretName. none: the controller manager signs.
+  # kops-controller: it signs, behind config.nodeup. The pod mounts its serving certificate, and no CA key.
   from: kubeadm
   hostPaths: {cert: "", key: ""}
   secretName: ""

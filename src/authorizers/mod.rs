@@ -8,7 +8,7 @@ pub mod aws;
 pub mod aws_sts;
 pub mod azure;
 pub mod external;
-mod gce;
+pub mod gce;
 pub mod tpm;
 mod x509;
 
@@ -19,6 +19,8 @@ mod enabled;
 #[cfg(feature = "server")]
 mod entry;
 mod metadata;
+#[cfg(feature = "server")]
+pub mod nodeup_token;
 mod prover;
 mod registry;
 mod self_description;

@@ -23,7 +23,11 @@ pub fn client() -> ClientBuilder {
 /// Makes the client trust only the CAs in this file, if there is one.
 pub fn trusting(client: ClientBuilder, ca_file: Option<&Path>) -> Result<ClientBuilder> {
     let Some(file) = ca_file else { return Ok(client) };
-    let cas: Result<Vec<_>, _> = pki::read_certificates(file)?.iter().map(|der| Certificate::from_der(der)).collect();
+    trusting_only(client, &pki::read_certificates(file)?)
+}
+
+pub fn trusting_only(client: ClientBuilder, cas: &[pki::Certificate]) -> Result<ClientBuilder> {
+    let cas: Result<Vec<_>, _> = cas.iter().map(|der| Certificate::from_der(der)).collect();
     Ok(client.tls_certs_only(cas?))
 }
 

@@ -16,7 +16,7 @@ use crate::gates::{self, ClusterApiSettings, TokenSettings};
 use crate::machine::HostName;
 use crate::net::{Limits, Listen, TlsSettings};
 use crate::policy::{KubeletSettings, Policy, Reserved, RuleSettings};
-use crate::protocols::{Protocol, kops_legacy, kubeconfig, v1};
+use crate::protocols::{Protocol, ServerSetup, kops_legacy, kubeconfig, nodeup, v1};
 use crate::settings::{ConfigPath, Folder, List, cidrs, or_default, with_commas};
 use crate::wire::{CredentialKind, HttpsUrl};
 use crate::{authorizers, lifecycle, pki, signers};
@@ -47,6 +47,8 @@ pub struct Config {
     pub webhook: Webhook,
     /// Turns on the route that the kops node-authorizer's client calls.
     pub kops: Option<kops_legacy::Settings>,
+    /// Stands in front of kops-controller, for the nodeup of today's kops.
+    pub nodeup: Option<nodeup::Settings>,
     pub cluster_api: Option<ClusterApiSettings>,
     pub kubernetes: Option<Kubernetes>,
     pub standalone: Option<Standalone>,
@@ -154,8 +156,8 @@ impl Config {
         Self { folder: Arc::clone(&other.folder), ..self }
     }
 
-    /// The protocols that the server speaks.
-    pub fn protocols(&self) -> Vec<Arc<dyn Protocol>> {
+    /// The protocols that the server speaks. `cas` are the cluster's, and are needed only to serve requests.
+    pub fn protocols(&self, cas: &[pki::Certificate]) -> Result<Vec<Arc<dyn Protocol>>> {
         fn share(protocol: impl Protocol + 'static) -> Arc<dyn Protocol> {
             Arc::new(protocol)
         }
@@ -164,8 +166,9 @@ impl Config {
             (!self.is_generated).then_some(v1::V1).map(share),
             (!self.is_generated).then_some(kubeconfig::Kubeconfig).map(share),
             self.kops.map(share),
+            self.nodeup.as_ref().map(|settings| nodeup::Nodeup::new(settings, cas)).transpose()?.map(share),
         ];
-        all.into_iter().flatten().collect()
+        Ok(all.into_iter().flatten().collect())
     }
 
     pub fn signer(&self) -> Result<Option<signers::Chosen<'_>>> {
@@ -185,13 +188,16 @@ impl Config {
     /// `own_names` are the SANs of the server's certificate.
     pub fn policy(&self, own_names: &[String]) -> Result<Policy> {
         let cluster = &self.cluster;
+        let protocols = self.protocols(&[])?;
+        let proxied: Vec<&str> = protocols.iter().filter_map(|it| Some(it.proxy_port()?.server_name)).collect();
         let hosts = own_names
             .iter()
             .chain(cluster.reserved_names.iter())
             .map(String::as_str)
-            .chain([cluster.api_server.host()]);
+            .chain([cluster.api_server.host()])
+            .chain(proxied.iter().copied());
         let offered = [
-            self.signer.as_ref().map(|_| CredentialKind::Certificate),
+            (self.signer.is_some() || !proxied.is_empty()).then_some(CredentialKind::Certificate),
             self.standalone.is_none().then_some(CredentialKind::Token),
         ];
         let offered: Vec<_> = offered.into_iter().flatten().collect();
@@ -205,6 +211,15 @@ impl Config {
         )?;
         self.gates(&policy, None).check(self.standalone.is_some())?;
         Ok(policy)
+    }
+
+    /// The protocols' settings that the admin should not leave as they are.
+    pub fn protocol_warnings(&self) -> Vec<String> {
+        let protocols = self.protocols(&[]).unwrap_or_default();
+        let shadows = protocols.iter().filter_map(|protocol| protocol.proxy_port()).filter(|port| port.is_shadow);
+        shadows
+            .map(|port| format!("{}.shadow: it is on, so machines that we refuse can still join", port.key))
+            .collect()
     }
 
     /// What the gates are built from. `client` is for the server's own cluster.
@@ -251,9 +266,12 @@ impl Config {
             "signer: a standalone server needs one, as it has no tokens"
         );
         let authorizers = self.authorizers.given();
-        for protocol in self.protocols() {
-            protocol.check(&authorizers.catalog().names(), self.standalone.is_some())?;
-        }
+        let setup = ServerSetup {
+            authorizers: &authorizers.catalog().names(),
+            is_standalone: self.standalone.is_some(),
+            has_mutual_tls: self.tls.client_ca_file.is_some(),
+        };
+        self.protocols(&[])?.iter().try_for_each(|protocol| protocol.check(&setup))?;
         let has_ca_key = self.signer()?.is_some_and(signers::Chosen::has_key);
         self.tls.check(has_ca_key)?;
         ensure!(has_ca_key || self.standalone.is_none(), "signer.kubernetes: it needs a running cluster");

@@ -112,12 +112,17 @@ fn with_defaults(mut config: Map<String, Value>, values: &Value) -> Result<Value
         "config.standalone is for one server outside a cluster, and the chart runs several"
     );
     let local_signer = json!({ "local": { "certFile": "/ca/ca.crt", "keyFile": "/ca/ca.key" } });
+    let is_kops_proxy = text("/ca/from") == Some("kops-controller");
+    ensure!(!is_kops_proxy || config.contains_key("nodeup"), "ca.from is kops-controller, so set config.nodeup");
+    if !is_kops_proxy {
+        let is_signed_by_cluster = text("/ca/from") == Some("none");
+        config.entry("signer").or_insert(if is_signed_by_cluster { json!({ "kubernetes": {} }) } else { local_signer });
+    }
     let is_scraped = values.pointer("/monitoring/podMonitor") == Some(&Value::Bool(true));
     for (key, default) in [
         ("apiVersion", json!("nodeauthorizer.dev/v1")),
         ("kind", json!("Config")),
         ("kubernetes", json!({ "kubeconfig": "kubeconfig" })),
-        ("signer", if text("/ca/from") == Some("none") { json!({ "kubernetes": {} }) } else { local_signer }),
         ("listen", json!("[::]:10443")),
         ("metricsListen", json!(if is_scraped { "[::]:10444" } else { "127.0.0.1:10444" })),
     ] {
@@ -133,6 +138,10 @@ fn with_defaults(mut config: Map<String, Value>, values: &Value) -> Result<Value
         (false, Some(_)) => {
             fill_in(&mut config, &["tls", "certFile"], json!("/tls/tls.crt"));
             fill_in(&mut config, &["tls", "keyFile"], json!("/tls/tls.key"));
+        }
+        (false, None) if is_kops_proxy => {
+            fill_in(&mut config, &["tls", "certFile"], json!("/kops-controller/tls.crt"));
+            fill_in(&mut config, &["tls", "keyFile"], json!("/kops-controller/tls.key"));
         }
         (false, None) => {
             let advice = "set dns.zone, config.tls.names or tls.secretName, for the server's certificate";

@@ -29,10 +29,12 @@ pub fn review(text: &str) -> Vec<Finding> {
         let (line, column) = place.or_else(|| place::of_message(root.as_ref()?, &message)).unzip();
         Finding { level, line, column, message }
     };
-    match config.and_then(|config| Ok(config.policy(&[])?.warnings(config.tls.client_ca_file.is_some()))) {
-        Ok(warnings) => warnings
+    match config.and_then(|config| Ok((config.policy(&[])?, config))) {
+        Ok((policy, config)) => policy
+            .warnings(config.tls.client_ca_file.is_some())
             .into_iter()
             .map(|(rule, text)| finding("warning", format!("rule {rule:?}: {text}"), None))
+            .chain(config.protocol_warnings().into_iter().map(|text| finding("warning", text, None)))
             .chain(root.iter().flat_map(|root| place::respelled_numbers(root, &document)).map(|number| {
                 let place::Respelled { typed, read, place } = number;
                 finding(

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::brake::{self, Absent};
@@ -65,6 +66,7 @@ struct Sweep<'a> {
     admission: &'a Admission,
     includes_long_gone: bool,
     pace: Pace<'a>,
+    node_reads: Semaphore,
 }
 
 /// A machine with a live record that its cloud did not list.
@@ -76,7 +78,8 @@ struct Absence {
 
 impl<'a> Sweep<'a> {
     fn new(admission: &'a Admission, records: usize, includes_long_gone: bool) -> Self {
-        Self { admission, includes_long_gone, pace: Pace::new(admission, records) }
+        let node_reads = Semaphore::new(NODES_IN_FLIGHT);
+        Self { admission, includes_long_gone, pace: Pace::new(admission, records), node_reads }
     }
 
     async fn run(&self, names: Vec<String>, cut_off_at: &mut Vec<Instant>) {
@@ -113,7 +116,11 @@ impl<'a> Sweep<'a> {
         let mut answer = None;
         if let Some(owner) = record.state().owner().filter(|owner| self.asks_about(owner)) {
             self.pace.wait_for(owner).await;
-            answer = Some(admission.lifecycle().check_presence(Arc::clone(&record)).await?);
+            let record = {
+                let _slot = self.node_reads.acquire().await;
+                admission.lifecycle().check_kubelet(Arc::clone(&record)).await?
+            };
+            answer = Some(admission.lifecycle().check_presence(record).await?);
         }
         admission.clocks.check()?;
         match admission.ledger.collect(&record).await {

@@ -10,21 +10,23 @@ use super::authority::Authority;
 use super::csr::Csr;
 use super::order::Order;
 use super::profile::{Profile, Signed};
+use super::relay::{Relay, Relayed};
 use super::tokens::{NewToken, TokenSecrets};
 use crate::kube::CallError;
-use crate::ledger::{Claim, Event, Issuance, Ledger, Lineage, Offer, RecordError, StoreError};
+use crate::ledger::{CertificateEntry, Claim, Event, Issuance, Ledger, Lineage, Offer, RecordError, StoreError};
 use crate::pki::{self, Certificate, sha256};
 use crate::settings::Folder;
 use crate::signers::{Chosen, CsrSigner, Signer};
 use crate::wire::{CredentialKind, JoinRequest, NodeName, Reason, Refusal, Secret};
 
 /// What a request asks for, checked for form.
-pub enum Wanted {
+pub enum Wanted<'a> {
     Certificates { client: Box<Csr>, serving: Option<Csr> },
     Token,
+    Relayed(&'a dyn Relay),
 }
 
-impl Wanted {
+impl Wanted<'_> {
     pub fn of(request: &JoinRequest) -> Result<Self, Refusal> {
         if request.credential == CredentialKind::Token {
             return Ok(Self::Token);
@@ -48,6 +50,7 @@ enum Contents<'a> {
     /// Others can read what the cluster's signer makes, so it is asked only after the claim.
     Order(Order<'a>),
     Token(NewToken),
+    Relayed(Relayed),
 }
 
 impl Unreleased<'_> {
@@ -57,6 +60,7 @@ impl Unreleased<'_> {
             Contents::Certificates(signed) => {
                 Issuance::Certificates(signed.iter().map(|it| it.entry.clone()).collect())
             }
+            Contents::Relayed(relayed) => Issuance::Certificates(relayed.entries.clone()),
             Contents::Order(_) => Issuance::Certificates(Vec::new()),
             Contents::Token(token) => Issuance::Token(token.entry().clone()),
         }
@@ -70,8 +74,25 @@ pub struct Released {
     pub client_certificate: Option<String>,
     pub serving_certificate: Option<String>,
     pub token: Option<Secret>,
+    /// For a relayed join: the reply of the server that signed, in place of the three fields above.
+    pub relayed_reply: Option<Vec<u8>>,
     /// The certificates' serials, or the token's ID.
     pub identifiers: Vec<String>,
+}
+
+impl Released {
+    /// Describes these certificates, and holds no credential yet.
+    fn listing<'a>(claim: &Claim, entries: impl Iterator<Item = &'a CertificateEntry> + Clone) -> Self {
+        Self {
+            name: claim.name().clone(),
+            expires_at: entries.clone().map(|entry| entry.expires_at).min().unwrap_or_default(),
+            identifiers: entries.map(|entry| entry.serial.clone()).collect(),
+            client_certificate: None,
+            serving_certificate: None,
+            token: None,
+            relayed_reply: None,
+        }
+    }
 }
 
 pub struct Issuer {
@@ -116,12 +137,16 @@ impl Issuer {
     }
 
     /// Makes the credentials, with no effect that anyone else can see.
-    pub async fn prepare<'a>(&'a self, offer: &Offer<'_>, wanted: &'a Wanted) -> Result<Unreleased<'a>, Refusal> {
+    pub async fn prepare<'a>(&'a self, offer: &Offer<'_>, wanted: &'a Wanted<'_>) -> Result<Unreleased<'a>, Refusal> {
         let assessment = offer.grant().assessment();
         let name = offer.name();
-        let Wanted::Certificates { client, serving } = wanted else {
-            let token = NewToken::generate(assessment.lifetime(CredentialKind::Token)).map_err(unavailable)?;
-            return Ok(Unreleased(Contents::Token(token)));
+        let (client, serving) = match wanted {
+            Wanted::Certificates { client, serving } => (client, serving),
+            Wanted::Token => {
+                let token = NewToken::generate(assessment.lifetime(CredentialKind::Token)).map_err(unavailable)?;
+                return Ok(Unreleased(Contents::Token(token)));
+            }
+            Wanted::Relayed(relay) => return Ok(Unreleased(Contents::Relayed(relay.fetch(offer).await?))),
         };
         let ttl = spread(assessment.lifetime(CredentialKind::Certificate), name);
         let serving = serving.as_ref().zip(assessment.serving_names(name));
@@ -158,15 +183,15 @@ impl Issuer {
             Contents::Certificates(signed) => signed,
             Contents::Order(order) => self.place(order, &claim, ledger).await?,
             Contents::Token(token) => return self.publish(&token, &claim, ledger).await,
+            Contents::Relayed(Relayed { reply, entries }) => {
+                return Ok(Released { relayed_reply: Some(reply), ..Released::listing(&claim, entries.iter()) });
+            }
         };
         let mut chains = signed.iter().map(|signed| pki::to_pem(&signed.chain));
         Ok(Released {
-            name: claim.name().clone(),
-            expires_at: signed.iter().map(|signed| signed.entry.expires_at).min().unwrap_or_default(),
-            identifiers: signed.iter().map(|signed| signed.entry.serial.clone()).collect(),
             client_certificate: chains.next(),
             serving_certificate: chains.next(),
-            token: None,
+            ..Released::listing(&claim, signed.iter().map(|signed| &signed.entry))
         })
     }
 
@@ -194,12 +219,10 @@ impl Issuer {
                 .map_err(not_recorded)?;
         }
         Ok(Released {
-            name: claim.name().clone(),
             expires_at: token.entry().expires_at,
             identifiers,
-            client_certificate: None,
-            serving_certificate: None,
             token: Some(created.map_err(unavailable)?),
+            ..Released::listing(claim, std::iter::empty())
         })
     }
 }

@@ -6,10 +6,12 @@ mod csr;
 mod draft;
 mod order;
 mod profile;
+mod relay;
 mod tokens;
 
 pub use self::authority::Authority;
 pub use self::credentials::{Issuer, Released, Wanted};
 pub use self::csr::Csr;
 pub use self::profile::Profile;
+pub use self::relay::{Relay, Relayed};
 pub use self::tokens::TokenSecrets;

@@ -88,16 +88,19 @@ impl Ledger {
             None => grant.assessment().proposed_name()?.clone(),
         };
         grant.assessment().check_name(&name)?;
-        let placeholder = match grant.machine().evidence().request.credential {
+        let request = &grant.machine().evidence().request;
+        let placeholder = match request.credential {
             CredentialKind::Certificate => Issuance::Certificates(Vec::new()),
             CredentialKind::Token => Issuance::Token(TokenEntry::default()),
         };
         let is_owner = current.as_ref().is_some_and(|it| it.state().machine() == Some(&grant.machine().facts().id));
         let mut offer = Offer { grant, name, current, node: None };
         self.decide(&offer, placeholder.clone())?;
-        // These checks cost API calls, so they run only for a new owner that has passed all the others.
+        // These checks cost API calls, so they come after all the others, and only where they matter.
         if !is_owner {
             self.check_not_revoked_elsewhere(grant).await?;
+        }
+        if !is_owner || (request.join_secret.is_none() && request.credential == CredentialKind::Certificate) {
             offer.node = self.node(offer.name.as_str()).await?;
             self.decide(&offer, placeholder)?;
         }
@@ -209,5 +212,6 @@ pub fn details_of<How>(machine: &Machine<How>, assessment: &Assessment, evidence
         mutual_tls: evidence.and_then(|evidence| evidence.mutual_tls.clone()),
         proven: machine.proven().clone(),
         started_at: facts.started_at,
+        earlier_heartbeat: None,
     }
 }

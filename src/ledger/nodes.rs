@@ -120,6 +120,7 @@ pub fn summarize(node: &Node) -> NodeSummary {
         provider_id: node.spec.as_ref().and_then(|spec| spec.provider_id.clone()).filter(|id| !id.is_empty()),
         is_control_plane: CONTROL_PLANE_LABELS.iter().any(|label| node.labels().contains_key(*label)),
         has_had_kubelet: info.is_some_and(|info| !info.kubelet_version.is_empty()) || heartbeat(node).is_some(),
+        heartbeat: heartbeat(node),
     }
 }
 

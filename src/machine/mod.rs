@@ -15,5 +15,7 @@ pub use self::facts::{APPROVED_NAME, Approval, Facts, Presence, ProvenFacts, Sto
 pub use self::host_name::HostName;
 pub use self::provenance::{Authorizer, Identified, Machine, Proved, Recalled, Simulated};
 pub use self::schema::{FactSchema, Key};
-pub use self::verifier::{Diagnosis, Evidence, Inventory, RuleValues, TlsClient, Verification, Verifier};
+pub use self::verifier::{
+    Diagnosis, Evidence, Inventory, NODEUP_FORMAT, RuleValues, TlsClient, Verification, Verifier,
+};
 pub use self::voucher::{Provisioner, Voucher, Vouchers};

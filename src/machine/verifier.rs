@@ -11,6 +11,10 @@ use super::facts::{Facts, Presence};
 use crate::pki::Certificate;
 use crate::wire::{Challenge, JoinRequest, ProviderId, Refusal, Secret};
 
+/// The [`Evidence::proof_format`] of kops's nodeup. The proof is the request's `Authorization` header, and the binding
+/// is the SHA-256 of its body, in base64 with no padding.
+pub const NODEUP_FORMAT: &str = "nodeup";
+
 /// Everything that a caller presented.
 pub struct Evidence {
     pub request: JoinRequest,
@@ -23,7 +27,6 @@ pub struct Evidence {
     /// What a proof must carry, if it can carry the caller's data.
     pub binding: Secret,
     /// Set if the protocol sends the proof in another format than the authorizer's usual one.
-    #[cfg_attr(not(feature = "aws"), allow(dead_code))]
     pub proof_format: Option<&'static str>,
     /// Set if mutual TLS has accepted the client's certificate.
     pub mutual_tls: Option<TlsClient>,

@@ -1,5 +1,6 @@
 //! The server's own certificate: from files, or issued and renewed by the signer.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,17 +37,7 @@ struct Renewal {
 impl Identity {
     pub async fn new(settings: &TlsSettings, authority: Option<&Arc<Authority>>, folder: &Folder) -> Result<Self> {
         if let Some((cert_file, key_file)) = settings.cert_file.as_ref().zip(settings.key_file.as_ref()) {
-            let pair = pki::read_identity(&cert_file.at(folder), &key_file.at(folder))?;
-            let leaf = pki::parse(pair.end_entity_cert()?)?;
-            if leaf.is_ca() {
-                tracing::warn!(
-                    "tls.certFile is marked as a CA (CA:TRUE), so node-join will refuse it; issue it again with \
-                     `-addext basicConstraints=CA:FALSE`"
-                );
-            }
-            let names = pki::alternative_names(&leaf)?;
-            let expiry = pki::validity(&leaf).1;
-            return Ok(Self { current: watch::Sender::new(Some((Arc::new(pair), expiry))), names, renewal: None });
+            return Self::from_files(&cert_file.at(folder), &key_file.at(folder));
         }
         let authority = authority
             .context("names: this needs the signer `local` or `awsKms`; otherwise give certFile and keyFile")?;
@@ -55,6 +46,20 @@ impl Identity {
         let renewal = Renewal { authority: Arc::clone(authority), hosts: settings.names.to_vec(), ttl };
         let names = settings.names.iter().map(ToString::to_string).collect();
         Ok(Self { current: watch::Sender::new(renewal.issue().await), names, renewal: Some(renewal) })
+    }
+
+    pub fn from_files(cert_file: &Path, key_file: &Path) -> Result<Self> {
+        let pair = pki::read_identity(cert_file, key_file)?;
+        let leaf = pki::parse(pair.end_entity_cert()?)?;
+        if leaf.is_ca() {
+            tracing::warn!(
+                "tls.certFile is marked as a CA (CA:TRUE), so node-join will refuse it; issue it again with \
+                     `-addext basicConstraints=CA:FALSE`"
+            );
+        }
+        let names = pki::alternative_names(&leaf)?;
+        let expiry = pki::validity(&leaf).1;
+        Ok(Self { current: watch::Sender::new(Some((Arc::new(pair), expiry))), names, renewal: None })
     }
 
     /// The certificate's SANs.

@@ -31,6 +31,14 @@ pub struct TlsSettings {
     pub client_common_name: Option<List<String>>,
 }
 
+/// A certificate and its key, for a port that does not show the server's own.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct CertificateFiles {
+    pub cert_file: ConfigPath,
+    pub key_file: ConfigPath,
+}
+
 /// The `limits` block of the config file.
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]

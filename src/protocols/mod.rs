@@ -4,7 +4,10 @@
 
 pub mod kops_legacy;
 pub mod kubeconfig;
+pub mod nodeup;
+mod pipeline;
 mod protocol;
 pub mod v1;
 
-pub use self::protocol::{Call, Protocol};
+pub use self::pipeline::Pipeline;
+pub use self::protocol::{Call, Protocol, ServerSetup};

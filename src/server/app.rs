@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 
 use super::process::Process;
+use super::proxy_port::Proxy;
 use crate::admission::Admission;
 use crate::config::Config;
 use crate::deny_brake::DenyBrake;
@@ -26,6 +27,8 @@ pub struct App {
     pub ca_bundle: String,
     pub identity: Arc<Identity>,
     pub tls: Tls,
+    /// The protocols that have ports of their own.
+    proxies: Vec<Proxy>,
     pub mutual_tls: Option<MutualTls>,
     /// For `config diff`. Only a standalone server keeps it.
     pub config_text: String,
@@ -54,10 +57,15 @@ impl App {
         let identity = Arc::new(Identity::new(&config.tls, issuer.authority(), folder).await.context("tls")?);
         let tls = Tls::new(Arc::clone(&identity)).context("tls")?;
         let kubelets = pki::ClientTrust::new(&bundle).context("cluster.caFile")?;
+        let mut proxies = Vec::new();
+        for protocol in config.protocols(&bundle)? {
+            proxies.extend(Proxy::new(&protocol, &identity, folder)?);
+        }
         let policy = config.policy(identity.names())?;
         for (rule, warning) in policy.warnings(mutual_tls.is_some()) {
             tracing::warn!(rule, "{warning}");
         }
+        config.protocol_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let gates = Gates::new(&config.gates(&policy, process.client.as_ref())).await?;
         Ok(Self {
             process: Arc::clone(process),
@@ -81,6 +89,7 @@ impl App {
             bundle_expires_at: bundle.iter().filter_map(|ca| Some(pki::validity(&pki::parse(ca).ok()?).1)).max(),
             identity,
             tls,
+            proxies,
             mutual_tls,
             config_text: if config.standalone.is_some() { config.text.clone() } else { String::new() },
             kubelets,
@@ -88,13 +97,20 @@ impl App {
         })
     }
 
+    /// It is `None` if a reload has removed the protocol, whose port stays open until a restart.
+    pub fn proxy(&self, key: &str) -> Option<&Proxy> {
+        self.proxies.iter().find(|proxy| proxy.key == key)
+    }
+
     /// When each certificate in use expires, by its name in the metrics.
-    pub fn expiries(&self) -> [(&'static str, Option<Timestamp>); 3] {
-        [
+    pub fn expiries(&self) -> Vec<(&'static str, Option<Timestamp>)> {
+        let mut all = vec![
             ("server", self.identity.expires_at()),
             ("signer", self.admission.issuer.authority().map(|authority| authority.expires_at())),
             ("bundle", self.bundle_expires_at),
-        ]
+        ];
+        all.extend(self.proxies.iter().map(|proxy| (proxy.key, proxy.identity.expires_at())));
+        all
     }
 }
 

@@ -7,6 +7,7 @@ mod join;
 mod node_routes;
 mod problem;
 mod process;
+mod proxy_port;
 mod reload;
 pub mod rights;
 mod routes;

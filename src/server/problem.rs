@@ -10,7 +10,12 @@ use crate::wire::{Problem, Refusal};
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 
 pub fn problem(refusal: &Refusal, request_id: String) -> Response {
-    let status = StatusCode::from_u16(refusal.reason.status()).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
+    problem_with_status(refusal, refusal.reason.status(), request_id)
+}
+
+/// For a client to which the reason's usual status would mean something else.
+pub fn problem_with_status(refusal: &Refusal, status: u16, request_id: String) -> Response {
+    let status = StatusCode::from_u16(status).unwrap_or(StatusCode::SERVICE_UNAVAILABLE);
     let headers = [(CONTENT_TYPE, "application/problem+json".to_owned()), (REQUEST_ID, request_id.clone())];
     let retry_after = AppendHeaders(refusal.retry_after().map(|seconds| (RETRY_AFTER, seconds)));
     let problem = Problem {

@@ -20,6 +20,7 @@ pub struct Process {
     /// Where joins run, whichever thread has their connection.
     pub runtime: Handle,
     pub limits: Limits,
+    /// They fix the routes and the ports. One that has a port of its own is served as the latest config makes it.
     pub protocols: Vec<Arc<dyn Protocol>>,
     /// The authorizers' caches and limits.
     pub cache: ReloadCache,
@@ -33,12 +34,12 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(config: &Config, client: Option<kube::Client>) -> Self {
-        Self {
+    pub fn new(config: &Config, client: Option<kube::Client>) -> anyhow::Result<Self> {
+        Ok(Self {
             client,
             runtime: Handle::current(),
             limits: config.limits,
-            protocols: config.protocols(),
+            protocols: config.protocols(&[])?,
             cache: ReloadCache::default(),
             joins_in_progress: Arc::default(),
             downloads_in_progress: ConcurrencyLimiter::default(),
@@ -46,6 +47,6 @@ impl Process {
             audit: AuditLog::new(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
-        }
+        })
     }
 }

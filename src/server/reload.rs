@@ -62,9 +62,10 @@ async fn rebuild(origin: &Origin, files: &Arc<Folder>, started_with: &Config, cu
 }
 
 /// The settings that a reload cannot change, each in a form that can be compared.
-fn needing_restart(config: &Config) -> [(&'static str, String); 7] {
+fn needing_restart(config: &Config) -> [(&'static str, String); 8] {
     [
         ("kops", format!("{:?}", config.kops)),
+        ("nodeup.listen", format!("{:?}", config.nodeup.as_ref().map(|nodeup| nodeup.listen))),
         ("listen", format!("{:?}", config.listen)),
         ("metricsListen", format!("{:?}", config.metrics_listen)),
         ("limits", format!("{:?}", config.limits)),

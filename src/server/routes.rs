@@ -35,7 +35,7 @@ pub fn api(live: &Live, has_own_routes: bool) -> Router {
             .route(&format!("{DOWNLOAD_PATH}/{{arch}}"), get(downloads::node_join))
             .fallback(refuse(Reason::NotFound, "There is no such route. Nodes join at POST /v1/join."));
     }
-    for protocol in live.get().process.protocols.clone() {
+    for protocol in live.get().process.protocols.iter().filter(|it| it.proxy_port().is_none()).cloned() {
         let path = protocol.path();
         let others = protocol.other_routes(get(render_metrics).with_state(live.clone()));
         let handler = move |State(app), Extension(peer), request: Request| join::serve(app, peer, request, protocol);
@@ -44,6 +44,29 @@ pub fn api(live: &Live, has_own_routes: bool) -> Router {
     router
         .method_not_allowed_fallback(refuse(Reason::MethodNotAllowed, "This route takes another method."))
         .with_state(live.clone())
+}
+
+/// The routes of a protocol's own port: its `path`, and a health check for the balancer.
+pub fn proxy(live: &Live, key: &'static str, path: &str) -> Router {
+    let join = async move |State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, request: Request| match app
+        .proxy(key)
+        .map(|proxy| Arc::clone(&proxy.protocol))
+    {
+        Some(protocol) => join::serve(app, peer, request, protocol).await,
+        None => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+    };
+    // The body names us, so that the admin can see that the port has been redirected.
+    let health = async move |State(app): State<Arc<App>>| {
+        let unreadiness = match app.proxy(key) {
+            Some(proxy) => proxy.unreadiness(&app.admission).await,
+            None => Some("the protocol is off"),
+        };
+        match unreadiness {
+            None => (StatusCode::OK, "node-authorizer: ok\n".to_owned()),
+            Some(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("node-authorizer: not ready: {why}\n")),
+        }
+    };
+    Router::new().route(path, post(join)).route("/healthz", get(health)).with_state(live.clone())
 }
 
 /// The routes of the metrics port.

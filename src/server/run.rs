@@ -34,6 +34,14 @@ pub struct Server {
     listener: TcpListener,
     /// Absent for a config that was generated from flags, which has no such port.
     metrics_listener: Option<TcpListener>,
+    proxy_listeners: Vec<ProxyListener>,
+}
+
+/// The port of a protocol that has its own.
+struct ProxyListener {
+    key: &'static str,
+    path: &'static str,
+    listener: TcpListener,
 }
 
 impl Server {
@@ -48,7 +56,12 @@ impl Server {
         let listener = net::bind(config.listen.0).context("listen")?;
         let metrics_listener = (!config.is_generated).then(|| net::bind(config.metrics_listen.0));
         let metrics_listener = metrics_listener.transpose().context("metricsListen")?;
-        let process = Arc::new(Process::new(&config, client));
+        let process = Arc::new(Process::new(&config, client)?);
+        let mut proxy_listeners = Vec::new();
+        for (port, path) in process.protocols.iter().filter_map(|it| Some((it.proxy_port()?, it.path()))) {
+            let listener = net::bind(port.listen.0).with_context(|| format!("{}.listen", port.key))?;
+            proxy_listeners.push(ProxyListener { key: port.key, path, listener });
+        }
         let ledger = || {
             Ok(Arc::new(match &process.client {
                 Some(client) => Ledger::in_cluster(client, config.lifecycle.delete_stale_nodes),
@@ -56,7 +69,7 @@ impl Server {
             }))
         };
         let app = App::new(&config, &process, ledger).await?;
-        Ok(Self { origin, config, app, listener, metrics_listener })
+        Ok(Self { origin, config, app, listener, metrics_listener, proxy_listeners })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
@@ -79,10 +92,15 @@ impl Server {
 
         let admin_socket = admin::listen(&self.config);
         let acceptor = AcceptRuntime::start()?;
-        let api = service(&live, routes::api(&live, !self.config.is_generated), true);
+        let api = service(&live, routes::api(&live, !self.config.is_generated), PortKind::Main);
         acceptor.serve(self.listener, api, process.limits.max_connections.get())?;
         if let Some(listener) = self.metrics_listener {
-            acceptor.serve(listener, service(&live, routes::metrics(&live), false), METRICS_CONNECTIONS)?;
+            acceptor.serve(listener, service(&live, routes::metrics(&live), PortKind::Metrics), METRICS_CONNECTIONS)?;
+        }
+        for ProxyListener { key, path, listener } in self.proxy_listeners {
+            tracing::info!(address = %listener.local_addr()?, "listening for {key}");
+            let proxy = service(&live, routes::proxy(&live, key, path), PortKind::Proxy(key));
+            acceptor.serve(listener, proxy, process.limits.max_connections.get())?;
         }
         tracing::info!(%address, %metrics, version = env!("CARGO_PKG_VERSION"), "listening");
 
@@ -122,12 +140,24 @@ impl Server {
 
 struct Port {
     live: Live,
-    has_tls: bool,
+    kind: PortKind,
+}
+
+enum PortKind {
+    Main,
+    Metrics,
+    /// The port of the protocol with this key.
+    Proxy(&'static str),
 }
 
 impl Endpoint for Port {
     fn tls(&self) -> Option<TlsAcceptor> {
-        self.has_tls.then(|| self.live.get().tls.acceptor())
+        let app = self.live.get();
+        match self.kind {
+            PortKind::Main => Some(app.tls.acceptor()),
+            PortKind::Metrics => None,
+            PortKind::Proxy(key) => Some(app.proxy(key).map_or(&app.tls, |proxy| &proxy.tls).acceptor()),
+        }
     }
 
     fn has_priority(&self, source: IpAddr) -> bool {
@@ -139,11 +169,11 @@ impl Endpoint for Port {
     }
 }
 
-fn service(live: &Live, router: Router, has_tls: bool) -> Service {
+fn service(live: &Live, router: Router, kind: PortKind) -> Service {
     let process = &live.get().process;
     Service {
         router,
-        endpoint: Box::new(Port { live: live.clone(), has_tls }),
+        endpoint: Box::new(Port { live: live.clone(), kind }),
         limits: process.limits,
         tasks: process.tasks.clone(),
         stopping: process.stopping.clone(),

@@ -6,7 +6,8 @@ use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use jiff::Timestamp;
-use k8s_openapi::api::authorization::v1::SubjectAccessReview;
+use k8s_openapi::api::authorization::v1::SubjectAccessReviewSpec;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::app::App;
@@ -22,15 +23,44 @@ use crate::wire::{Reason, Refusal};
 /// A node that cannot exist. It is always denied, so that [`is_asked`] can see whether the API server asks us.
 const PROBE: &str = "webhook_probe";
 
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Review {
+    #[serde(default)]
+    api_version: Version,
+    #[serde(default, rename = "kind")]
+    _kind: Kind,
+    #[serde(default)]
+    spec: SubjectAccessReviewSpec,
+}
+
+/// The fields that we read are the same in both versions. kops can set up a webhook only for the older one.
+#[derive(Default, Serialize, Deserialize)]
+enum Version {
+    #[default]
+    #[serde(rename = "authorization.k8s.io/v1")]
+    V1,
+    #[serde(rename = "authorization.k8s.io/v1beta1")]
+    V1Beta1,
+}
+
+#[derive(Default, Deserialize)]
+enum Kind {
+    #[default]
+    SubjectAccessReview,
+}
+
 pub async fn authorize(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, request: Request) -> Response {
-    let status = match denial(&app, &peer, request).await {
-        Ok(None) => json!({ "allowed": false }),
-        Ok(Some(why)) => json!({ "allowed": false, "denied": true, "reason": format!("node-authorizer: {why}") }),
-        // This is an error and not "no opinion", so that the admin's failurePolicy decides.
-        Err(refusal) => return problem(&refusal, request_id()),
+    let answer = async {
+        let review = read(&app, &peer, request).await?;
+        let status = match denial(&app, &review.spec).await? {
+            None => json!({ "allowed": false }),
+            Some(why) => json!({ "allowed": false, "denied": true, "reason": format!("node-authorizer: {why}") }),
+        };
+        Ok(json!({ "apiVersion": review.api_version, "kind": "SubjectAccessReview", "status": status }))
     };
-    Json(json!({ "apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "status": status }))
-        .into_response()
+    // A failure is an error and not "no opinion", so that the admin's failurePolicy decides.
+    answer.await.map_or_else(|refusal| problem(&refusal, request_id()), |answer| Json(answer).into_response())
 }
 
 /// Whether the API server that `client` calls asks the webhook about nodes, before it asks anything else.
@@ -39,21 +69,24 @@ pub async fn is_asked(client: &kube::Client) -> Result<bool, CallError> {
     Ok(!status.allowed && status.reason.is_some_and(|reason| reason.contains("node-authorizer")))
 }
 
-async fn denial(app: &App, peer: &Peer, request: Request) -> Result<Option<&'static str>, Refusal> {
+async fn read(app: &App, peer: &Peer, request: Request) -> Result<Review, Refusal> {
     if !app.webhook_callers.iter().any(|network| network.contains(&peer.address)) {
         return Err(Refusal::new(Reason::WrongSourceAddress, format!("{} is not in webhook.allowFrom.", peer.address)));
     }
     let body = read_body(request.into_body(), app.process.limits.read_timeout.0).await?;
-    let review: SubjectAccessReview = serde_json::from_str(&body)
-        .map_err(|_| Refusal::malformed("The body is not an authorization.k8s.io/v1 SubjectAccessReview."))?;
+    serde_json::from_str(&body)
+        .map_err(|_| Refusal::malformed("The body is not an authorization.k8s.io/v1 SubjectAccessReview."))
+}
+
+async fn denial(app: &App, review: &SubjectAccessReviewSpec) -> Result<Option<&'static str>, Refusal> {
     METRICS.webhook_calls.inc();
-    let Some(node) = review.spec.user.as_deref().and_then(|user| user.strip_prefix("system:node:")) else {
+    let Some(node) = review.user.as_deref().and_then(|user| user.strip_prefix("system:node:")) else {
         return Ok(None);
     };
     if node == PROBE {
         return Ok(Some("this is the probe"));
     }
-    let sha256 = certificate_fingerprint(review.spec.extra.as_ref());
+    let sha256 = certificate_fingerprint(review.extra.as_ref());
     let record = match app.admission.ledger.last_seen(node).await {
         Err(StoreError::Unreadable { is_revoked: true, .. }) => return Ok(Some("the node is revoked")),
         Err(StoreError::Unreadable { cut_off, .. }) if cut_off.iter().any(|old| Some(old.as_str()) == sha256) => {
@@ -68,7 +101,7 @@ async fn denial(app: &App, peer: &Peer, request: Request) -> Result<Option<&'sta
     // Denying self-renewal leaves the CSR pending, so that our controller judges it. It cannot do that with no
     // fingerprint, or on a standalone server, so those renewals are left to the controller manager.
     let is_ours = |sha256: &str| state.live_owner().is_some() && state.holder(sha256, now) != Holder::Other;
-    if app.process.client.is_some() && denial.is_none() && is_about_self_renewal(&review) && sha256.is_some_and(is_ours)
+    if app.process.client.is_some() && denial.is_none() && is_about_self_renewal(review) && sha256.is_some_and(is_ours)
     {
         return Ok(Some("this server decides on the renewals of nodes that it has on record"));
     }
@@ -80,8 +113,8 @@ async fn denial(app: &App, peer: &Peer, request: Request) -> Result<Option<&'sta
 }
 
 /// The controller manager asks this before it approves a kubelet's renewal.
-fn is_about_self_renewal(review: &SubjectAccessReview) -> bool {
-    review.spec.resource_attributes.as_ref().is_some_and(|target| {
+fn is_about_self_renewal(review: &SubjectAccessReviewSpec) -> bool {
+    review.resource_attributes.as_ref().is_some_and(|target| {
         target.resource.as_deref() == Some("certificatesigningrequests")
             && target.subresource.as_deref() == Some("selfnodeclient")
     })

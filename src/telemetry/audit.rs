@@ -28,6 +28,10 @@ pub struct AuditFields {
     pub shadow: Option<String>,
     /// The certificates' serials, or a token's ID.
     pub issued: Vec<String>,
+    /// What an allowed request got, if that was not a credential.
+    pub note: Option<&'static str>,
+    /// The refusal that a protocol's shadow mode did not act on. It is audited as if it had been sent.
+    pub waived: Option<Refusal>,
 }
 
 pub struct AuditLog {
@@ -54,6 +58,8 @@ impl AuditFields {
             node: None,
             shadow: None,
             issued: Vec::new(),
+            note: None,
+            waived: None,
         }
     }
 }
@@ -69,9 +75,10 @@ impl AuditLog {
     }
 
     pub fn record_join(&self, fields: &AuditFields, refusal: Option<&Refusal>) {
+        let refusal = refusal.or(fields.waived.as_ref());
         let outcome = refusal.map_or("allow", Refusal::outcome);
         let reason = refusal.map(|refusal| refusal.reason.as_str());
-        let detail = refusal.map(|refusal| &refusal.detail);
+        let detail = refusal.map(|refusal| refusal.detail.as_str()).or(fields.note);
         let cause = refusal.and_then(|refusal| refusal.cause.as_ref());
         self.decisions.add(Decision {
             request_ids: vec![fields.request_id.clone()],
@@ -88,7 +95,7 @@ impl AuditLog {
             rule: fields.rule.clone().unwrap_or_default(),
             outcome: outcome.to_owned(),
             reason: reason.unwrap_or_default().to_owned(),
-            detail: detail.cloned().unwrap_or_default(),
+            detail: detail.unwrap_or_default().to_owned(),
             cause: cause.cloned().unwrap_or_default(),
             ..Decision::default()
         });

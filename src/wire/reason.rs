@@ -76,6 +76,7 @@ reasons! {
     NameNotAllowed = 403 "name-not-allowed",
     JoinWindowClosed = 403 "join-window-closed",
     AlreadyJoined = 403 "already-joined",
+    AlreadyRegistered = 403 "already-registered",
     Revoked = 403 "revoked",
     SecretVoided = 403 "secret-voided",
     NotAdopted = 403 "not-adopted",

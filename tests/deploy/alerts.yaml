@@ -8,6 +8,7 @@ tests:
   - {series: 'node_authorizer_decisions_total{outcome="allow", reason=""}', values: 0+9x60}
   - {series: 'node_authorizer_decisions_total{outcome="retry", reason="machine-not-ready"}', values: 0+9x60}
   - {series: 'node_authorizer_decisions_total{outcome="deny", reason="malformed-request"}', values: 0+9x60}
+  - {series: 'node_authorizer_decisions_total{outcome="deny", reason="already-registered"}', values: 0+9x60}
   - {series: 'node_authorizer_decisions_total{outcome="deny", reason="revoked"}', values: 1+0x60}
   - {series: 'node_authorizer_cloud_calls_total{api="ec2", result="ok"}', values: 0+9x60}
   - {series: 'node_authorizer_downloads_total{result="busy"}', values: 0+9x60}

@@ -2,6 +2,7 @@
 
 mod image;
 mod joining;
+mod kops;
 mod life;
 
 use crate::support::aws::{Imds, Instance};

@@ -5,4 +5,7 @@ mod openapi;
 
 pub mod cluster {
     pub mod kops;
+    mod nodeup;
+    mod nodeup_life;
+    mod nodeup_proofs;
 }

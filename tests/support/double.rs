@@ -46,6 +46,15 @@ impl Double {
         client_ca: Option<&Pair>,
         answer: impl Answer<R>,
     ) -> Self {
+        Self::start_tls_at("127.0.0.1:0", identity, client_ca, answer)
+    }
+
+    pub fn start_tls_at<R: IntoResponse + Send + 'static>(
+        address: &str,
+        identity: &Pair,
+        client_ca: Option<&Pair>,
+        answer: impl Answer<R>,
+    ) -> Self {
         let clients = client_ca.map_or_else(WebPkiClientVerifier::no_client_auth, |ca| {
             let mut roots = rustls::RootCertStore::empty();
             roots.add(CertificateDer::from_pem_file(&ca.cert).unwrap()).unwrap();
@@ -65,7 +74,7 @@ impl Double {
             .with_client_cert_verifier(clients)
             .with_single_cert(chain, key)
             .unwrap();
-        let listener = RUNTIME.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+        let listener = RUNTIME.block_on(TcpListener::bind(address)).unwrap();
         let url = format!("https://{}", listener.local_addr().unwrap());
         Self::serve(url, TlsListener(listener, Arc::new(config).into()), answer)
     }

@@ -26,6 +26,8 @@ pub enum Fault {
     DropsReplies,
     /// Each watch ends as one does whose resource version is too old.
     ExpiresWatches,
+    /// No reply has a date that can be read, so the server cannot tell that its clock is wrong.
+    HidesDate,
 }
 
 pub struct FaultyApi {
@@ -87,7 +89,10 @@ async fn forward(client: &reqwest::Client, url: &str, request: Request, faults: 
         _ => {}
     }
     let status = reply.status();
-    let headers = reply.headers().clone();
+    let mut headers = reply.headers().clone();
+    if fault == Fault::HidesDate {
+        headers.insert("date", "hidden".parse().unwrap());
+    }
     let chunks = futures::stream::unfold(Some((reply, faults)), move |state| async move {
         let (mut reply, mut faults) = state?;
         if fault == Fault::DropsReplies && is_write {

@@ -94,7 +94,8 @@ impl Reply {
         assert_eq!(self.header("content-type"), Some("application/problem+json"));
         assert_eq!(problem["status"], self.status);
         assert_eq!(problem["requestId"].as_str(), self.header("request-id"));
-        assert_eq!(self.header("retry-after").is_some(), matches!(self.status, 408 | 409 | 429 | 503), "{self:?}");
+        let is_retry = matches!(self.status, 408 | 409 | 429 | 503) && problem["reason"] != "already-registered";
+        assert_eq!(self.header("retry-after").is_some(), is_retry, "{self:?}");
         problem
     }
 }

@@ -90,6 +90,11 @@ impl World {
         self.cluster.as_ref().unwrap()
     }
 
+    /// The cluster, for a double that outlives the borrow.
+    pub fn shared_cluster(&self) -> Arc<Cluster> {
+        self.cluster.clone().unwrap()
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }

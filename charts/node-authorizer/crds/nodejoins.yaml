@@ -88,9 +88,9 @@ spec:
                       description: The fingerprint of the DER, as the API server reports it.
                       type: string
                     usage:
-                      description: >-
-                        It is client or serving; or foreign, if a node that did not join through this
-                        server got it.
+                      description: |-
+                        It is client or serving; shared, if every node has its subject, as with kube-proxy's; or foreign, if a node that
+                        did not join through this server got it.
                       type: string
                     validFrom:
                       format: date-time
@@ -118,9 +118,9 @@ spec:
                       description: The fingerprint of the DER, as the API server reports it.
                       type: string
                     usage:
-                      description: >-
-                        It is client or serving; or foreign, if a node that did not join through this
-                        server got it.
+                      description: |-
+                        It is client or serving; shared, if every node has its subject, as with kube-proxy's; or foreign, if a node that
+                        did not join through this server got it.
                       type: string
                     validFrom:
                       format: date-time
@@ -128,6 +128,12 @@ spec:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
+              earlierHeartbeat:
+                description: >-
+                  The Node's heartbeat at the latest join by nodeup. A different one shows that
+                  the kubelet has reported since.
+                format: date-time
+                type: string
               goneAt:
                 description: When the owner was found to be gone.
                 format: date-time
@@ -168,7 +174,9 @@ spec:
                 description: The owner. It is empty if the name has none.
                 type: string
               mayRepeat:
-                description: The owner joined with no secret and has not used its token, so it may ask again.
+                description: >-
+                  The owner joined with no secret and has not used its token or registered its
+                  Node, so it may ask again.
                 type: boolean
               mutualTls:
                 description: The client certificate that mutual TLS accepted.

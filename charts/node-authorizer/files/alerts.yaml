@@ -13,11 +13,12 @@ groups:
     labels: {severity: critical}
     annotations: {summary: "Joins keep failing with {{ $labels.reason }}. The server's log has the cause."}
   - alert: NodeAuthorizerMachinesDenied
-    # A series begins at its first denial, which `increase` alone would miss.
+    # A series begins at its first denial, which `increase` alone would miss. A kops node gets already-registered at
+    # every reboot.
     expr: |
       sum by (reason) (
-        increase(node_authorizer_decisions_total{outcome="deny", reason!~"malformed-request|too-large"}[15m]) > 0
-        or (node_authorizer_decisions_total{outcome="deny", reason!~"malformed-request|too-large"} unless node_authorizer_decisions_total offset 15m)
+        increase(node_authorizer_decisions_total{outcome="deny", reason!~"malformed-request|too-large|already-registered"}[15m]) > 0
+        or (node_authorizer_decisions_total{outcome="deny", reason!~"malformed-request|too-large|already-registered"} unless node_authorizer_decisions_total offset 15m)
       )
     labels: {severity: warning}
     annotations: {summary: "A machine was denied with {{ $labels.reason }}. `node-authorizer why` says more."}

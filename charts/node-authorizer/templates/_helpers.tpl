@@ -43,6 +43,11 @@ ca.key: {{ required "ca.from is host, so set ca.hostPaths.key" .Values.ca.hostPa
 {{- $defaults := dict "apiVersion" "nodeauthorizer.dev/v1" "kind" "Config" "kubernetes" (dict "kubeconfig" "kubeconfig") "tls" dict }}
 {{- $_ := set $defaults "signer" (dict "local" (dict "certFile" "/ca/ca.crt" "keyFile" "/ca/ca.key")) }}
 {{- if eq .Values.ca.from "none" }}{{ $_ := set $defaults "signer" (dict "kubernetes" dict) }}{{ end }}
+{{- $isKopsProxy := eq .Values.ca.from "kops-controller" }}
+{{- if $isKopsProxy }}
+{{- $_ := required "ca.from is kops-controller, so set config.nodeup" $config.nodeup }}
+{{- $_ := unset $defaults "signer" }}
+{{- end }}
 {{- $_ := set $defaults "listen" "[::]:10443" }}
 {{- $_ := set $defaults "metricsListen" (ternary "[::]:10444" "127.0.0.1:10444" .Values.monitoring.podMonitor) }}
 {{- range $key, $value := $defaults }}
@@ -57,6 +62,8 @@ ca.key: {{ required "ca.from is host, so set ca.hostPaths.key" .Values.ca.hostPa
 {{- if not (or $config.tls.names $config.tls.certFile) }}
   {{- if .Values.tls.secretName }}
     {{- $_ := merge $config.tls (dict "certFile" "/tls/tls.crt" "keyFile" "/tls/tls.key") }}
+  {{- else if $isKopsProxy }}
+    {{- $_ := merge $config.tls (dict "certFile" "/kops-controller/tls.crt" "keyFile" "/kops-controller/tls.key") }}
   {{- else if hasKey ($config.signer | default (dict "kubernetes" dict)) "kubernetes" }}
     {{- fail "with no CA key the server cannot issue its own certificate: set tls.secretName" }}
   {{- else }}

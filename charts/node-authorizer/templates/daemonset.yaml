@@ -1,6 +1,10 @@
 {{- $config := include "node-authorizer.config" . | fromYaml }}
 {{- $hostFiles := include "node-authorizer.hostFiles" . | fromYaml }}
 {{- $isRoot := not (empty $hostFiles) }}
+{{- /* Only kops-controller's own certificate is mounted, and not the CA's key beside it. Its owner is UID 10011. */}}
+{{- $kopsFiles := ternary (list "crt" "key") list (eq .Values.ca.from "kops-controller") }}
+{{- $restartOn := pick $config "listen" "metricsListen" "limits" "kubernetes" "kops" }}
+{{- with $config.nodeup }}{{ $_ := set $restartOn "nodeup" (.listen | default "[::]:10445") }}{{ end }}
 {{- $hasChallengeKey := (include "node-authorizer.features" . | fromYaml).makesChallengeKey }}
 {{- $forms := ternary .Values.awsCertificates dict (hasKey $config.authorizers "aws") }}
 {{- $host := regexReplaceAll ":[0-9]+$" $config.listen "" | trimAll "[]" }}
@@ -20,7 +24,7 @@ spec:
         {{- merge (include "node-authorizer.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
         # Of the settings that need a restart. The server reloads all others.
-        nodeauthorizer.dev/checksum: {{ list (pick $config "listen" "metricsListen" "limits" "kubernetes" "kops") (include "node-authorizer.features" . | fromYaml).deletesNodes .Values.apiServer | toJson | sha256sum }}
+        nodeauthorizer.dev/checksum: {{ list $restartOn (include "node-authorizer.features" . | fromYaml).deletesNodes .Values.apiServer | toJson | sha256sum }}
         {{- with .Values.dns.zone }}
         dns.alpha.kubernetes.io/internal: node-authorizer-internal.{{ . }}
         external-dns.alpha.kubernetes.io/internal-hostname: node-authorizer-internal.{{ . }}
@@ -41,7 +45,7 @@ spec:
       {{- end }}
       securityContext:
         runAsNonRoot: {{ not $isRoot }}
-        runAsUser: {{ ternary 0 65532 $isRoot }}
+        runAsUser: {{ ternary 0 (ternary 65532 10011 (empty $kopsFiles)) $isRoot }}
         runAsGroup: 65532
         fsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
@@ -73,6 +77,9 @@ spec:
         ports:
         - {name: https, containerPort: {{ regexFind "[0-9]+$" $config.listen }}}
         - {name: metrics, containerPort: {{ regexFind "[0-9]+$" $config.metricsListen }}}
+        {{- with $restartOn.nodeup }}
+        - {name: nodeup, containerPort: {{ regexFind "[0-9]+$" . }}}
+        {{- end }}
         readinessProbe:
           httpGet: {host: {{ quote $host }}, port: https, scheme: HTTPS, path: /readyz}
           periodSeconds: 5
@@ -91,6 +98,9 @@ spec:
         - {name: config, mountPath: /config, readOnly: true}
         {{- range $name, $_ := $hostFiles }}
         - {name: {{ replace "." "-" $name }}, mountPath: /ca/{{ $name }}, readOnly: true}
+        {{- end }}
+        {{- range $kopsFiles }}
+        - {name: kops-controller-{{ . }}, mountPath: /kops-controller/tls.{{ . }}, readOnly: true}
         {{- end }}
         {{- if eq .Values.ca.from "secret" }}
         - {name: ca, mountPath: /ca, readOnly: true}
@@ -135,6 +145,9 @@ spec:
       {{- end }}
       {{- range $name, $path := $hostFiles }}
       - {name: {{ replace "." "-" $name }}, hostPath: {path: {{ quote $path }}, type: File}}
+      {{- end }}
+      {{- range $kopsFiles }}
+      - {name: kops-controller-{{ . }}, hostPath: {path: /etc/kubernetes/kops-controller/kops-controller.{{ . }}, type: File}}
       {{- end }}
       {{- if eq .Values.ca.from "secret" }}
       - name: ca

@@ -1,11 +1,15 @@
 //! `aws-sts` identifies an EC2 instance by a GetCallerIdentity call that it signs, and that the server sends.
 
 #[cfg(feature = "aws")]
-mod budget;
+pub mod call;
+#[cfg(feature = "aws")]
+pub mod nodeup;
 mod prover;
 pub mod signed_call;
 #[cfg(feature = "aws")]
-pub mod verifier;
+pub mod sts;
+#[cfg(feature = "aws")]
+mod verifier;
 
 pub use self::prover::PROVER;
 #[cfg(feature = "aws")]

@@ -214,6 +214,11 @@ pub async fn presence(compute: &Compute, proven: &Facts) -> Result<Presence, Ref
 pub async fn locate(compute: &Compute, provider_id: &ProviderId) -> Result<Option<Facts>, Refusal> {
     let parts: Vec<&str> = provider_id.as_str().split('/').collect();
     let ["gce:", "", project, zone, name] = parts.as_slice() else { return Ok(None) };
+    named(compute, project, zone, name).await
+}
+
+/// The identity of whichever VM has this name now.
+pub async fn named(compute: &Compute, project: &str, zone: &str, name: &str) -> Result<Option<Facts>, Refusal> {
     let Some(vm) = Vm::new(project, zone, name, "0") else { return Ok(None) };
     Ok(id_at(compute, &vm).await?.and_then(|id| Vm::new(project, zone, name, &id)?.facts()))
 }

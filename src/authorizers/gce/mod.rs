@@ -6,6 +6,8 @@ mod api;
 mod instance;
 #[cfg(feature = "server")]
 mod keys;
+#[cfg(feature = "server")]
+pub mod nodeup;
 mod prover;
 #[cfg(feature = "server")]
 mod schema;

@@ -1,10 +1,12 @@
 //! The settings of `gce`, and its verifier and inventory.
 
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use async_trait::async_trait;
+use jiff::Timestamp;
 use reqwest::Url;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -12,10 +14,13 @@ use serde::Deserialize;
 use super::api::Compute;
 use super::keys::Keys;
 use super::schema::schema;
-use super::{instance, token};
+use super::{instance, nodeup, token};
 use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
 use crate::cloud::http;
-use crate::machine::{Diagnosis, Evidence, FactSchema, Facts, Inventory, Presence, RuleValues, Verification, Verifier};
+use crate::limits::BadProofBudget;
+use crate::machine::{
+    Diagnosis, Evidence, FactSchema, Facts, Inventory, NODEUP_FORMAT, Presence, RuleValues, Verification, Verifier,
+};
 use crate::settings::GoDuration;
 use crate::wire::{ProviderId, Refusal};
 
@@ -32,6 +37,8 @@ pub struct Settings {
 struct Gce {
     keys: Keys,
     compute: Compute,
+    /// For nodeup's tokens, which cost calls to the Compute API before they can be checked.
+    budget: BadProofBudget,
 }
 
 impl AuthorizerSettings for Settings {
@@ -56,13 +63,25 @@ fn connect(settings: &Settings) -> anyhow::Result<Gce> {
     let endpoint = url(&settings.compute_endpoint, "https://compute.googleapis.com").context("computeEndpoint")?;
     let client = http::client().build()?;
     let max_age = settings.max_key_age.map_or(Duration::from_hours(24), |age| age.0);
-    Ok(Gce { keys: Keys::new(client.clone(), jwks, max_age), compute: Compute::new(client, &endpoint)? })
+    let keys = Keys::new(client.clone(), jwks, max_age);
+    Ok(Gce { keys, compute: Compute::new(client, &endpoint)?, budget: BadProofBudget::new() })
 }
 
 #[async_trait]
 impl Verifier for Gce {
     async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
-        token::verify(evidence.proof()?, evidence.binding.expose(), &self.keys).await.map(Verification::from)
+        let binding = evidence.binding.expose();
+        if evidence.proof_format != Some(NODEUP_FORMAT) {
+            return token::verify(evidence.proof()?, binding, &self.keys).await.map(Verification::from);
+        }
+        let token = nodeup::Token::read(evidence.proof()?, binding, Timestamp::now())?;
+        self.budget.check(evidence.caller)?;
+        let facts = token.verify(&self.compute).await.inspect_err(|_| self.penalize_source(evidence.caller))?;
+        Ok(facts.into())
+    }
+
+    fn penalize_source(&self, caller: IpAddr) {
+        self.budget.penalize_source(caller, Instant::now());
     }
 
     async fn diagnose(&self, _: &[String], rule_values: RuleValues<'_>) -> Vec<Diagnosis> {

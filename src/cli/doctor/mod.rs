@@ -15,6 +15,7 @@ use super::config_source::Installation;
 use super::output::Output;
 use crate::authorizers::ReloadCache;
 use crate::config::Config;
+use crate::pki;
 use crate::policy::Policy;
 use crate::server::rights;
 use crate::wire::CredentialKind;
@@ -43,6 +44,9 @@ pub async fn run(options: Options) -> Result<()> {
     for (rule, warning) in policy.warnings(config.tls.client_ca_file.is_some()) {
         findings.add(&format!("rule {rule}"), "warning", Ok(Some(warning)), "See `node-authorizer config check`.");
     }
+    for warning in config.protocol_warnings() {
+        findings.add("the protocols", "warning", Ok(Some(warning)), "See `node-authorizer config check`.");
+    }
     let mut admin = None;
     let mut provider_ids = Vec::new();
     if config.standalone.is_none() {
@@ -64,7 +68,8 @@ pub async fn run(options: Options) -> Result<()> {
         );
     } else {
         signer::check(&config, admin, &mut findings).await;
-        check_clouds(&config, &policy, &provider_ids, &mut findings).await;
+        check_clouds(&config, &policy, &provider_ids, &mut findings).await?;
+        check_upstreams(&config, &mut findings).await;
     }
 
     let show = |it: &Finding| match it.level {
@@ -77,8 +82,13 @@ pub async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-async fn check_clouds(config: &Config, policy: &Policy, provider_ids: &[String], findings: &mut Findings) {
-    let proof_formats: Vec<_> = config.protocols().iter().filter_map(|protocol| protocol.proof_format()).collect();
+async fn check_clouds(
+    config: &Config,
+    policy: &Policy,
+    provider_ids: &[String],
+    findings: &mut Findings,
+) -> Result<()> {
+    let proof_formats: Vec<_> = config.protocols(&[])?.iter().filter_map(|protocol| protocol.proof_format()).collect();
     match config.authorizers.given().build(&config.folder, &[], &proof_formats, &ReloadCache::default()) {
         Ok(authorizers) => {
             for diagnosis in authorizers.diagnose(provider_ids, &|key| policy.values_of(key)).await {
@@ -86,5 +96,18 @@ async fn check_clouds(config: &Config, policy: &Policy, provider_ids: &[String],
             }
         }
         Err(error) => findings.add("authorizers", "error", Err(error), ""),
+    }
+    Ok(())
+}
+
+/// Checks the servers that protocols stand in front of.
+async fn check_upstreams(config: &Config, findings: &mut Findings) {
+    // A CA file that cannot be read has a finding of its own.
+    let cas = pki::read_certificates(&config.cluster.ca_file.at(&config.folder)).unwrap_or_default();
+    for protocol in config.protocols(&cas).unwrap_or_default() {
+        let Some(port) = protocol.proxy_port() else { continue };
+        let problem = protocol.check_upstream().await.map(|()| None);
+        let fix = "Check that it runs on this host, and that its certificate has serverName.";
+        findings.add(&format!("the upstream of {}", port.key), "error", problem, fix);
     }
 }

@@ -40,6 +40,10 @@ fn check_rule(plan: &Plan) -> Result<()> {
         !plan.proof_command.iter().any(|command| command.contains(['"', '\'', '`', '$', '\\', '\n'])),
         "--proof-command: `node-join install` cannot save a quote, a backslash or a $; put the command in a script"
     );
+    ensure!(
+        plan.kops.is_none() || plan.authorizer != "aws",
+        "nodeup signs a call to STS, so give --authorizer aws-sts"
+    );
     if plan.provisioner == Provisioner::Karpenter {
         ensure!(
             plan.schema.family == "aws",
@@ -52,7 +56,7 @@ fn check_rule(plan: &Plan) -> Result<()> {
     }
     ensure!(
         !rule.first("project").is_some_and(|project| project.bytes().all(|byte| byte.is_ascii_digit())),
-        "--match project: give the project's ID, since main.tf cannot use its number"
+        "--match project: give the project's ID, since neither main.tf nor nodeup can use its number"
     );
     ensure!(
         rule.first("image").is_none() || plan.node_image.iter().all(|image| rule.all("image").contains(image)),
@@ -95,6 +99,10 @@ fn check_server_name(plan: &Plan) -> Result<()> {
 }
 
 pub fn warn_of_doubts(plan: &Plan) {
+    // kops itself tells its nodes about the API server, DNS and the cloud.
+    if plan.kops.is_some() {
+        return;
+    }
     let api_host = plan.api_server.host();
     if api_host == "localhost" || api_host.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {
         warn(format_args!("other machines cannot reach the API server at {}; give --api-server", plan.api_server));

@@ -36,6 +36,7 @@ pub struct ClusterFacts {
     /// kubeadm's ClusterConfiguration.
     pub kubeadm: Option<Value>,
     pub has_cloud_controller: bool,
+    pub control_plane_names: Vec<String>,
     pub control_plane_addresses: Vec<IpAddr>,
     pub control_plane_provider_ids: Vec<String>,
 }
@@ -100,6 +101,7 @@ impl ClusterFacts {
             let addresses: Vec<Value> = field(&node, "/status/addresses").unwrap_or_default();
             let internal = addresses.iter().filter(|it| it.get("type").is_some_and(|kind| kind == "InternalIP"));
             self.control_plane_addresses.extend(internal.filter_map(|it| field(it, "/address")).find(IpAddr::is_ipv4));
+            self.control_plane_names.extend(field(&node, "/metadata/name"));
             self.control_plane_provider_ids.extend(field(&node, "/spec/providerID"));
         }
         Ok(())

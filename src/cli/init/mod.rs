@@ -5,6 +5,7 @@ mod checks;
 mod cluster;
 mod flag_values;
 mod folder;
+mod kops;
 mod next_steps;
 mod options;
 mod plan;
@@ -43,13 +44,18 @@ pub async fn run(options: Options) -> Result<()> {
         warn(finding.message);
     }
     let mut files = vec![File::new("values.yaml", "The chart's values, with the rule for who may join", values)];
-    files.push(match plan.provisioner {
-        Provisioner::ClusterApi => provisioners::cluster_api(&plan)?,
-        Provisioner::Karpenter => provisioners::karpenter(&plan),
-        _ => File::new("user-data.yaml", "What each new machine boots with", user_data::cloud_config(&plan)),
-    });
-    files.extend(terraform::files(&plan));
-    files.extend(webhook::files(&plan)?);
+    if let Some(kops) = &plan.kops {
+        files.push(kops.spec());
+        files.extend((!plan.is_before_1_32()).then(|| kops.webhook()));
+    } else {
+        files.push(match plan.provisioner {
+            Provisioner::ClusterApi => provisioners::cluster_api(&plan)?,
+            Provisioner::Karpenter => provisioners::karpenter(&plan),
+            _ => File::new("user-data.yaml", "What each new machine boots with", user_data::cloud_config(&plan)),
+        });
+        files.extend(terraform::files(&plan));
+        files.extend(webhook::files(&plan)?);
+    }
     files.extend(bundled::chart());
 
     folder::write(&plan.out, &files, plan.force, &mut questions)?;

@@ -41,12 +41,16 @@ fn commands(plan: &Plan) -> Vec<String> {
     let path = |name: &str| shell_word(&plan.out.join(name).to_string_lossy());
     let mut commands = Vec::new();
     let mut helm = format!(
-        "helm install node-authorizer {} --namespace kube-system --values {}",
+        "helm {} node-authorizer {} --namespace kube-system --values {}",
+        if plan.kops.is_some() { "template" } else { "install" },
         path("chart"),
         path("values.yaml")
     );
     if plan.image.is_none() {
         helm.push_str(" --set image.repository=\"${IMAGE:?}\"");
+    }
+    if let Some(kops) = &plan.kops {
+        return kops.commands(&helm, path);
     }
     // The identity document is checked with a certificate that AWS publishes for each region.
     if plan.authorizer == "aws" {
@@ -85,6 +89,11 @@ fn commands(plan: &Plan) -> Vec<String> {
 
 /// The notes on what the user must do by hand.
 fn afterwards(plan: &Plan) -> String {
+    if plan.kops.is_some() {
+        return "The server starts in shadow mode, in which it refuses no new machine. Add a node, and check that \
+                `node-authorizer why` lists no refusal. Then enforce the rule, as docs/kops.md shows."
+            .to_owned();
+    }
     let mut notes = Vec::new();
     if !plan.has_module() {
         notes.push(format!("Make sure that nodes reach the control plane at {}.", plan.server_url()));

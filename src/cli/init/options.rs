@@ -55,6 +55,10 @@ pub struct Options {
     #[arg(long, value_name = "COMMAND", requires = "plugin")]
     pub proof_command: Option<String>,
 
+    /// With --provisioner kops: the cluster's state store, where the addon is put
+    #[arg(long, value_name = "URL", env = "KOPS_STATE_STORE")]
+    pub kops_state: Option<String>,
+
     /// The cluster's name [default: from the kubeconfig]
     #[arg(long, value_name = "NAME")]
     pub cluster_name: Option<String>,
@@ -93,7 +97,7 @@ pub enum Provisioner {
     ClusterApi,
     /// An EC2NodeClass and a NodePool
     Karpenter,
-    /// As plain, for machines beside those that kops manages
+    /// With aws-sts or gce: stand in front of kops-controller. Otherwise as plain, for machines beside kops's own
     Kops,
     /// cloud-init, and then the kubelet alone
     Plain,

@@ -9,6 +9,7 @@ use ipnet::IpNet;
 
 use super::cluster::ClusterFacts;
 use super::flag_values::{Download, Image, ServerName};
+use super::kops::Kops;
 use super::options::{Options, Provisioner};
 use super::plugin::Plugin;
 use super::questions::Questions;
@@ -29,6 +30,8 @@ pub struct Plan {
     pub authorizer: &'static str,
     pub schema: Arc<FactSchema>,
     pub provisioner: Provisioner,
+    /// Set if the server is to stand in front of kops-controller.
+    pub kops: Option<Kops>,
     pub server_name: ServerName,
     pub rule: Rule,
     pub cluster_name: String,
@@ -66,9 +69,17 @@ impl Plan {
             ensure!((*name == "external") == plugin.is_some(), "--authorizer external and --plugin go together");
             *schema = plugin.as_ref().map_or(Arc::clone(schema), |plugin| Arc::clone(&plugin.schema));
         }
-        let question = "The name at which nodes will call the server, such as join.prod.internal";
-        let server_name =
-            given_or(options.server_name, || questions.require("--server-name", question, None, str::parse))?;
+        let is_kops_proxy = options.provisioner == Some(Provisioner::Kops)
+            && authorizer.as_ref().is_some_and(|(_, schema)| ["aws", "gce"].contains(&schema.family));
+        let mut server_name = options.server_name;
+        let mut kops_state = None;
+        if is_kops_proxy {
+            ensure!(server_name.is_none(), "--server-name: nodeup always calls kops-controller.internal.CLUSTER");
+            kops_state = Kops::state_store(options.kops_state.as_deref(), questions)?;
+        } else {
+            let question = "The name at which nodes will call the server, such as join.prod.internal";
+            server_name = given_or(server_name, || questions.require("--server-name", question, None, str::parse))?;
+        }
         let project =
             cluster.control_plane_provider_ids.iter().find_map(|id| id.strip_prefix("gce://")?.split('/').next());
         let rule = authorizer.as_ref().map(|(_, schema)| Rule::new(options.conditions, schema, project, questions));
@@ -97,11 +108,19 @@ impl Plan {
 
         let missing = || anyhow!("there is no terminal to ask on, so give {}", questions.missing());
         let ((authorizer, schema), mut rule) = authorizer.zip(rule).ok_or_else(missing)?;
-        let (server_name, out) = server_name.zip(out).ok_or_else(missing)?;
         let ((cluster_name, api_server), ca) = cluster_name.zip(api_server).zip(ca).ok_or_else(missing)?;
+        let kops = kops_state.map(|state| Kops::new(&cluster_name, state));
+        if let Some(kops) = &kops {
+            server_name = Some(kops.server_name().parse().map_err(|why| anyhow!("--cluster-name: {why}"))?);
+        }
+        let (server_name, out) = server_name.zip(out).ok_or_else(missing)?;
         ensure!(questions.missing().is_empty(), missing());
 
-        rule.narrow(&schema, &cluster_name, questions)?;
+        if kops.is_some() {
+            rule.narrow_for_kops(&schema, &cluster_name)?;
+        } else {
+            rule.narrow(&schema, &cluster_name, questions)?;
+        }
         let question = "The server's container image (empty if you have not pushed one yet)";
         let image = given_or(options.image, || questions.offer(question, str::parse))?;
         let usual = if cluster.uses_kubeadm() == Some(false) { Provisioner::Plain } else { Provisioner::Kubeadm };
@@ -114,6 +133,7 @@ impl Plan {
             authorizer,
             schema,
             provisioner: options.provisioner.unwrap_or(usual),
+            kops,
             server_name,
             node_image: options.node_image.or_else(|| rule.first("image").map(str::to_owned)),
             rule,
@@ -133,9 +153,9 @@ impl Plan {
         })
     }
 
-    /// Whether there is a Terraform module for the authorizer's cloud.
+    /// Whether `main.tf` is written, which takes a Terraform module for the authorizer's cloud.
     pub fn has_module(&self) -> bool {
-        ["aws", "gce"].contains(&self.schema.family)
+        self.kops.is_none() && ["aws", "gce"].contains(&self.schema.family)
     }
 
     /// Whether nodes run `kubeadm join`, and so need tokens. Otherwise they get certificates.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::questions::Questions;
 use super::yaml::{yaml_text, yaml_values};
@@ -12,6 +12,7 @@ use crate::policy::Condition;
 use crate::text::{quoted, suggest};
 
 const SOURCE_ADDRESS: &str = "sourceAddress";
+const LONGEST_ROLE: usize = 64;
 
 #[derive(Default)]
 pub struct Rule {
@@ -75,6 +76,26 @@ impl Rule {
         let existing = questions.offer(&question, |text| accept(identity, text))?;
         let name = existing.unwrap_or_else(|| self.new_identity(cluster_name));
         self.set(&identity.name, Some(name));
+        Ok(())
+    }
+
+    /// Narrows the rule to the identity that kops has given its nodes.
+    pub fn narrow_for_kops(&mut self, schema: &FactSchema, cluster_name: &str) -> Result<()> {
+        if schema.family == "gce" {
+            ensure!(
+                self.has("serviceAccount") || self.has("instanceGroup"),
+                "give --match serviceAccount=EMAIL, with the account that kops has made for the nodes"
+            );
+        } else if !self.has("role") {
+            let name = format!("nodes.{cluster_name}");
+            // kops shortens a name that IAM would refuse, with a hash that we do not reproduce.
+            ensure!(
+                name.len() <= LONGEST_ROLE && !self.has("instanceProfile"),
+                "give --match role=NAME, with the IAM role of the nodes, since nodeup signs with it"
+            );
+            self.set("role", Some(name.clone()));
+            self.set("instanceProfile", Some(name));
+        }
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! `values.yaml`, for the chart.
 
 use super::flag_values::Image;
+use super::kops;
 use super::options::Provisioner;
 use super::plan::Plan;
 use super::yaml::{indent, yaml_text, yaml_values};
@@ -15,9 +16,13 @@ pub fn render(plan: &Plan) -> String {
         lines.extend(tag.iter().map(|tag| format!("  tag: {}", yaml_text(tag))));
         lines.extend(digest.iter().map(|digest| format!("  digest: {}", yaml_text(digest))));
     }
-    let is_kops = plan.provisioner == Provisioner::Kops;
-    lines.push("# Where each control-plane node has the cluster's CA and its key.".to_owned());
-    lines.push(format!("ca:\n  from: {}", if is_kops { "kops" } else { "kubeadm" }));
+    let keys_on_host = "Where each control-plane node has the cluster's CA and its key.";
+    let (comment, source) = match plan.provisioner {
+        _ if plan.kops.is_some() => ("kops-controller signs, so the server has no CA key.", "kops-controller"),
+        Provisioner::Kops => (keys_on_host, "kops"),
+        _ => (keys_on_host, "kubeadm"),
+    };
+    lines.push(format!("# {comment}\nca:\n  from: {source}"));
     lines.push(format!("apiServer:\n  url: https://127.0.0.1:{}", local_port(plan)));
     if plan.uses_kubeadm() {
         lines.push("kubeadm:\n  enabled: true".to_owned());
@@ -43,7 +48,16 @@ fn config(plan: &Plan) -> String {
         let ranges: Vec<String> = plan.service_cidrs.iter().map(ToString::to_string).collect();
         lines.push(format!("  serviceCidr: {}", yaml_values(&ranges)));
     }
-    lines.push(format!("tls:\n  names: [{}]", yaml_text(&plan.server_name.0.to_string())));
+    let server_name = yaml_text(&plan.server_name.0.to_string());
+    if plan.kops.is_some() {
+        lines.push(format!("nodeup:\n  serverName: {server_name}"));
+        lines.push(
+            "  # Refusals are only logged, and kops-controller still decides. Remove this to enforce them.".into(),
+        );
+        lines.push("  shadow: true".to_owned());
+    } else {
+        lines.push(format!("tls:\n  names: [{server_name}]"));
+    }
     let settings = match (&plan.plugin, &plan.device_ca_pem) {
         (Some(plugin), _) => plugin.settings.to_string(),
         (_, Some(_)) => "{caFile: device-ca.crt}".to_owned(),
@@ -51,7 +65,7 @@ fn config(plan: &Plan) -> String {
     };
     lines.push(format!("authorizers:\n  {}: {settings}", plan.authorizer));
     let kubelet = kubelet_config(plan);
-    if !kubelet.is_empty() {
+    if !kubelet.is_empty() && plan.kops.is_none() {
         lines.push(format!("kubelet:\n  config:\n{}", indent(&kubelet.join("\n"), 4)));
     }
 
@@ -59,6 +73,9 @@ fn config(plan: &Plan) -> String {
     let mut rule = vec![format!("authorizer: {}", plan.schema.family)];
     rule.extend(plan.rule.to_yaml(&plan.schema));
     rule.push(format!("credentials: {}", if plan.uses_kubeadm() { "token" } else { "certificate" }));
+    if plan.kops.is_some() && plan.schema.family == "aws" {
+        rule.push(format!("# It must give the name that kops gives.\nnodeName: {}", kops::aws_naming(&plan.cluster)));
+    }
     if plan.provisioner == Provisioner::Karpenter {
         rule.push("# Only a machine that a NodeClaim names may join.\nvouchedBy: karpenter".to_owned());
         rule.push("# Karpenter removes this taint once it has labelled the Node.".to_owned());

@@ -25,13 +25,16 @@ pub struct Details {
     pub mutual_tls: Option<TlsClient>,
     pub proven: ProvenFacts,
     pub started_at: Option<Timestamp>,
+    /// For a relayed join: the heartbeat that the name's Node had then.
+    pub earlier_heartbeat: Option<Timestamp>,
 }
 
 /// A certificate that was issued for the name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CertificateEntry {
-    /// It is client or serving; or foreign, if a node that did not join through this server got it.
+    /// It is client or serving; shared, if every node has its subject, as with kube-proxy's; or foreign, if a node that
+    /// did not join through this server got it.
     #[schemars(with = "String")]
     pub usage: Usage,
     /// The fingerprint of the DER, as the API server reports it.
@@ -53,6 +56,7 @@ pub enum Usage {
     #[default]
     Client,
     Serving,
+    Shared,
     Foreign,
     /// A usage that a later release has added.
     #[serde(untagged)]

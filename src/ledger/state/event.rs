@@ -26,6 +26,11 @@ pub enum Event {
         entries: Vec<CertificateEntry>,
         lineage: Lineage,
     },
+    /// The Node has been read for an owner that awaits its kubelet.
+    SeeNode {
+        owner: OwnerVersion,
+        node: NodeSummary,
+    },
     /// The cloud has answered about the owner.
     Observe {
         owner: OwnerVersion,
@@ -84,9 +89,16 @@ pub struct Join {
     pub(in crate::ledger) issuance: Issuance,
     /// The lifetime of what is issued.
     pub(in crate::ledger) lifetime: Duration,
-    /// The Node of that name. It matters only if the machine is not the owner yet.
+    /// The Node of that name. It matters only if the machine is not the owner yet, or the join is relayed.
     pub(in crate::ledger) node: Option<NodeSummary>,
     pub(in crate::ledger) may_delete_stale_node: bool,
+}
+
+impl Join {
+    /// Whether it asks for certificates with no join secret, as kops's nodeup does. Another server then signs them.
+    pub(super) fn is_relayed(&self) -> bool {
+        self.secret.is_none() && matches!(self.issuance, Issuance::Certificates(_))
+    }
 }
 
 /// What a join hands out, as the ledger records it.
@@ -137,6 +149,8 @@ pub struct NodeSummary {
     pub provider_id: Option<String>,
     pub is_control_plane: bool,
     pub has_had_kubelet: bool,
+    /// When a kubelet last reported, by its own clock.
+    pub heartbeat: Option<Timestamp>,
 }
 
 /// Work that follows from a decision, and that the caller does.
@@ -160,6 +174,8 @@ pub enum Rejection {
     },
     SecretVoided,
     AlreadyJoined,
+    /// The owner asks again with no join secret, after its kubelet has reported.
+    AlreadyRegistered,
     NameInUse {
         why: String,
     },
@@ -205,6 +221,13 @@ impl Rejection {
                      admin runs {release}."
                 );
                 Refusal::new(Reason::AlreadyJoined, detail)
+            }
+            Self::AlreadyRegistered => {
+                let detail = format!(
+                    "This machine has joined before, and keeps the certificates that it has. If it has lost them, the \
+                     admin runs {release}."
+                );
+                Refusal::new(Reason::AlreadyRegistered, detail)
             }
             Self::NameInUse { why } => {
                 let detail = format!(

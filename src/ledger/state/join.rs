@@ -29,16 +29,21 @@ pub(super) fn join(state: &mut NameState, join: &Join, now: Timestamp) -> Result
     let same_machine = state.owner().filter(|owner| owner.machine == join.machine);
     let has_secret = same_machine.zip(join.secret.as_ref()).is_some_and(|(owner, secret)| owner.has_secret(secret));
     match same_machine {
-        Some(owner) if has_secret || state.is_released(now) || may_go_without_secret(owner, join) => {}
+        Some(_) if has_secret || state.is_released(now) => {}
+        Some(owner) if join.is_relayed() => check_relayed_repeat(owner, join)?,
+        Some(owner) if may_go_without_secret(owner, join) => {}
         Some(_) => return Err(Rejection::AlreadyJoined),
         None => effects.extend(check_newcomer(state, join, now)?),
     }
+    // A relayed repeat keeps the earlier certificates. Its kubelet may have started with them, and a copied or late
+    // request must not cut off those of a newer one.
+    let is_relayed_repeat = join.is_relayed() && same_machine.is_some_and(|owner| owner.secret_hash().is_none());
     let joined_at = same_machine.map_or(Some(now), |owner| owner.tenure.joined_at);
     let last_join_at = state.last_join_at();
     effects.extend(state.token().map(|token| Effect::DeleteTokenSecret(token.id.clone())));
 
     // Whatever was issued to another machine, or under another secret, is cut off.
-    if !has_secret {
+    if !has_secret && !is_relayed_repeat {
         state.cut_off_all_certificates(now);
         let secret = secret_hash.map_or(OwnerSecret::Repeatable, OwnerSecret::Bound);
         state.occupancy = Occupancy::Owned(Owner::new(&join.machine, secret, Tenure::default()));
@@ -50,8 +55,12 @@ pub(super) fn join(state: &mut NameState, join: &Join, now: Timestamp) -> Result
     if let Some(owner) = state.owner_mut() {
         let credential = add_credentials(owner, &join.issuance);
         owner.liveness = Liveness::Present;
-        owner.tenure =
-            Tenure { joined_at, last_join_at: Some(now), credential: Some(credential), details: join.details.clone() };
+        let mut details = join.details.clone();
+        if join.is_relayed() {
+            owner.secret = OwnerSecret::Repeatable;
+            details.earlier_heartbeat = join.node.as_ref().and_then(|node| node.heartbeat);
+        }
+        owner.tenure = Tenure { joined_at, last_join_at: Some(now), credential: Some(credential), details };
     }
     Ok(effects)
 }
@@ -73,15 +82,37 @@ pub(super) fn was_left_by_owner(node: &NodeSummary, state: &NameState) -> bool {
 /// Whether the owner may join without its secret: because it never had one, or because its rule allows a new secret
 /// after a reinstall, or after a restart that has happened since its latest join.
 fn may_go_without_secret(owner: &Owner, join: &Join) -> bool {
-    let starts = join.details.started_at.zip(owner.details().started_at);
-    let has_restarted = starts.is_some_and(|(latest, recorded)| latest.duration_since(recorded) > SAME_START);
     join.is_within_join_window
         && match owner.secret {
-            OwnerSecret::Repeatable => true,
+            OwnerSecret::Repeatable => !owner.awaits_kubelet(),
             _ if join.allows_new_secret_after_reinstall => true,
-            OwnerSecret::Bound(_) => join.allows_new_secret_after_restart && has_restarted,
+            OwnerSecret::Bound(_) => join.allows_new_secret_after_restart && has_restarted(owner, join),
             OwnerSecret::Unbound => false,
         }
+}
+
+/// Checks an owner that asks for certificates again, and has no join secret to show.
+///
+/// Until its kubelet reports, no pod can be running on it, so it may ask at any time, as from a warm pool. After that,
+/// it may ask only just after a start at which it cannot have had a certificate that works.
+fn check_relayed_repeat(owner: &Owner, join: &Join) -> Result<(), Rejection> {
+    let is_unregistered = owner.awaits_kubelet() && !join.node.as_ref().is_some_and(|node| has_reported(node, owner));
+    let expiry_and_start = owner.latest_certificate().map(|entry| entry.expires_at).zip(join.details.started_at);
+    let has_started_bare = expiry_and_start.is_some_and(|(expiry, start)| expiry < start)
+        || (join.allows_new_secret_after_restart && has_restarted(owner, join));
+    let may_start_again = has_started_bare && join.is_within_join_window && owner.secret_hash().is_none();
+    if is_unregistered || may_start_again { Ok(()) } else { Err(Rejection::AlreadyRegistered) }
+}
+
+/// Whether a kubelet has reported since the owner's latest relayed join. No clocks are compared, since the heartbeat is
+/// by the node's own.
+pub(super) fn has_reported(node: &NodeSummary, owner: &Owner) -> bool {
+    node.has_had_kubelet && owner.details().earlier_heartbeat.is_none_or(|earlier| node.heartbeat != Some(earlier))
+}
+
+fn has_restarted(owner: &Owner, join: &Join) -> bool {
+    let starts = join.details.started_at.zip(owner.details().started_at);
+    starts.is_some_and(|(latest, recorded)| latest.duration_since(recorded) > SAME_START)
 }
 
 /// Checks a machine that is not the owner, and says if a stale Node must be deleted for it.
@@ -126,7 +157,8 @@ fn check_rate(
     };
     let since_last = Duration::try_from(now.duration_since(last_join_at.unwrap_or_default())).unwrap_or_default();
     let wait = (join.lifetime / SLOW_JOINS_PER_LIFETIME).saturating_sub(since_last);
-    if live >= UNLIMITED_CREDENTIALS && !wait.is_zero() {
+    // Relayed certificates can outlast the rule's lifetime by far, so the rate alone does not bound their number.
+    if (live >= UNLIMITED_CREDENTIALS && !wait.is_zero()) || (join.is_relayed() && state.is_full()) {
         return Err(Rejection::TooManyCredentials { live, wait });
     }
     Ok(())

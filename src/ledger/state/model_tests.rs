@@ -82,7 +82,8 @@ enum Node {
 #[derive(Clone, Copy, PartialEq)]
 enum Secret {
     Bound(u8),
-    Repeatable,
+    /// The owner has no secret, and its latest join gave a token or, if this is true, certificates.
+    Repeatable(bool),
     Unbound,
 }
 
@@ -230,9 +231,11 @@ impl Model {
         let is_released = self.released_until.is_some_and(|until| self.now < until);
         let own = self.owner.filter(|owner| owner.machine == machine);
         let has_secret = own.zip(secret).is_some_and(|(owner, secret)| owner.secret == Secret::Bound(secret));
+        let is_relayed = secret.is_none() && !wants_token;
+        let may_repeat = if is_relayed { node == Node::None } else { is_in_window };
         let is_allowed = match own {
             _ if self.is_revoked || secret.is_some_and(|secret| self.voided.contains(&(machine, secret))) => false,
-            Some(owner) => has_secret || is_released || (owner.secret == Secret::Repeatable && is_in_window),
+            Some(owner) => has_secret || is_released || (owner.secret == Secret::Repeatable(is_relayed) && may_repeat),
             None => {
                 let is_free = self.owner.is_none_or(|owner| owner.is_gone || (!self.has_cloud && is_released));
                 let is_clear = node == Node::None || (node == Node::Stale && self.has_had_owner);
@@ -268,13 +271,10 @@ impl Model {
         let Ok(effects) = outcome else { return Ok(()) };
         prop_assert_eq!(effects.contains(&Effect::DeleteNode { uid: None }), own.is_none() && node == Node::Stale);
 
-        let owner = Owner {
-            machine,
-            secret: secret.map_or(Secret::Repeatable, Secret::Bound),
-            is_absent: false,
-            is_gone: false,
-        };
-        if !has_secret {
+        let secret = secret.map_or(Secret::Repeatable(is_relayed), Secret::Bound);
+        let owner = Owner { machine, secret, is_absent: false, is_gone: false };
+        let is_relayed_repeat = is_relayed && own.is_some_and(|owner| !matches!(owner.secret, Secret::Bound(_)));
+        if !has_secret && !is_relayed_repeat {
             self.set_owner(Some(owner));
         }
         self.owner = Some(owner);
@@ -333,7 +333,7 @@ impl Model {
         let is_allowed = self.should_work(certificate)
             && self.owner.is_some_and(|owner| match owner.secret {
                 Secret::Bound(bound) => bound == secret,
-                Secret::Repeatable | Secret::Unbound => !self.voided.contains(&(owner.machine, secret)),
+                Secret::Repeatable(_) | Secret::Unbound => !self.voided.contains(&(owner.machine, secret)),
             });
         let outcome = self.apply(&Event::Bind { secret: join_secret(secret), certificate: certificate.entry.clone() });
         prop_assert!(outcome.is_ok() == is_allowed || (is_allowed && may_be_mistaken), "{:?}", outcome);
@@ -399,7 +399,7 @@ impl Model {
         // If either copy says that an owner with no secret may not ask again, it may not.
         let owners = || [&copy].into_iter().chain(&self.state).filter_map(NameState::owner);
         if let Some(owner) = self.owner.as_mut()
-            && owner.secret == Secret::Repeatable
+            && matches!(owner.secret, Secret::Repeatable(_))
             && owners().any(|it| it.secret == OwnerSecret::Unbound && it.machine == owner.machine.to_string())
         {
             owner.secret = Secret::Unbound;
@@ -454,7 +454,9 @@ impl Model {
 
     fn add_certificate(&mut self, entry: CertificateEntry, era: u32) {
         self.certificates.push(Certificate { entry, era, is_unseen: false });
-        if let Some(owner) = self.owner.as_mut().filter(|owner| era == self.era && owner.secret == Secret::Repeatable) {
+        if let Some(owner) =
+            self.owner.as_mut().filter(|it| era == self.era && matches!(it.secret, Secret::Repeatable(_)))
+        {
             owner.secret = Secret::Unbound;
         }
     }

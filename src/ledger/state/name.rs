@@ -71,7 +71,8 @@ pub(super) struct Tenure {
 pub(super) enum OwnerSecret {
     /// The salted hash of the owner's join secret.
     Bound(String),
-    /// The owner joined by a protocol that has no secret. It may ask again until its token is used.
+    /// The owner joined by a protocol that has no secret. It may ask again until its token is used or, if it got
+    /// certificates, until its kubelet reports.
     Repeatable,
     /// The owner cannot join until it binds a secret, or the admin releases the name.
     Unbound,
@@ -359,6 +360,11 @@ impl Owner {
     pub fn has_secret(&self, secret: &JoinSecret) -> bool {
         let offered = hash_secret(&self.machine, secret);
         self.secret_hash().is_some_and(|own| verify_slices_are_equal(own.as_bytes(), offered.as_bytes()).is_ok())
+    }
+
+    /// Whether it got certificates with no join secret, and its kubelet is not known to have reported since.
+    pub fn awaits_kubelet(&self) -> bool {
+        self.secret == OwnerSecret::Repeatable && self.credential() == Some(CredentialKind::Certificate)
     }
 
     /// The signed client certificate that lasts longest.

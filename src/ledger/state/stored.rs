@@ -45,7 +45,7 @@ pub struct StoredRecord {
     machine: String,
     /// A salted hash of the owner's join secret. It is empty if the owner has none.
     secret_hash: String,
-    /// The owner joined with no secret and has not used its token, so it may ask again.
+    /// The owner joined with no secret and has not used its token or registered its Node, so it may ask again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     may_repeat: bool,
     /// The hashes of secrets that the admin has declared stolen.
@@ -84,6 +84,9 @@ pub struct StoredRecord {
     /// When the machine had last started, as of the latest join.
     #[serde(skip_serializing_if = "Option::is_none")]
     started_at: Option<Timestamp>,
+    /// The Node's heartbeat at the latest join by nodeup. A different one shows that the kubelet has reported since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    earlier_heartbeat: Option<Timestamp>,
     /// Since when the cloud has not listed the owner.
     #[serde(skip_serializing_if = "Option::is_none")]
     absent_since: Option<Timestamp>,
@@ -236,6 +239,7 @@ impl StoredRecord {
             source_address: source_address.map_err(|_| "its sourceAddress is not an address")?,
             proven: std::mem::take(&mut self.proven),
             started_at: self.started_at,
+            earlier_heartbeat: self.earlier_heartbeat,
         };
         Ok(Tenure { joined_at: self.joined_at, last_join_at: self.last_join_at, credential, details })
     }
@@ -269,6 +273,7 @@ impl StoredRecord {
         self.source_address = details.source_address.map(|address| address.to_string()).unwrap_or_default();
         self.proven = details.proven;
         self.started_at = details.started_at;
+        self.earlier_heartbeat = details.earlier_heartbeat;
     }
 }
 

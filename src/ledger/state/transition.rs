@@ -45,6 +45,10 @@ pub fn apply(current: Option<&NameState>, event: &Event, now: Timestamp) -> Resu
         Event::AddCertificates { entries, lineage } => {
             entries.iter().try_for_each(|entry| certificates::add(&mut state, entry, lineage, now))?;
         }
+        Event::SeeNode { owner, node } => {
+            let awaiting = state.owner_mut().filter(|own| own.version() == *owner && own.awaits_kubelet());
+            awaiting.into_iter().filter(|own| join::has_reported(node, own)).for_each(Owner::end_repeats);
+        }
         Event::Observe { owner, presence } => observe(&mut state, owner, *presence, now),
         Event::AcceptAbsence { owner, since } => {
             if state.owner().is_some_and(|own| own.version() == *owner && own.absent_since() == Some(*since)) {

@@ -2,7 +2,8 @@
 
 use std::sync::LazyLock;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
+use async_trait::async_trait;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get};
@@ -14,9 +15,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::messages::{Authorizer, Registration, Request, Spec, Status};
-use crate::protocols::protocol::{Call, Protocol};
+use crate::protocols::pipeline::{Pipeline, unwritable};
+use crate::protocols::protocol::{Call, Protocol, ServerSetup};
 use crate::telemetry::metrics::{Labels, METRICS};
-use crate::wire::{CredentialKind, JoinReply, JoinRequest, Refusal, Secret};
+use crate::wire::{CredentialKind, JoinRequest, Refusal, Secret};
 
 /// This is a gauge because a counter's name would gain `_total`, which the kops server's did not have.
 static REQUESTS: LazyLock<Family<Labels<1>, Gauge>> = LazyLock::new(|| {
@@ -34,12 +36,8 @@ pub struct Settings {
     authorizer: Authorizer,
 }
 
-impl Protocol for Settings {
-    fn path(&self) -> &'static str {
-        "/authorize/{hostname}"
-    }
-
-    fn read(&self, call: &Call) -> Result<JoinRequest, Refusal> {
+impl Settings {
+    pub fn read(&self, call: &Call) -> Result<JoinRequest, Refusal> {
         let malformed = || {
             Refusal::malformed(
                 "The body must be JSON, with the text of instance-identity/pkcs7 in base64 as `Document`.",
@@ -56,19 +54,28 @@ impl Protocol for Settings {
             ..JoinRequest::default()
         })
     }
+}
 
-    fn write(&self, reply: JoinReply, call: &Call) -> anyhow::Result<Response> {
-        let request = Some(BASE64_STANDARD.encode(&call.body).into());
-        let spec = Spec { node_name: reply.node_name.to_string(), remote_addr: call.caller.to_string(), request };
-        let status =
-            Status { allowed: true, token: reply.token.context("no token was issued")?, reason: String::new() };
-        Ok(Json(Registration { spec, status }).into_response())
+#[async_trait]
+impl Protocol for Settings {
+    fn path(&self) -> &'static str {
+        "/authorize/{hostname}"
     }
 
-    fn check(&self, authorizers: &[&str], is_standalone: bool) -> anyhow::Result<()> {
+    async fn serve(&self, call: Call, pipeline: &mut Pipeline<'_>) -> Result<Response, Refusal> {
+        let request = self.read(&call)?;
+        drop(call.head);
+        let reply = pipeline.join(request).await?;
+        let request = Some(BASE64_STANDARD.encode(&call.body).into());
+        let spec = Spec { node_name: reply.node_name.to_string(), remote_addr: call.caller.to_string(), request };
+        let token = reply.token.ok_or_else(|| unwritable("no token was issued"))?;
+        Ok(Json(Registration { spec, status: Status { allowed: true, token, reason: String::new() } }).into_response())
+    }
+
+    fn check(&self, setup: &ServerSetup<'_>) -> anyhow::Result<()> {
         let name = self.authorizer.as_str();
-        ensure!(authorizers.contains(&name), "kops.authorizer: {name} is not on");
-        ensure!(!is_standalone, "kops: its client takes tokens, and a standalone server has none");
+        ensure!(setup.authorizers.contains(&name), "kops.authorizer: {name} is not on");
+        ensure!(!setup.is_standalone, "kops: its client takes tokens, and a standalone server has none");
         Ok(())
     }
 

@@ -1,41 +1,45 @@
 //! `POST /v1/join`: our own protocol, in JSON. `docs/protocol.md` is its contract.
 
+use async_trait::async_trait;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Map, Value};
 
+use super::pipeline::Pipeline;
 use super::protocol::{Call, Protocol};
-use crate::wire::{CredentialKind, JOIN_PATH, JoinReply, JoinRequest, JoinSecret, Refusal};
+use crate::wire::{CredentialKind, JOIN_PATH, JoinRequest, JoinSecret, Refusal};
 
 pub struct V1;
 
+#[async_trait]
 impl Protocol for V1 {
     fn path(&self) -> &'static str {
         JOIN_PATH
     }
 
-    /// Unknown fields are ignored, because nodes and servers are upgraded at different times.
-    fn read(&self, call: &Call) -> Result<JoinRequest, Refusal> {
-        let mut text = fields(&call.body)?;
-        Ok(JoinRequest {
-            authorizer: text("authorizer")?.ok_or_else(|| Refusal::malformed("`authorizer` is required."))?,
-            proof: text("proof")?.map(Into::into),
-            node_name: text("nodeName")?,
-            credential: match text("credential")?.as_deref() {
-                None | Some("certificate") => CredentialKind::Certificate,
-                Some("token") => CredentialKind::Token,
-                Some(_) => return Err(Refusal::malformed("`credential` must be \"certificate\" or \"token\".")),
-            },
-            client_csr: text("clientCsr")?,
-            serving_csr: text("servingCsr")?,
-            join_secret: Some(join_secret("`joinSecret`", text("joinSecret")?.as_deref())?),
-            challenge_state: text("challengeState")?,
-        })
+    async fn serve(&self, call: Call, pipeline: &mut Pipeline<'_>) -> Result<Response, Refusal> {
+        let request = read(call)?;
+        Ok(Json(pipeline.join(request).await?).into_response())
     }
+}
 
-    fn write(&self, reply: JoinReply, _: &Call) -> anyhow::Result<Response> {
-        Ok(Json(reply).into_response())
-    }
+/// Unknown fields are ignored, because nodes and servers are upgraded at different times.
+pub fn read(call: Call) -> Result<JoinRequest, Refusal> {
+    let mut text = fields(&call.body)?;
+    Ok(JoinRequest {
+        authorizer: text("authorizer")?.ok_or_else(|| Refusal::malformed("`authorizer` is required."))?,
+        proof: text("proof")?.map(Into::into),
+        node_name: text("nodeName")?,
+        credential: match text("credential")?.as_deref() {
+            None | Some("certificate") => CredentialKind::Certificate,
+            Some("token") => CredentialKind::Token,
+            Some(_) => return Err(Refusal::malformed("`credential` must be \"certificate\" or \"token\".")),
+        },
+        client_csr: text("clientCsr")?,
+        serving_csr: text("servingCsr")?,
+        join_secret: Some(join_secret("`joinSecret`", text("joinSecret")?.as_deref())?),
+        challenge_state: text("challengeState")?,
+    })
 }
 
 /// Reads the body of `POST /v1/bind`.

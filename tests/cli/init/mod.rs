@@ -1,6 +1,7 @@
 //! `node-authorizer init`. The `guest` tier boots on what it writes.
 
 mod cluster;
+mod kops;
 mod provisioners;
 
 use crate::support::process::{Finished, NODE_AUTHORIZER, command};
@@ -12,7 +13,8 @@ const AWS: &str = "--authorizer aws-sts --match account=011122223333";
 fn init(world: &World, flags: &str) -> Finished {
     let cluster =
         format!("--cluster-name prod --api-server https://api.prod.test --ca-file {}", world.ca.cert.display());
-    let server = if flags.contains("--server-name") { "" } else { "--server-name join.test" };
+    let server =
+        if flags.contains("--server-name") || flags.contains("--kops-state") { "" } else { "--server-name join.test" };
     world.admin(&format!("init {cluster} {server} --out out {flags}"))
 }
 
@@ -221,6 +223,9 @@ mod chart {
             [AWS, "--authorizer aws --match account=011122223333", "--authorizer gce --match project=acme", x509, lab]
         {
             for (provisioner, credential) in [("kubeadm", "token"), ("plain", "certificate"), ("kops", "certificate")] {
+                if provisioner == "kops" && ![x509, lab].contains(&authorizer) {
+                    continue;
+                }
                 init(&world, &format!("{authorizer} --provisioner {provisioner} --force --image a.test:5000/b:1.0"))
                     .ok();
                 let manifests = shell(&world, "helm template a out/chart --values out/values.yaml").ok();

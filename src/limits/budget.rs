@@ -1,4 +1,4 @@
-//! Limits the calls to STS that bad proofs can cause. Only STS can tell that a proof is bad, so each costs a call.
+//! Limits the calls to a cloud that bad proofs can cause, where only the cloud can tell that a proof is bad.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -6,24 +6,30 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::limits::RateLimiter;
+use super::rate::RateLimiter;
+use crate::wire::{Reason, Refusal};
 
 /// For this long after a bad proof, its source must wait while the budget is spent.
 const SUSPECT_FOR: Duration = Duration::from_mins(1);
 const MOST_SUSPECTS: usize = 4096;
 
 /// Only bad proofs are charged, so that one bad node does not slow the others behind its balancer.
-pub struct Budget {
+pub struct BadProofBudget {
     suspects: Mutex<HashMap<IpAddr, Instant>>,
     calls: RateLimiter,
 }
 
-impl Budget {
+impl BadProofBudget {
     pub fn new() -> Self {
         Self { suspects: Mutex::default(), calls: RateLimiter::new(20, 100) }
     }
 
-    pub fn allows(&self, source: IpAddr, now: Instant) -> bool {
+    pub fn check(&self, source: IpAddr) -> Result<(), Refusal> {
+        let detail = "Too many proofs from this address have been refused. Try again.";
+        self.allows(source, Instant::now()).then_some(()).ok_or_else(|| Refusal::new(Reason::RateLimited, detail))
+    }
+
+    fn allows(&self, source: IpAddr, now: Instant) -> bool {
         if !self.calls.is_empty(now) {
             return true;
         }
@@ -54,7 +60,7 @@ mod tests {
 
     #[test]
     fn a_new_address_for_each_forgery_buys_a_bounded_number_of_calls() {
-        let budget = Budget::new();
+        let budget = BadProofBudget::new();
         let now = Instant::now();
         let address = |number: u128| IpAddr::V6(number.into());
         let allowed = (0..50_000).map(address).filter(|it| budget.allows(*it, now));

@@ -1,0 +1,163 @@
+//! Decides on each of nodeup's requests, and passes those that are admitted on to kops-controller.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use tokio::sync::OnceCell;
+
+use super::reply;
+use super::request::{self, Keys, Purpose};
+use super::settings::Settings;
+use super::upstream::{self, Answer, Upstream, unavailable};
+use crate::authorizers::nodeup_token::SCHEMES;
+use crate::issuer::{Relay, Relayed};
+use crate::ledger::Offer;
+use crate::machine::NODEUP_FORMAT;
+use crate::pki::{Certificate, sha256};
+use crate::protocols::pipeline::Pipeline;
+use crate::protocols::protocol::{Call, Protocol, ProxyPort, ServerSetup};
+use crate::wire::{JoinRequest, Reason, Refusal, Secret};
+
+/// nodeup gives up an attempt after 15 seconds.
+const DEADLINE: Duration = Duration::from_secs(14);
+
+/// nodeup ignores `Retry-After`, and can ask again with no pause at all.
+const REFUSAL_DELAY: Duration = Duration::from_secs(1);
+
+pub struct Nodeup {
+    settings: Settings,
+    upstream: Upstream,
+    cas: Vec<Certificate>,
+}
+
+/// One request. It is sent to kops-controller at most once, even if the ledger makes the join start again.
+struct Exchange<'a> {
+    nodeup: &'a Nodeup,
+    authorization: Secret,
+    body: String,
+    answer: OnceCell<Result<Answer, Refusal>>,
+}
+
+struct CertificateCall<'a> {
+    exchange: &'a Exchange<'a>,
+    keys: &'a Keys,
+}
+
+impl Nodeup {
+    /// `cas` are the cluster's.
+    pub fn new(settings: &Settings, cas: &[Certificate]) -> anyhow::Result<Self> {
+        let upstream = Upstream::new(settings.upstream()?, &settings.server_name, cas)?;
+        Ok(Self { settings: settings.clone(), upstream, cas: cas.to_vec() })
+    }
+}
+
+#[async_trait]
+impl Protocol for Nodeup {
+    fn path(&self) -> &'static str {
+        "/bootstrap"
+    }
+
+    async fn serve(&self, call: Call, pipeline: &mut Pipeline<'_>) -> Result<Response, Refusal> {
+        let header = call.head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let authorization = header.unwrap_or_default().to_owned().into();
+        drop(call.head);
+        let exchange = Exchange { nodeup: self, authorization, body: call.body, answer: OnceCell::new() };
+
+        // In shadow mode, there must be time left to pass the request on if we cannot decide.
+        let reserved = if self.settings.shadow { upstream::TIMEOUT } else { Duration::ZERO };
+        pipeline.timeout = pipeline.timeout.min(DEADLINE - reserved);
+        match exchange.decide(pipeline).await {
+            Ok(reply) => Ok(([(CONTENT_TYPE, "application/json")], reply).into_response()),
+            Err(refusal) if self.settings.shadow && refusal.reason != Reason::Revoked => {
+                let cause = refusal.cause.as_ref().map(|cause| format!("{cause}; ")).unwrap_or_default();
+                let refusal = refusal.because(format_args!("{cause}nodeup.shadow is on, so kops-controller decides"));
+                let answer = pipeline.peer.activity.during(exchange.answer()).await?;
+                pipeline.audit.waived = Some(refusal);
+                Ok((answer.status, answer.body.clone()).into_response())
+            }
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    fn check(&self, setup: &ServerSetup<'_>) -> anyhow::Result<()> {
+        self.settings.check(setup)
+    }
+
+    fn proof_format(&self) -> Option<&'static str> {
+        Some(NODEUP_FORMAT)
+    }
+
+    /// nodeup takes a 409 to mean that its node is set up, and exits. It retries every other status.
+    fn status_and_delay(&self, reason: Reason) -> (u16, Duration) {
+        match (reason, reason.status()) {
+            (Reason::AlreadyRegistered, _) => (409, Duration::ZERO),
+            (_, 409) => (503, REFUSAL_DELAY),
+            (_, status) => (status, REFUSAL_DELAY),
+        }
+    }
+
+    fn proxy_port(&self) -> Option<ProxyPort<'_>> {
+        let Settings { listen, tls, server_name, shadow, .. } = &self.settings;
+        Some(ProxyPort { key: "nodeup", listen: *listen, tls: tls.as_ref(), server_name, is_shadow: *shadow })
+    }
+
+    async fn check_upstream(&self) -> anyhow::Result<()> {
+        self.upstream.check().await
+    }
+}
+
+impl Exchange<'_> {
+    /// Returns the body of the reply.
+    async fn decide(&self, pipeline: &mut Pipeline<'_>) -> Result<Vec<u8>, Refusal> {
+        let keys = request::read(&self.body)?;
+        let scheme = self.authorization.expose().split(' ').next();
+        let known = SCHEMES.iter().find(|(known, _)| Some(*known) == scheme);
+        let known = known.filter(|(_, authorizer)| pipeline.admission.authorizers.get(authorizer).is_some());
+        let (_, authorizer) = known.ok_or_else(|| {
+            Refusal::invalid_proof("the header Authorization must have a token of kops for an authorizer that is on")
+        })?;
+        let request = JoinRequest {
+            authorizer: (*authorizer).to_owned(),
+            proof: Some(self.authorization.clone()),
+            ..JoinRequest::default()
+        };
+        let evidence =
+            pipeline.evidence(BASE64_STANDARD_NO_PAD.encode(sha256(self.body.as_bytes())).into(), request)?;
+        if !keys.is_empty() {
+            return pipeline.relay(&evidence, &CertificateCall { exchange: self, keys: &keys }).await;
+        }
+        pipeline.audit.note = Some("It got its config from kops-controller, and no credential yet.");
+        let config = async {
+            let reply = self.answer().await?.granted()?;
+            reply::certificates(reply, &keys).map_err(withheld)?;
+            Ok(reply.to_vec())
+        };
+        pipeline.check_then(&evidence, config).await
+    }
+
+    async fn answer(&self) -> Result<&Answer, Refusal> {
+        let answer = self.answer.get_or_init(|| self.nodeup.upstream.bootstrap(&self.authorization, &self.body));
+        answer.await.as_ref().map_err(Refusal::clone)
+    }
+}
+
+#[async_trait]
+impl Relay for CertificateCall<'_> {
+    async fn fetch(&self, offer: &Offer<'_>) -> Result<Relayed, Refusal> {
+        let assessment = offer.grant().assessment();
+        if self.keys.contains_key(&Purpose::KubeletServer) && assessment.serving_names(offer.name()).is_none() {
+            let refusal = Refusal::new(Reason::CredentialNotAllowed, "This machine cannot have a serving certificate.");
+            return Err(refusal.because(format_args!("rule {} has servingCertificate: false", assessment.rule())));
+        }
+        let reply = self.exchange.answer().await?.granted()?;
+        let entries = reply::check(reply, self.keys, offer, &self.exchange.nodeup.cas).map_err(withheld)?;
+        Ok(Relayed { reply: reply.to_vec(), entries })
+    }
+}
+
+fn withheld(why: anyhow::Error) -> Refusal {
+    unavailable(why.context("its reply is not handed out"))
+}

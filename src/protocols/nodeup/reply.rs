@@ -1,0 +1,81 @@
+//! Checks that kops-controller's reply holds the certificates that we would allow, and no others.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
+use serde::Deserialize;
+use x509_parser::prelude::X509Certificate;
+
+use super::request::{Keys, Purpose, UniqueKeys, only_block};
+use crate::ledger::{CertificateEntry, Offer, Usage};
+use crate::machine::HostName;
+use crate::pki::{self, Certificate, ClientTrust};
+use crate::text::quoted;
+
+/// The rest of the reply is the node's config, which is passed on unread.
+#[derive(Deserialize)]
+struct Reply {
+    #[serde(rename = "Certs")]
+    certs: Option<UniqueKeys<Purpose>>,
+}
+
+/// Returns the reply's certificates, provided that they are for exactly the purposes that were asked for.
+pub fn certificates(reply: &[u8], keys: &Keys) -> Result<BTreeMap<Purpose, String>> {
+    // Drop the parser's error, because it could quote the node's secrets.
+    let reply: Reply = serde_json::from_slice(reply).ok().context("it is not the JSON that nodeup expects")?;
+    let certs = reply.certs.map(|certs| certs.0).unwrap_or_default();
+    ensure!(certs.keys().eq(keys.keys()), "it has other certificates than those that were asked for");
+    Ok(certs)
+}
+
+/// Checks each certificate against the offer, and returns what the ledger is to record.
+pub fn check(reply: &[u8], keys: &Keys, offer: &Offer<'_>, cas: &[Certificate]) -> Result<Vec<CertificateEntry>> {
+    let check_one = |(purpose, pem): (Purpose, String), key: &[u8]| {
+        let der = Certificate::from(only_block(&pem, "CERTIFICATE").context("a certificate is not one PEM block")?);
+        let certificate = pki::parse(&der)?;
+        let subject = quoted(&certificate.subject().to_string());
+        ensure!(pki::is_for_key(&certificate, key), "the certificate {subject} is for another key");
+        ensure!(!certificate.is_ca(), "the certificate {subject} is a CA's");
+        let usage = check_names(&certificate, purpose, offer)?;
+        if purpose == Purpose::Kubelet {
+            let verified = ClientTrust::new(cas)?.verify(std::slice::from_ref(&der), Timestamp::now());
+            verified.context("the kubelet's certificate is not valid under cluster.caFile")?;
+        }
+        CertificateEntry::of(&der, usage)
+    };
+    certificates(reply, keys)?.into_iter().zip(keys.values()).map(|(cert, key)| check_one(cert, key)).collect()
+}
+
+fn check_names(certificate: &X509Certificate<'_>, purpose: Purpose, offer: &Offer<'_>) -> Result<Usage> {
+    let name = offer.name().as_str();
+    let subject = certificate.subject();
+    let only_name = pki::common_name(subject).filter(|_| subject.iter_attributes().count() == 1);
+    let (found, expected, usage) = match purpose {
+        Purpose::Kubelet => (pki::node_of(subject), name, Usage::Client),
+        Purpose::KubeletServer => (only_name, name, Usage::Serving),
+        Purpose::KubeProxy => (only_name, "system:kube-proxy", Usage::Shared),
+        Purpose::KubeRouter => (only_name, "system:kube-router", Usage::Shared),
+        Purpose::EtcdClientCilium => (only_name, "cilium", Usage::Shared),
+    };
+    if found != Some(expected) {
+        let names = &offer.grant().machine().facts().names;
+        let naming = names.iter().find(|(_, own)| Some(own.as_str()) == found).map(|(naming, _)| naming);
+        let advice = naming.map(|naming| format!("; give the rule `nodeName: {naming}`")).unwrap_or_default();
+        bail!("a certificate is for {}, and not for {expected}{advice}", quoted(&subject.to_string()));
+    }
+    let allowed = if usage == Usage::Serving { own_hosts(offer) } else { BTreeSet::new() };
+    for host in pki::alternative_names(certificate)? {
+        let is_own = host.parse().is_ok_and(|host| allowed.contains(&host));
+        ensure!(is_own, "a certificate has the SAN {}, which this machine may not have", quoted(&host));
+    }
+    Ok(usage)
+}
+
+/// The SANs that a kubelet could ask us for, and the machine's other names, since kops adds the instance's ID.
+fn own_hosts(offer: &Offer<'_>) -> BTreeSet<HostName> {
+    let assessment = offer.grant().assessment();
+    let names = offer.grant().machine().facts().names.values().filter_map(|name| name.parse().ok());
+    let names = names.filter(|name| assessment.check_name(name).is_ok()).map(HostName::Dns);
+    assessment.names_on_request(offer.name()).into_iter().flatten().chain(names).collect()
+}

@@ -1,0 +1,103 @@
+//! Reads nodeup's body.
+//!
+//! kops-controller reads the same bytes after us. Go matches keys regardless of case and lets the last one win, so an
+//! unknown or repeated key could mean something else there. Both are refused.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::{Error, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::wire::Refusal;
+
+const API_VERSION: &str = "bootstrap.kops.k8s.io/v1alpha1";
+
+/// The certificates that nodeup can ask for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Purpose {
+    Kubelet,
+    KubeletServer,
+    KubeProxy,
+    KubeRouter,
+    EtcdClientCilium,
+}
+
+/// The public key for each certificate, as a SubjectPublicKeyInfo. It is empty in a call for the config alone.
+pub type Keys = BTreeMap<Purpose, Vec<u8>>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Body {
+    api_version: String,
+    certs: Option<UniqueKeys<Purpose>>,
+    #[serde(rename = "keypairIDs")]
+    _keypair_ids: Option<UniqueKeys<String>>,
+    #[serde(default)]
+    include_node_config: bool,
+    /// Only null is taken, since kops sends a challenge on neither AWS nor GCE.
+    #[serde(default, rename = "challenge")]
+    _challenge: (),
+}
+
+pub fn read(text: &str) -> Result<Keys, Refusal> {
+    let unreadable = |column: usize| {
+        Refusal::malformed(format!(
+            "The body is not a request that this server knows from nodeup: see column {column}. It must be a JSON \
+             object with no unknown or repeated key."
+        ))
+    };
+    let body: Body = serde_json::from_str(text).map_err(|error| unreadable(error.column()))?;
+    // serde would also take the fields as an array.
+    if !text.trim_start().starts_with('{') {
+        return Err(unreadable(1));
+    }
+    if body.api_version != API_VERSION {
+        return Err(Refusal::malformed(format!("`apiVersion` must be {API_VERSION}.")));
+    }
+    let certs = body.certs.map(|certs| certs.0).unwrap_or_default();
+    let is_complete = if certs.is_empty() { body.include_node_config } else { certs.contains_key(&Purpose::Kubelet) };
+    if !is_complete {
+        return Err(Refusal::malformed("The body must ask for the config alone, or have `kubelet` among its `certs`."));
+    }
+    let keys = certs.into_iter().map(|(purpose, pem)| Some((purpose, only_block(&pem, "RSA PUBLIC KEY")?)));
+    let keys = keys.collect::<Option<_>>();
+    keys.ok_or_else(|| Refusal::malformed("Each of `certs` must be one PEM block, labelled RSA PUBLIC KEY."))
+}
+
+/// The contents of a text that is one PEM block with this label.
+pub(super) fn only_block(text: &str, label: &str) -> Option<Vec<u8>> {
+    let block = pem::parse(text).ok().filter(|block| block.tag() == label)?;
+    (text.matches("-----BEGIN").count() == 1).then(|| block.into_contents())
+}
+
+/// A JSON object of strings, in which no key is repeated.
+pub(super) struct UniqueKeys<K>(pub BTreeMap<K, String>);
+
+impl<'de, K: Deserialize<'de> + Ord> Deserialize<'de> for UniqueKeys<K> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(UniqueKeysVisitor(PhantomData))
+    }
+}
+
+struct UniqueKeysVisitor<K>(PhantomData<K>);
+
+impl<'de, K: Deserialize<'de> + Ord> Visitor<'de> for UniqueKeysVisitor<K> {
+    type Value = UniqueKeys<K>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object of strings")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
+        let mut map = BTreeMap::new();
+        while let Some((key, value)) = entries.next_entry()? {
+            if map.insert(key, value).is_some() {
+                return Err(A::Error::custom("a key is repeated"));
+            }
+        }
+        Ok(UniqueKeys(map))
+    }
+}

@@ -1,0 +1,100 @@
+//! Takes a request that a protocol has read through admission, within the time limit.
+
+use std::time::Duration;
+
+use crate::admission::Admission;
+use crate::issuer::{Relay, Wanted};
+use crate::machine::Evidence;
+use crate::net::{Activity, MutualTls, Peer};
+use crate::telemetry::audit::AuditFields;
+use crate::wire::{HttpsUrl, JoinReply, JoinRequest, Kubelet, Reason, Refusal, Secret};
+
+/// What the server gives a protocol for one request.
+pub struct Pipeline<'a> {
+    pub admission: &'a Admission,
+    pub cluster_name: &'a str,
+    pub api_server: &'a HttpsUrl,
+    pub ca_bundle: &'a str,
+    pub mutual_tls: Option<&'a MutualTls>,
+    pub proof_format: Option<&'static str>,
+    pub timeout: Duration,
+    pub peer: &'a Peer,
+    pub audit: &'a mut AuditFields,
+}
+
+impl Pipeline<'_> {
+    /// Decides a join whose credentials we issue.
+    pub async fn join(&mut self, request: JoinRequest) -> Result<JoinReply, Refusal> {
+        self.audit.credential = Some(request.credential);
+        let evidence = self.evidence(request.binding(self.cluster_name).into(), request)?;
+        let wanted = Wanted::of(&evidence.request)?;
+        let admit = self.admission.admit(&evidence, &wanted, self.audit);
+        let (released, grant) = within(self.timeout, &self.peer.activity, admit).await?;
+        self.audit.issued = released.identifiers;
+        Ok(JoinReply {
+            node_name: released.name,
+            provider_id: grant.machine().facts().provider_id.clone(),
+            api_server: self.api_server.clone(),
+            ca_bundle: self.ca_bundle.to_owned(),
+            expires_at: released.expires_at,
+            client_certificate: released.client_certificate,
+            serving_certificate: released.serving_certificate,
+            token: released.token,
+            kubelet: Some(grant.assessment().kubelet()).filter(|kubelet| *kubelet != Kubelet::default()),
+        })
+    }
+
+    /// Decides a join whose certificates another server signs. Returns that server's reply, once it is on record.
+    pub async fn relay(&mut self, evidence: &Evidence, relay: &dyn Relay) -> Result<Vec<u8>, Refusal> {
+        self.audit.credential = Some(evidence.request.credential);
+        let wanted = Wanted::Relayed(relay);
+        let admit = self.admission.admit(evidence, &wanted, self.audit);
+        let (released, _) = within(self.timeout, &self.peer.activity, admit).await?;
+        self.audit.issued = released.identifiers;
+        Ok(released.relayed_reply.unwrap_or_default())
+    }
+
+    /// Runs `work` if the machine could join now. Nothing is issued or recorded.
+    pub async fn check_then<T>(
+        &mut self,
+        evidence: &Evidence,
+        work: impl Future<Output = Result<T, Refusal>>,
+    ) -> Result<T, Refusal> {
+        within(self.timeout, &self.peer.activity, async {
+            self.admission.check(evidence, self.audit).await?;
+            work.await
+        })
+        .await
+    }
+
+    /// Puts the request together with what the connection shows. `binding` is what its proof must carry.
+    pub fn evidence(&mut self, binding: Secret, request: JoinRequest) -> Result<Evidence, Refusal> {
+        let authorizer = self.admission.authorizers.get(&request.authorizer);
+        self.audit.authorizer = authorizer.map(|authorizer| authorizer.name);
+        let is_own_proof = authorizer.is_some_and(|authorizer| authorizer.verifier.reads_client_certificate());
+        let mutual_tls = self.mutual_tls.filter(|_| !is_own_proof);
+        Ok(Evidence {
+            mutual_tls: mutual_tls.map(|mutual| mutual.check(&self.peer.certificates)).transpose()?,
+            binding,
+            request,
+            request_id: self.audit.request_id.clone(),
+            caller: self.peer.address,
+            certificates: self.peer.certificates.clone(),
+            proof_format: self.proof_format,
+        })
+    }
+}
+
+async fn within<T>(
+    timeout: Duration,
+    activity: &Activity,
+    work: impl Future<Output = Result<T, Refusal>>,
+) -> Result<T, Refusal> {
+    let outcome = activity.during(tokio::time::timeout(timeout, work)).await;
+    outcome.map_err(|_| Refusal::outage(Reason::ServerError, format!("no decision in {timeout:?}")))?
+}
+
+/// For a reply that cannot be written from what was issued.
+pub(super) fn unwritable(cause: impl std::fmt::Display) -> Refusal {
+    Refusal::outage(Reason::ServerError, cause)
+}
