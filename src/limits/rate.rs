@@ -17,7 +17,6 @@ impl RateLimiter {
         Self { cost, depth: cost * at_once, full_at: Mutex::new(Instant::now()) }
     }
 
-    #[cfg(feature = "aws")]
     pub fn is_empty(&self, now: Instant) -> bool {
         *self.full_at() + self.cost > now + self.depth
     }
@@ -29,7 +28,6 @@ impl RateLimiter {
 
     /// Takes a token for something that has already happened, even from an empty bucket. The debt is capped at one full
     /// bucket.
-    #[cfg(feature = "aws")]
     pub fn owe(&self, now: Instant) {
         self.take_within(2 * self.depth, now);
     }
