@@ -7,6 +7,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use jiff::Timestamp;
 use k8s_openapi::api::authorization::v1::SubjectAccessReviewSpec;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -32,6 +33,9 @@ struct Review {
     _kind: Kind,
     #[serde(default)]
     spec: SubjectAccessReviewSpec,
+    /// Without this, serde would also take a JSON array for a review.
+    #[serde(flatten)]
+    _rest: IgnoredAny,
 }
 
 /// The fields that we read are the same in both versions. kops can set up a webhook only for the older one.

@@ -56,7 +56,9 @@ fn start_neighbours(world: &World, node: &Node, kops: &KopsOnAws) -> Vec<Daemon>
 }
 
 fn admin(world: &World, script: &str) -> String {
-    world.cluster().shell_in(&world.path(""), script).envs(world.environment.clone()).run().ok()
+    // The admin's commands never call STS, whose double has an address that they would refuse.
+    let environment = world.environment.iter().filter(|(name, _)| *name != "AWS_ENDPOINT_URL_STS").cloned();
+    world.cluster().shell_in(&world.path(""), script).envs(environment).run().ok()
 }
 
 /// The pod also needs to be told where the doubles are.

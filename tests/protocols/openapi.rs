@@ -87,8 +87,9 @@ mod moto {
                 .current_dir(env!("CARGO_MANIFEST_DIR"))
                 .run()
                 .ok();
-            // One call of `route` serves every protocol's path, and `/metrics` is served on two ports.
-            assert_eq!(source.matches(".route(").count() + source.matches("fn path(").count(), tried.len() + 2);
+            // One call of `route` serves every protocol's path, and `/metrics` is served on two ports. The port for
+            // nodeup is kops's API and not ours, and has two calls and a path.
+            assert_eq!(source.matches(".route(").count() + source.matches("fn path(").count(), tried.len() + 2 + 3);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Copies of the chart and the Terraform modules, so that `init`'s folder works by itself and matches this version.
 
 use super::folder::File;
+use super::yaml::yaml_text;
 
 /// The name and the text of each of these files in a folder of the repository.
 macro_rules! sources {
@@ -38,4 +39,9 @@ pub fn terraform_module(cloud: &str) -> Vec<File> {
 
 fn under(folder: &str, sources: &[(&str, &str)]) -> Vec<File> {
     sources.iter().map(|(name, text)| File::new(&format!("{folder}/{name}"), "", (*text).to_owned())).collect()
+}
+
+/// The kubeconfig with which an API server calls the server on its own host, whose certificate has this name.
+pub fn webhook_kubeconfig(server_name: &str) -> String {
+    include_str!("../../../docs/examples/webhook.conf").replace("join.example", &yaml_text(server_name))
 }

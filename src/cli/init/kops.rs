@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 
+use super::bundled::webhook_kubeconfig;
 use super::cluster::ClusterFacts;
 use super::folder::{File, KOPS_SPEC_FILE, KOPS_WEBHOOK_FILE};
 use super::questions::Questions;
-use super::webhook;
 use super::yaml::{indent, yaml_text};
 use crate::text::{quoted, shell_word};
 
@@ -61,7 +61,7 @@ spec:
     }
 
     pub fn webhook(&self) -> File {
-        let connection = webhook::connection(&self.server_name()).replace("/etc/kubernetes/pki/ca.crt", CA_FILE);
+        let connection = webhook_kubeconfig(&self.server_name()).replace("/etc/kubernetes/pki/ca.crt", CA_FILE);
         let text = format!(
             "# Add these to the cluster's spec to enforce revocations. Read \"Revocation\" in docs/kops.md first.
 spec:

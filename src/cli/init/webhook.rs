@@ -3,10 +3,10 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::bundled::webhook_kubeconfig;
 use super::folder::File;
 use super::options::Provisioner;
 use super::plan::Plan;
-use super::yaml::yaml_text;
 use crate::cli::output::warn;
 
 pub const PATCH_FILE: &str = "kubeadm-patch.yaml";
@@ -17,7 +17,7 @@ pub fn files(plan: &Plan) -> Result<Vec<File>> {
     if plan.provisioner == Provisioner::Kops || plan.is_before_1_32() {
         return Ok(Vec::new());
     }
-    let connection = connection(&plan.server_name.0.to_string());
+    let connection = webhook_kubeconfig(&plan.server_name.0.to_string());
     let authorization = include_str!("../../../docs/examples/authorization-config.yaml").to_owned();
     let mut files = vec![
         File::new(
@@ -31,11 +31,6 @@ pub fn files(plan: &Plan) -> Result<Vec<File>> {
         File::new(PATCH_FILE, "For revocation: the same in kubeadm's config, where an upgrade keeps it", patch)
     }));
     Ok(files)
-}
-
-/// The kubeconfig with which an API server calls the server on its own host, whose certificate has this name.
-pub fn connection(server_name: &str) -> String {
-    include_str!("../../../docs/examples/webhook.conf").replace("join.example", &yaml_text(server_name))
 }
 
 /// Builds the merge patch for kubeadm's config. A merge patch replaces whole lists, so it repeats the flags and volumes

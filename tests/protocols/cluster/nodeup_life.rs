@@ -13,6 +13,20 @@ fn report(world: &World, name: &str, status: &str, heartbeat: Timestamp) {
     world.cluster().kubectl().args(["patch", "node", name, "--subresource=status", "--patch", &patch]).run().ok();
 }
 
+/// Asserts a refusal that records no credential. A sweep may note meanwhile that a kubelet has reported.
+#[track_caller]
+fn refuses(server: &Server, call: http::Call, expected: &str) -> Value {
+    let credentials = || {
+        let of = |record: &Value| ["machine", "certificates", "cutOff"].map(|field| record["spec"][field].clone());
+        server.world.records().iter().map(of).collect::<Vec<_>>()
+    };
+    let before = credentials();
+    let reply = call.send();
+    reply.problem(expected);
+    assert_eq!(credentials(), before);
+    server.audit_of(&reply)
+}
+
 /// Registers a Node whose kubelet has stopped since, for which kops-controller by itself would issue again.
 fn register_and_stop(world: &World, name: &str, instance: &Instance) {
     world.cluster().register(name, &instance.provider_id());
@@ -48,7 +62,7 @@ fn a_reboot_is_told_to_stop_even_if_the_node_is_not_ready_or_has_been_deleted() 
     kops.certificate(&server, &instance, 0);
     register_and_stop(&world, &instance.id, &instance);
     for body in [CONFIG_CALL, &certificate_call(1)] {
-        server.refuses(kops.call(&server, &instance, body), REGISTERED);
+        refuses(&server, kops.call(&server, &instance, body), REGISTERED);
     }
     drop(server);
 
@@ -56,7 +70,7 @@ fn a_reboot_is_told_to_stop_even_if_the_node_is_not_ready_or_has_been_deleted() 
     let server = world.start();
     until("the record to note the kubelet", || world.records()[0]["spec"]["mayRepeat"].is_null());
     world.cluster().kubectl().args(["delete", "node", &instance.id]).run().ok();
-    server.refuses(kops.call(&server, &instance, &certificate_call(1)), REGISTERED);
+    refuses(&server, kops.call(&server, &instance, &certificate_call(1)), REGISTERED);
     assert_eq!(kops.forwarded(), 1);
 }
 
@@ -70,7 +84,7 @@ fn the_roles_credentials_get_nothing_by_our_own_protocol_either() {
     let instance = world.launch(|_| {});
     kops.certificate(&server, &instance, 0);
     let request = sts::request(&kops.sts.session_of(&instance, ROLE), REGION, Timestamp::now(), "prod");
-    server.refuses(server.join(&request).from(&instance.address), "403 already-joined");
+    refuses(&server, server.join(&request).from(&instance.address), "403 already-joined");
 }
 
 #[test]
@@ -86,7 +100,7 @@ fn a_release_lets_it_ask_until_its_kubelet_reports_again() {
     world.nodes(&format!("release {name} --cut-off")).ok();
 
     // kops-controller answers 409 while the Node is Ready. Passed on, that would leave the node with no certificate.
-    server.refuses(kops.call(&server, &instance, &certificate_call(1)), "503 name-in-use");
+    refuses(&server, kops.call(&server, &instance, &certificate_call(1)), "503 name-in-use");
     report(&world, name, "Unknown", minutes_ago(5));
     let _lost = kops.certificate(&server, &instance, 1);
     let fresh = kops.certificate(&server, &instance, 1);
@@ -94,7 +108,7 @@ fn a_release_lets_it_ask_until_its_kubelet_reports_again() {
     assert!(server.denies(name, &stolen));
 
     report(&world, name, "False", minutes_ago(0));
-    server.refuses(kops.call(&server, &instance, &certificate_call(0)), REGISTERED);
+    refuses(&server, kops.call(&server, &instance, &certificate_call(0)), REGISTERED);
 }
 
 #[test]
@@ -111,13 +125,13 @@ fn a_start_with_no_certificate_that_works_needs_no_release() {
     world.cluster().kubectl().args(patch).run().ok();
 
     // It has not been started since the expiry, so its pods may still be running.
-    server.refuses(kops.call(&server, &instance, &certificate_call(1)), REGISTERED);
+    refuses(&server, kops.call(&server, &instance, &certificate_call(1)), REGISTERED);
     world.ec2.set(&Instance { launched_at: minutes_ago(5), ..instance.clone() });
     kops.certificate(&server, &instance, 1);
 
     report(&world, &instance.id, "False", minutes_ago(0));
     world.ec2.set(&Instance { launched_at: minutes_ago(1), ..instance.clone() });
-    server.refuses(kops.call(&server, &instance, &certificate_call(0)), REGISTERED);
+    refuses(&server, kops.call(&server, &instance, &certificate_call(0)), REGISTERED);
     drop(server);
     world.rule(0, json!({"newSecretAfterRestart": true}));
     let server = world.start();
@@ -138,7 +152,7 @@ fn a_name_passes_to_a_new_machine_once_the_old_one_is_gone() {
     let call = |it: &Instance| server.bootstrap(&kops.vouch(kops.token(it, &body), it, name), &body).from(&it.address);
     let earlier = call(&old).send().ok()["Certs"]["kubelet"].take();
     world.cluster().register(name, &old.provider_id());
-    server.refuses(call(&new), "503 name-in-use");
+    refuses(&server, call(&new), "503 name-in-use");
     assert_eq!(kops.forwarded(), 1);
 
     world.ec2.set(&old.terminated());
@@ -158,7 +172,7 @@ fn a_node_from_before_the_server_is_told_to_stop_once_it_is_adopted() {
     let server = world.start();
     let instance = world.launch(|it| it.launched_at = minutes_ago(10_000));
     register_and_stop(&world, &instance.id, &instance);
-    server.refuses(kops.call(&server, &instance, CONFIG_CALL), "403 join-window-closed");
+    refuses(&server, kops.call(&server, &instance, CONFIG_CALL), "403 join-window-closed");
     world.nodes(&format!("adopt {}", instance.id)).ok();
-    server.refuses(kops.call(&server, &instance, CONFIG_CALL), REGISTERED);
+    refuses(&server, kops.call(&server, &instance, CONFIG_CALL), REGISTERED);
 }

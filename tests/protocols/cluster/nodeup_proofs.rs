@@ -50,7 +50,10 @@ fn on_aws_a_token_is_good_only_as_nodeup_makes_it_and_for_its_own_body() {
     at_once(&refused_unsent, |token| server.refuses(call(token, CONFIG_CALL), "403 invalid-proof"));
     let old = token("x-aws-sts", &signed_headers(&credentials, CONFIG_CALL, minutes_ago(6)));
     server.refuses(call(&old, CONFIG_CALL), "503 clock-skew");
-    assert_eq!(kops.sts.state().calls.len(), 0);
+    // The server also asks STS about itself, when it looks for other tests' machines.
+    let proofs_sent =
+        || kops.sts.state().calls.iter().filter(|host| !host.starts_with("127.")).cloned().collect::<Vec<_>>();
+    assert_eq!(proofs_sent(), [""; 0]);
 
     for token in [token("x-aws-sts", &headers), token("x-aws-sts-v2", &url)] {
         let before = kops.forwarded();
@@ -58,7 +61,7 @@ fn on_aws_a_token_is_good_only_as_nodeup_makes_it_and_for_its_own_body() {
         assert_eq!(kops.forwarded(), before);
         call(&kops.vouch(token, &instance, &instance.id), CONFIG_CALL).send().ok();
     }
-    assert_eq!(kops.sts.state().calls, [STS_HOST; 4]);
+    assert_eq!(proofs_sent(), [STS_HOST; 4]);
     assert_eq!(kops.forwarded(), 2);
     assert!(!server.daemon.log().contains("session+token") && !server.daemon.log().contains("session%2Btoken"));
 }
