@@ -16,7 +16,7 @@ use crate::ledger::{ATTEMPTS, Ledger, NodeState, Offer, Owner, StoreError};
 use crate::lifecycle::{self, Lifecycle};
 use crate::limits::{ConcurrencyLimiter, Permit};
 use crate::machine::{Evidence, Identified, Machine, Proved, Simulated};
-use crate::policy::{Assessment, Exemptions, Grant, Judgement, Policy, RequestFacts};
+use crate::policy::{Assessment, Exemptions, Grant, Judged, Judgement, Policy, RequestFacts};
 use crate::telemetry::audit::AuditFields;
 use crate::telemetry::metrics::timed;
 use crate::telemetry::replica_status::Notice;
@@ -97,10 +97,11 @@ impl Admission {
         let (machine, permit) = self.look_up(identified, evidence, audit).await?;
 
         // 2. The rules and the gates decide.
-        let exemptions = self.exemptions_for_join(&machine, audit).await?;
         let waiting =
             self.fingerprint_of(&machine).map(|fingerprint| (fingerprint, machine.facts().description.clone()));
-        let candidate = match (self.policy.decide(machine, &exemptions, Timestamp::now()), &waiting) {
+        let judged = self.policy.judge_join(machine, Timestamp::now());
+        let exemptions = self.exemptions_for_join(&judged, audit).await?;
+        let candidate = match (judged.decide(&exemptions), &waiting) {
             (Err(refusal), Some((fingerprint, description))) if refusal.reason == Reason::ApprovalPending => {
                 return Err(self.approvals.add_waiting(&self.ledger, fingerprint, description, evidence).await);
             }
@@ -200,26 +201,21 @@ impl Admission {
     }
 
     /// A node that shows its join secret is renewing, and gets the same protection as a kubelet's own renewal does.
-    async fn exemptions_for_join(
-        &self,
-        machine: &Machine<Proved<'_>>,
-        audit: &mut AuditFields,
-    ) -> Result<Exemptions, Refusal> {
+    async fn exemptions_for_join(&self, judged: &Judged<'_>, audit: &mut AuditFields) -> Result<Exemptions, Refusal> {
+        let machine = judged.machine();
         if !self.policy.has_choice(machine.authorizer()) {
             return Ok(Exemptions::default());
         }
-        let evidence = machine.evidence();
-        let Judgement { denied_by, undecided, .. } =
-            self.policy.judge(machine, &RequestFacts::of(evidence), Timestamp::now());
+        let Judgement { denied_by, undecided, .. } = judged.judgement();
         let mut exemptions = Exemptions::default();
-        if let Some(secret) = evidence.request.join_secret.as_ref()
+        if let Some(secret) = machine.evidence().request.join_secret.as_ref()
             && (!denied_by.is_empty() || undecided.is_some())
             && let Some(record) = self.ledger.with_secret(&machine.facts().id, secret).await?
             && let Some(owner) = record.state().active_owner()
         {
-            exemptions = self.exemptions_for(record.name(), owner, &denied_by).await?;
+            exemptions = self.exemptions_for(record.name(), owner, denied_by).await?;
         }
-        audit.rule = denied_by.into_iter().find(|rule| !exemptions.suspended.contains(rule));
+        audit.rule = denied_by.iter().find(|rule| !exemptions.suspended.contains(rule)).cloned();
         Ok(exemptions)
     }
 

@@ -10,11 +10,11 @@ use crate::machine::{Evidence, Machine, Proved, Recalled, Simulated};
 use crate::policy::{Assessment, Grant, Policy};
 
 fn decide_on_a_machine_from_the_admins_description(policy: &Policy, machine: Machine<Simulated>) {
-    policy.decide(machine, &[], Timestamp::now()); // E0308
+    policy.judge_join(machine, Timestamp::now()); // E0308
 }
 
 fn decide_on_a_machine_from_its_record(policy: &Policy, machine: Machine<Recalled>) {
-    policy.decide(machine, &[], Timestamp::now()); // E0308
+    policy.judge_join(machine, Timestamp::now()); // E0308
 }
 
 fn call_a_machine_proved(evidence: &Evidence) -> Proved<'_> {
@@ -30,7 +30,7 @@ fn skip_the_gates() -> GatesPassed {
 }
 
 fn make_a_grant(policy: &Policy, machine: Machine<Proved<'_>>) {
-    Grant(policy.decide(machine, &[], Timestamp::now()).unwrap()); // E0423
+    Grant(policy.judge_join(machine, Timestamp::now()).decide(&Default::default()).unwrap()); // E0423
 }
 
 fn ask_for_a_name_with_no_grant(ledger: &Ledger, assessment: &Assessment) {

@@ -6,12 +6,17 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod clients;
+mod identities;
 mod measure;
+mod memory;
 mod ours;
 mod peers;
 mod report;
+mod tpm;
 
 use self::measure::Row;
+use self::peers::Storage;
 use self::support::busy_ec2::{BusyEc2, Mood};
 use self::support::fleet::{self, Member};
 use self::support::*;
@@ -30,22 +35,32 @@ pub struct Lab {
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let wants = |part: &str| wanted.is_empty() || wanted.iter().any(|word| word == part);
+    // The churn takes an hour, so it runs only when it is named.
+    let wants = |part: &str| (wanted.is_empty() && part != "churn") || wanted.iter().any(|word| word == part);
     eprintln!("Preparing {NODES} nodes, and a cluster that has as many Node objects");
     let mut lab = Lab::new();
     let mut rows = Vec::new();
-    let parts: [(&str, Part); 12] = [
+    let parts: &[(&str, Part)] = &[
         ("p256", ours::beside_the_ceiling),
+        ("vault", |lab| vec![peers::vault(lab, Storage::Memory, Mood::Instant, NODES)]),
+        ("vault-durable", |lab| vec![peers::vault(lab, Storage::Raft, Mood::Instant, NODES)]),
+        ("vault-throttled", |lab| vec![peers::vault(lab, Storage::Memory, Mood::Real, 1000)]),
         ("rsa", |lab| vec![ours::with_rsa(lab)]),
         ("kms", |lab| vec![ours::with_kms(lab)]),
-        ("lone", |lab| ours::lone_joins(lab)),
-        ("flood", |lab| vec![ours::under_a_flood(lab)]),
-        ("vault", |lab| vec![peers::vault(lab, Mood::Instant, NODES), peers::vault(lab, Mood::Real, 1000)]),
+        ("lone", |lab| clients::lone_joins(lab)),
+        ("old", |lab| vec![clients::old(lab)]),
+        ("slow", |lab| vec![clients::slow(lab, None), clients::slow(lab, Some("127.65.0.1"))]),
+        ("flood", |lab| vec![clients::under_a_flood(lab)]),
+        ("tpm", |lab| vec![identities::tpm(lab)]),
+        ("azure", |lab| vec![identities::azure(lab)]),
+        ("nodeup", |lab| vec![identities::nodeup(lab)]),
         ("stock", |lab| vec![peers::stock(lab, "", 300), peers::stock(lab, peers::RAISED_QPS, 2000)]),
         ("kubernetes", |lab| vec![ours::with_the_clusters_signer(lab)]),
         // This runs late, since its Secrets keep the cluster's garbage collector busy afterwards.
         ("token", |lab| vec![ours::tokens(lab)]),
         ("twice", |lab| vec![ours::twice(lab)]),
+        ("records", |lab| memory::many_records(lab)),
+        ("churn", |lab| vec![memory::churn(lab)]),
         ("embedded", |_| vec![ours::embedded(NODES)]),
         ("embedded", |_| vec![ours::embedded(10 * NODES)]),
     ];
@@ -69,7 +84,9 @@ impl Lab {
             // Give a label, so that the server also has to watch every Node.
             "kubelet": {"labels": {"node-role.kubernetes.io/worker": ""}},
         }));
-        world.environment.push(one_heap());
+        world.environment.extend(passed_on());
+        // A whole run takes longer than the default window.
+        world.rule(0, json!({"joinWindow": "2h"}));
         world.cluster().remove_manual_rbac();
         world.cluster().create_many("/api/v1/nodes", NODES, full_sized_node);
         let reserve = fleet.split_off(NODES);
@@ -86,9 +103,10 @@ impl Lab {
     }
 }
 
-/// The variable that limits malloc to one arena, as the image sets it.
-fn one_heap() -> (&'static str, String) {
-    ("MALLOC_ARENA_MAX", "1".to_owned())
+/// The variables that choose or tune an allocator, for a comparison. `SERVER_LD_PRELOAD` becomes `LD_PRELOAD`.
+fn passed_on() -> impl Iterator<Item = (&'static str, String)> {
+    let names = ["LD_PRELOAD", "MALLOC_ARENA_MAX"].into_iter();
+    names.filter_map(|name| Some((name, std::env::var(format!("SERVER_{name}")).ok()?)))
 }
 
 /// A Node of about 12 KiB, which is its size once a kubelet has listed its images.

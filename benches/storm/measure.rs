@@ -42,6 +42,7 @@ pub fn storm(
 ) -> Row {
     let storm = Storm::new(at_once, Duration::ZERO);
     let before = server.map(cpu_ms);
+    let others_before = cpu_by_program();
     let progress = || eprint!("\r{name}: {} of {}  ", storm.done(), fleet.len());
     let (outcomes, _) = beside(|| storm.run(fleet, attempt), Duration::from_millis(500), progress);
     eprint!("\r");
@@ -57,7 +58,8 @@ pub fn storm(
         seconds: outcomes.iter().map(|(_, at)| at.as_secs_f64()).fold(0.0, f64::max),
         retries: retries.len(),
         cpu_ms: server.zip(before).map(|(server, before)| (cpu_ms(server) - before) / fleet.len() as f64),
-        peak_mib: server.map(peak_mib),
+        peak_mib: server.map(|server| memory_mib(server.child.id(), "VmHWM").unwrap()),
+        notes: vec![cpu_since(&others_before, fleet.len())],
         ..Row::default()
     }
 }
@@ -117,7 +119,8 @@ pub fn api_calls(cluster: &Cluster) -> BTreeMap<String, i64> {
     {
         let label = |name: &str| line.split_once(&format!(",{name}=\"")).unwrap().1.split('"').next().unwrap();
         let count: f64 = line.rsplit(' ').next().unwrap().parse().unwrap();
-        if ["nodejoins", "nodes", "events", "secrets", "decisionlogs"].contains(&label("resource"))
+        if ["nodejoins", "nodes", "events", "secrets", "decisionlogs", "certificatesigningrequests"]
+            .contains(&label("resource"))
             && label("verb") != "WATCH"
         {
             *calls.entry(format!("{} {}", label("verb"), label("resource"))).or_default() += count as i64;
@@ -141,20 +144,39 @@ pub fn until_idle() {
     eprintln!("The machine is not idle, so the figures will be low");
 }
 
-/// The processor time that a process has used. The kernel counts it in hundredths of a second.
-pub fn cpu_ms(daemon: &Daemon) -> f64 {
-    let stat = read(format!("/proc/{}/stat", daemon.child.id()));
-    stat.rsplit(") ")
-        .next()
-        .unwrap()
-        .split(' ')
-        .skip(11)
-        .take(2)
-        .map(|ticks| 10.0 * ticks.parse::<f64>().unwrap())
-        .sum()
+fn cpu_ms(daemon: &Daemon) -> f64 {
+    name_and_cpu_ms(&daemon.child.id().to_string()).unwrap().1
 }
 
-fn peak_mib(daemon: &Daemon) -> f64 {
-    let status = read(format!("/proc/{}/status", daemon.child.id()));
-    status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
+/// A process's name, and the processor time that it has used. The kernel counts that in hundredths of a second.
+fn name_and_cpu_ms(process: &str) -> Option<(String, f64)> {
+    let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+    let (start, fields) = stat.rsplit_once(") ")?;
+    let ticks: f64 = fields.split(' ').skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum();
+    Some((start.split_once('(')?.1.to_owned(), 10.0 * ticks))
+}
+
+/// The processor time of the programs that share the machine with the server under test.
+pub fn cpu_by_program() -> BTreeMap<String, f64> {
+    let mut all = BTreeMap::from([("load generator".to_owned(), name_and_cpu_ms("self").unwrap().1)]);
+    for entry in std::fs::read_dir("/proc").unwrap() {
+        let found = name_and_cpu_ms(&entry.unwrap().file_name().to_string_lossy());
+        if let Some((name, ms)) = found.filter(|(name, _)| name == "etcd" || name.starts_with("kube-")) {
+            *all.entry(name).or_default() += ms;
+        }
+    }
+    all
+}
+
+pub fn cpu_since(before: &BTreeMap<String, f64>, nodes: usize) -> String {
+    let each =
+        cpu_by_program().into_iter().map(|(name, ms)| ((ms - before.get(&name).unwrap_or(&0.0)) / nodes as f64, name));
+    let parts: Vec<_> = each.filter(|(ms, _)| *ms >= 0.1).map(|(ms, name)| format!("{name} {ms:.1}")).collect();
+    format!("ms each: {}", parts.join(", "))
+}
+
+/// A field of a process's status, such as `VmHWM`. A process that has ended has none.
+pub fn memory_mib(process: u32, field: &str) -> Option<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+    Some(status.split_once(&format!("{field}:"))?.1.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
 }

@@ -1,53 +1,69 @@
 //! The benchmarks of this server, one for each way in which it issues credentials.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::SigningKey;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::measure::{self, Row};
-use crate::support::aws::OTHER_KEY;
 use crate::support::busy_ec2::BusyEc2;
 use crate::support::cluster::{Cluster, NODE_JOINS};
-use crate::support::double::{Double, RUNTIME};
+use crate::support::double::Double;
 use crate::support::fleet::{self, Member};
 use crate::support::pki::{CA, Pair, spec};
-use crate::support::storm::Target;
+use crate::support::storm::{AttemptError, Target};
 use crate::support::*;
-use crate::{Lab, NODES, full_sized_node, one_heap, peers};
+use crate::{Lab, NODES, full_sized_node, passed_on, peers};
 
 /// Starts a server on an empty ledger, under the rights that the chart gives for this config.
-fn start<'a>(lab: &'a Lab, changes: Value) -> Server<'a> {
-    let world = &lab.world;
+pub fn start<'a>(lab: &'a Lab, changes: Value) -> Server<'a> {
     let config = with(&lab.world.config, changes);
+    grant_rights(lab, &config);
+    start_with_present_rights(lab, &config)
+}
+
+pub fn grant_rights(lab: &Lab, config: &Value) {
+    let world = &lab.world;
     write(
         world.path("values.json"),
-        json!({"config": with(&config, json!({"listen": null, "metricsListen": null}))}).to_string(),
+        json!({"config": with(config, json!({"listen": null, "metricsListen": null}))}).to_string(),
     );
     let helm = "helm upgrade --install node-authorizer charts/node-authorizer --namespace kube-system --values";
     world.cluster().shell(&format!("{helm} {}", world.path("values.json").display())).ok();
     world.cluster().sign_in_as_server();
+}
+
+pub fn start_with_present_rights<'a>(lab: &'a Lab, config: &Value) -> Server<'a> {
     lab.clear_ledger();
-    let server = world.start_from(&config.to_string());
-    until("the Nodes to be counted", || server.metrics().contains(&format!("nodes_without_record {NODES}")));
+    let server = lab.world.start_from(&config.to_string());
+    until("the Nodes to be counted", || server.gauge("nodes_without_record") >= NODES as i64);
     measure::until_idle();
     server
 }
 
-fn storm(lab: &Lab, server: &Server, name: &str, fleet: &[Member], at_once: usize) -> Row {
+/// A storm in which every node sends its request as `node-join` does.
+pub fn storm(lab: &Lab, server: &Server, name: &str, fleet: &[Member]) -> Row {
+    let target = Target::new(&server.url, &lab.world.ca);
+    storm_of(lab, server, name, fleet, async |it, _| target.join(&it.instance.address, &it.request).await)
+}
+
+/// A storm in which every node makes this attempt. The row's notes have what it cost the webhook and the other services.
+pub fn storm_of(
+    lab: &Lab,
+    server: &Server,
+    name: &str,
+    fleet: &[Member],
+    attempt: impl AsyncFn(&Member, usize) -> Result<Value, AttemptError>,
+) -> Row {
     let target = Target::new(&server.url, &lab.world.ca);
     let cluster = lab.world.cluster();
     let ec2_calls = lab.ec2.state().calls;
     let api_calls = measure::api_calls(cluster);
     let (mut row, webhook) = measure::with_webhook(&target, &fleet[0].instance.dns_name, || {
-        measure::storm(name, fleet, at_once, Some(&server.daemon), async |it, _| {
-            target.join(&it.instance.address, &it.request).await
-        })
+        measure::storm(name, fleet, usize::MAX, Some(&server.daemon), attempt)
     });
-    row.notes = vec![webhook, format!("{} EC2 calls", lab.ec2.state().calls - ec2_calls)];
+    row.notes.extend([webhook, format!("{} EC2 calls", lab.ec2.state().calls - ec2_calls)]);
     row.notes.extend(calls_since(cluster, &api_calls));
     row
 }
@@ -59,7 +75,7 @@ fn calls_since(cluster: &Cluster, before: &BTreeMap<String, i64>) -> Vec<String>
 }
 
 /// A P-256 CA, and the settings that make it the signer.
-fn p256(lab: &Lab) -> (Pair, Value) {
+pub fn p256(lab: &Lab) -> (Pair, Value) {
     let ca = Pair::root(&lab.world.path(""), spec("/CN=nodes", CA));
     let changes =
         json!({"cluster": {"caFile": ca.cert}, "signer": {"local": {"certFile": ca.cert, "keyFile": ca.key}}});
@@ -72,15 +88,17 @@ pub fn beside_the_ceiling(lab: &mut Lab) -> Vec<Row> {
     let mut ceilings = Vec::new();
     let cluster = lab.world.cluster();
     for _ in 0..std::env::var("ROUNDS").map_or(3, |rounds| rounds.parse().unwrap()) {
-        ours.push(storm(lab, &start(lab, p256(lab).1), "node-authorizer, P-256 CA", &lab.fleet, usize::MAX));
+        ours.push(storm(lab, &start(lab, p256(lab).1), "node-authorizer, P-256 CA", &lab.fleet));
         let record = cluster.record(&lab.fleet[0].instance.dns_name).unwrap();
         let record = with(&record, json!({"metadata": null}));
         lab.clear_ledger();
+        let before = measure::cpu_by_program();
         let took = cluster.create_many(NODE_JOINS, NODES, |index| {
             with(&record, json!({"metadata": {"name": format!("bare-{index}")}}))
         });
         let name = "The ceiling: bare creates".to_owned();
-        ceilings.push(Row { name, nodes: NODES, joined: NODES, seconds: took.as_secs_f64(), ..Row::default() });
+        let notes = vec![measure::cpu_since(&before, NODES)];
+        ceilings.push(Row { name, notes, nodes: NODES, joined: NODES, seconds: took.as_secs_f64(), ..Row::default() });
     }
     let median = |mut rows: Vec<Row>| {
         rows.sort_by(|a, b| a.rate().total_cmp(&b.rate()));
@@ -97,7 +115,7 @@ pub fn twice(lab: &Lab) -> Row {
     let server = start(lab, p256(lab).1);
     let cluster = lab.world.cluster();
     let name = "node-authorizer, a second storm";
-    storm(lab, &server, name, &lab.fleet, usize::MAX);
+    storm(lab, &server, name, &lab.fleet);
     let before = measure::api_calls(cluster);
     cluster.create_many("/api/v1/nodes", NODES, |index| {
         with(&full_sized_node(index), json!({"metadata": {"name": lab.fleet[index].instance.dns_name}}))
@@ -106,7 +124,7 @@ pub fn twice(lab: &Lab) -> Row {
     until("the labels", || labels() >= NODES as i64);
     measure::until_idle();
     let registering = format!("while the first fleet registered: {}", calls_since(cluster, &before).join(", "));
-    let mut row = storm(lab, &server, name, &lab.reserve, usize::MAX);
+    let mut row = storm(lab, &server, name, &lab.reserve);
     row.notes.push(registering);
     Row { is_detail: true, ..row }
 }
@@ -121,7 +139,7 @@ pub fn tokens(lab: &Lab) -> Row {
         request: with(&it.request, json!({"credential": "token"})),
     };
     let fleet: Vec<_> = lab.fleet.iter().map(for_token).collect();
-    Row { is_detail: true, ..storm(lab, &start(lab, json!({})), "node-authorizer, tokens issued", &fleet, usize::MAX) }
+    Row { is_detail: true, ..storm(lab, &start(lab, json!({})), "node-authorizer, tokens issued", &fleet) }
 }
 
 pub fn with_kms(lab: &mut Lab) -> Row {
@@ -137,77 +155,13 @@ pub fn with_kms(lab: &mut Lab) -> Row {
     let signer =
         json!({"awsKms": {"certFile": ca.cert, "keyId": "arn:aws:kms:eu-west-1:011122223333:key/1"}, "local": null});
     let server = start(lab, json!({"cluster": changes["cluster"], "signer": signer}));
-    Row { is_detail: true, ..storm(lab, &server, "node-authorizer, KMS at 10 ms", &lab.fleet, usize::MAX) }
+    Row { is_detail: true, ..storm(lab, &server, "node-authorizer, KMS at 10 ms", &lab.fleet) }
 }
 
 pub fn with_the_clusters_signer(lab: &Lab) -> Row {
     let _manager = peers::controller_manager(lab, peers::RAISED_QPS);
     let server = start(lab, json!({"signer": {"local": null, "kubernetes": {}}}));
-    Row {
-        is_detail: true,
-        ..storm(lab, &server, "node-authorizer, signer kubernetes, raised QPS", &lab.fleet[..1000], usize::MAX)
-    }
-}
-
-pub fn lone_joins(lab: &Lab) -> Vec<Row> {
-    let server = start(lab, p256(lab).1);
-    let target = Target::new(&server.url, &lab.world.ca);
-    let join = |it: &Member| {
-        std::thread::sleep(Duration::from_millis(250));
-        let start = Instant::now();
-        RUNTIME.block_on(target.join(&it.instance.address, &it.request)).unwrap();
-        start.elapsed()
-    };
-    let times: Vec<_> = lab.fleet[..40].iter().map(join).collect();
-    let [median, longest] = [50, 100].map(|percent| measure::percentile(times.clone(), percent) - 100.0);
-    let notes = vec![format!("{median:.1} ms more than EC2's 100 at the median, and {longest:.1} at most")];
-    vec![Row {
-        name: "node-authorizer, lone joins".into(),
-        nodes: 40,
-        joined: 40,
-        notes,
-        is_detail: true,
-        ..Row::default()
-    }]
-}
-
-/// Joins 500 nodes during a flood from ten addresses. Each keeps open 300 silent connections, 100 that have sent 60 KiB
-/// of a body, and 10 that send forged proofs.
-pub fn under_a_flood(lab: &Lab) -> Row {
-    let server = start(lab, p256(lab).1);
-    let target = Target::new(&server.url, &lab.world.ca);
-    let member = &lab.fleet[0];
-    let forged = with(&member.request, json!({"proof": OTHER_KEY.sign(&member.instance.document())}));
-    let hog = |index: usize| {
-        let target = target.clone();
-        let forged = forged.clone();
-        let source = format!("127.66.0.{}", 1 + index % 10);
-        let once = async move || -> std::io::Result<usize> {
-            match index {
-                ..3000 => target.tcp(&source).await?.read(&mut [0]).await,
-                3000..4000 => {
-                    let mut stream = target.tls(&source).await?;
-                    let start = "POST /v1/join HTTP/1.1\r\nContent-Length: 65000\r\n\r\n";
-                    stream.write_all(&[start.as_bytes(), &[b' '; 60 << 10]].concat()).await?;
-                    stream.read(&mut [0]).await
-                }
-                _ => Ok(usize::from(target.join(&source, &forged).await.is_ok())),
-            }
-        };
-        AbortOnDropHandle::new(RUNTIME.spawn(async move {
-            loop {
-                let _ = once.clone()().await;
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-        }))
-    };
-    let _hogs: Vec<_> = (0..4100).map(hog).collect();
-    std::thread::sleep(Duration::from_secs(3));
-    Row {
-        is_detail: true,
-        cpu_ms: None,
-        ..storm(lab, &server, "node-authorizer, under a flood", &lab.fleet[..500], usize::MAX)
-    }
+    Row { is_detail: true, ..storm(lab, &server, "node-authorizer, signer kubernetes, raised QPS", &lab.fleet[..1000]) }
 }
 
 pub fn embedded(nodes: usize) -> Row {
@@ -215,7 +169,7 @@ pub fn embedded(nodes: usize) -> Row {
     let fleet = fleet::launch(nodes);
     let _ec2 = BusyEc2::serve(&mut world, &fleet);
     world.configure(json!({"webhook": {"allowFrom": "127.0.0.1/32"}}));
-    world.environment.push(one_heap());
+    world.environment.extend(passed_on());
     let server = world.start();
     let target = Target::new(&server.url, &world.ca);
     measure::until_idle();

@@ -15,23 +15,53 @@ use crate::support::*;
 
 pub const RAISED_QPS: &str = "--kube-api-qps 1000 --kube-api-burst 1000";
 
-/// How many nodes call a peer at once. The limit spares the peers the time-outs and retries of a full stampede.
+/// How many nodes call a peer at once, unless all do. The limit spares a peer the time-outs and retries of a storm.
 const AT_ONCE: usize = 64;
 
-/// Measures Vault, with its storage in memory. Each node logs in by EC2, and then has its two certificates signed.
-pub fn vault(lab: &Lab, mood: Mood, nodes: usize) -> Row {
-    let world = &lab.world;
-    let [plain, port] = [(); 2].map(|()| free_port());
+#[derive(Clone, Copy, PartialEq)]
+pub enum Storage {
+    /// The development mode, which loses everything at a restart.
+    Memory,
+    /// Vault's integrated storage, on one server.
+    Raft,
+}
+
+/// Starts Vault, and returns it with its address and root token.
+fn start_vault(world: &World, storage: Storage) -> (Daemon, Target, String) {
+    let [other, port] = [(); 2].map(|()| free_port());
+    let url = format!("https://127.0.0.1:{port}");
     let tls = &world.config["tls"];
     let listener = json!({"address": format!("127.0.0.1:{port}"), "tls_cert_file": tls["certFile"], "tls_key_file": tls["keyFile"]});
-    write(world.path("vault.json"), json!({"listener": [{"tcp": listener}]}).to_string());
-    let flags = format!(
-        "server -dev -dev-root-token-id root -dev-no-store-token -dev-listen-address 127.0.0.1:{plain} -config vault.json -log-level error"
-    );
+    let mut config = json!({"listener": [{"tcp": listener}]});
+    let mut flags = "server -config vault.json -log-level error".to_owned();
+    if storage == Storage::Raft {
+        let folder = world.path(&unique("raft"));
+        std::fs::create_dir(&folder).unwrap();
+        let raft = json!({"storage": {"raft": {"path": folder}}, "disable_mlock": true, "api_addr": url, "cluster_addr": format!("https://127.0.0.1:{other}")});
+        config = with(&config, raft);
+        config["listener"][0]["tcp"]["cluster_address"] = json!(format!("127.0.0.1:{other}"));
+    } else {
+        flags += &format!(" -dev -dev-root-token-id root -dev-no-store-token -dev-listen-address 127.0.0.1:{other}");
+    }
+    write(world.path("vault.json"), config.to_string());
     let vault = Daemon::start(command("vault").current_dir(world.path("")).words(&flags), &world.path(""));
-    until("Vault", || vault.log().contains("Root Token"));
+    let target = Target::new(&url, &world.ca);
+    let call = |path: &str| http::Call::get(&format!("{url}/v1/sys/{path}"), &world.ca.cert);
+    until("Vault", || call("seal-status").send().status == 200);
+    let mut token = "root".to_owned();
+    if storage == Storage::Raft {
+        let keys = call("init").json(&json!({"secret_shares": 1, "secret_threshold": 1})).send().ok();
+        call("unseal").json(&json!({"key": keys["keys"][0]})).send().ok();
+        token = text(&keys["root_token"]).to_owned();
+    }
+    until("Vault to serve", || call("mounts").header(&format!("X-Vault-Token: {token}")).send().status == 200);
+    (vault, target, token)
+}
 
-    let target = Target::new(&format!("https://127.0.0.1:{port}"), &world.ca);
+/// Measures Vault. Each node logs in by EC2, and then has its two certificates signed.
+pub fn vault(lab: &Lab, storage: Storage, mood: Mood, nodes: usize) -> Row {
+    let world = &lab.world;
+    let (vault, target, root_token) = start_vault(world, storage);
     let ec2 = &world.environment.iter().rfind(|(name, _)| *name == "AWS_ENDPOINT_URL_EC2").unwrap().1;
     let settings = [
         ("sys/auth/aws", json!({"type": "aws"})),
@@ -54,14 +84,20 @@ pub fn vault(lab: &Lab, mood: Mood, nodes: usize) -> Row {
     ];
     for (path, body) in settings {
         RUNTIME
-            .block_on(async { target.connect("127.0.0.1").await?.post(&format!("/v1/{path}"), "root", &body).await })
+            .block_on(async {
+                target.connect("127.0.0.1").await?.post(&format!("/v1/{path}"), &root_token, &body).await
+            })
             .unwrap();
     }
 
     lab.ec2.state().mood = mood;
     measure::until_idle();
-    let name = if mood == Mood::Real { "Vault, EC2 as it is" } else { "Vault, EC2 instant and unthrottled" };
-    let row = measure::storm(name, &lab.fleet[..nodes], AT_ONCE, Some(&vault), async |it, _| {
+    let (name, at_once) = match (storage, mood) {
+        (Storage::Raft, _) => ("Vault on disk, EC2 instant", usize::MAX),
+        (Storage::Memory, Mood::Real) => ("Vault in memory, EC2 as it is", AT_ONCE),
+        (Storage::Memory, _) => ("Vault in memory, EC2 instant", AT_ONCE),
+    };
+    let row = measure::storm(name, &lab.fleet[..nodes], at_once, Some(&vault), async |it, _| {
         let mut connection = target.connect(&it.instance.address).await?;
         let login = json!({"role": "node", "pkcs7": text(&it.request["proof"]).replace('\n', ""), "nonce": it.request["joinSecret"]});
         // Vault answers 400 when EC2 throttles it.

@@ -38,6 +38,16 @@ impl Output {
         let _ = writeln!(std::io::stdout(), "{}", self.render(text, json));
     }
 
+    /// Prints items as one array in JSON or YAML, without holding them.
+    pub fn print_array<E>(self, items: impl Iterator<Item = Result<Value, E>>) -> Result<(), E> {
+        let mut items = items.peekable();
+        if self.output != Format::Yaml || items.peek().is_none() {
+            return say_json_array("", ["", ""], items);
+        }
+        // Arrays of one item, one after the other, are one array in YAML.
+        items.try_for_each(|item| item.map(|item| self.print("", &Value::Array(vec![item]))))
+    }
+
     /// Prints one item of a stream: a line of text or of JSON, or a YAML document.
     pub fn print_one_of_many(self, text: impl std::fmt::Display, json: &Value) -> std::io::Result<()> {
         match self.output {
@@ -96,22 +106,57 @@ pub fn warn(text: impl std::fmt::Display) {
     report(format_args!("node-authorizer: warning: {text}"));
 }
 
+/// Prints a JSON array as `{:#}` would, without holding its items. `before` and `after` surround it on its own lines,
+/// which are indented by `indent`.
+pub fn say_json_array<E>(
+    indent: &str,
+    [before, after]: [&str; 2],
+    items: impl Iterator<Item = Result<Value, E>>,
+) -> Result<(), E> {
+    let mut items = items.peekable();
+    if items.peek().is_none() {
+        say(format_args!("{indent}{before}[]{after}"));
+        return Ok(());
+    }
+    say(format_args!("{indent}{before}["));
+    while let Some(item) = items.next() {
+        let text = format!("{:#}", item?).replace('\n', &format!("\n{indent}  "));
+        say(format_args!("{indent}  {text}{}", if items.peek().is_some() { "," } else { "" }));
+    }
+    say(format_args!("{indent}]{after}"));
+    Ok(())
+}
+
 /// Formats rows as columns that line up, with `-` for an empty cell.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let cell = |text: &String| if text.is_empty() { "-".to_owned() } else { printable(text) };
-    let rows: Vec<[String; N]> = rows.iter().map(|row| row.each_ref().map(cell)).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max().unwrap_or(0)
-    });
-    let line = |row: &[String; N]| {
-        row.iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}{GAP}"))
-            .collect::<String>()
-            .trim_end()
-            .to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    let mut columns = Columns::new(N);
+    rows.iter().for_each(|row| columns.fit(row));
+    rows.iter().map(|row| columns.line(row)).collect::<Vec<_>>().join("\n")
+}
+
+/// The widths of a table's columns. Cells beyond the last column are left out.
+pub struct Columns(Vec<usize>);
+
+impl Columns {
+    pub fn new(count: usize) -> Self {
+        Self(vec![0; count])
+    }
+
+    /// Widens the columns to hold this row.
+    pub fn fit(&mut self, row: &[String]) {
+        for (width, text) in self.0.iter_mut().zip(row) {
+            *width = cell(text).chars().count().max(*width);
+        }
+    }
+
+    pub fn line(&self, row: &[String]) -> String {
+        let cells = row.iter().zip(&self.0).map(|(text, width)| format!("{:width$}{GAP}", cell(text)));
+        cells.collect::<String>().trim_end().to_owned()
+    }
+}
+
+fn cell(text: &str) -> String {
+    if text.is_empty() { "-".to_owned() } else { printable(text) }
 }
 
 /// Such as `1 node` or `3 nodes`.

@@ -3,6 +3,7 @@
 mod api_server;
 mod check_reply;
 mod check_servers;
+mod connection;
 pub mod files;
 mod finish;
 mod installed_credentials;

@@ -14,19 +14,16 @@ use ureq::{Agent, Body};
 
 use super::installed_credentials::InstalledCertificate;
 use super::options::Options;
-use super::tls_failure;
 use super::trust::Discovery;
-use crate::direct_http::agent_config;
+use super::{connection, tls_failure};
 use crate::pki;
 use crate::retry::{AttemptError, Deadline, Failure};
 use crate::text::printable;
 use crate::wire::{HttpsUrl, INFO_PATH, Info, Outcome, Problem, Reason};
 
-/// Includes the TLS handshake, so a host that accepts and then hangs costs no more than this.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// The time allowed for a POST. It is longer than the server gives itself for a join.
-const CALL_TIMEOUT: Duration = Duration::from_secs(25);
+/// The times allowed for a call, beyond that for its connection. A POST gets longer than the server gives a join.
+const GET_TIMEOUT: Duration = Duration::from_secs(5);
+const POST_TIMEOUT: Duration = Duration::from_secs(25);
 
 const LARGEST_REPLY: u64 = 1 << 20;
 
@@ -111,19 +108,15 @@ impl<'a> Servers<'a> {
     /// an unverified call that sends nothing secret, and only a CA that matches a pin is kept.
     pub fn verified<'b>(&self, url: &'b HttpsUrl, deadline: &'b Deadline) -> Result<Server<'b>, AttemptError> {
         let tls = || TlsConfig::builder().unversioned_rustls_crypto_provider(pki::provider());
-        let server = |tls: TlsConfig, roots: Vec<pki::Certificate>| {
-            let agent = agent_config()
-                .tls_config(tls)
-                .timeout_resolve(Some(CONNECT_TIMEOUT))
-                .timeout_connect(Some(CONNECT_TIMEOUT));
-            Server {
-                url,
-                agent: agent.build().into(),
-                deadline,
-                roots,
-                trust: self.trust.clone(),
-                info: OnceCell::new(),
-            }
+        let connect_timeout = connection::time_allowed(self.urls.last() == Some(url));
+        let server = |tls: TlsConfig, roots: Vec<pki::Certificate>| Server {
+            url,
+            agent: connection::agent(tls, connect_timeout),
+            connect_timeout,
+            deadline,
+            roots,
+            trust: self.trust.clone(),
+            info: OnceCell::new(),
         };
         let mut roots = self.roots.clone();
         if let Some(pins) = self.pins {
@@ -146,6 +139,7 @@ impl<'a> Servers<'a> {
 pub struct Server<'a> {
     pub url: &'a HttpsUrl,
     agent: Agent,
+    connect_timeout: Duration,
     deadline: &'a Deadline,
     /// The CAs that were trusted to vouch for it.
     pub roots: Vec<pki::Certificate>,
@@ -165,13 +159,13 @@ impl Server<'_> {
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, AttemptError> {
         let call = self.agent.get(format!("{}{path}", self.url));
-        self.read(path, call.config().timeout_global(Some(self.deadline.limit(2 * CONNECT_TIMEOUT))).build().call())
+        self.read(path, call.config().timeout_global(self.limit(GET_TIMEOUT)).build().call())
     }
 
     /// Succeeds if there is an HTTP reply, whatever its status.
     pub fn touch(&self, path: &str) -> Result<(), AttemptError> {
         let call = self.agent.get(format!("{}{path}", self.url));
-        let reply = call.config().timeout_global(Some(self.deadline.limit(2 * CONNECT_TIMEOUT))).build().call();
+        let reply = call.config().timeout_global(self.limit(GET_TIMEOUT)).build().call();
         reply.map(drop).map_err(|error| AttemptError::retry(error.to_string()))
     }
 
@@ -181,7 +175,11 @@ impl Server<'_> {
 
     pub fn post_text<T: DeserializeOwned>(&self, path: &str, body: String) -> Result<T, AttemptError> {
         let call = self.agent.post(format!("{}{path}", self.url)).content_type("application/json");
-        self.read(path, call.config().timeout_global(Some(self.deadline.limit(CALL_TIMEOUT))).build().send(body))
+        self.read(path, call.config().timeout_global(self.limit(POST_TIMEOUT)).build().send(body))
+    }
+
+    fn limit(&self, call: Duration) -> Option<Duration> {
+        Some(self.deadline.limit(self.connect_timeout + call))
     }
 
     fn read<T: DeserializeOwned>(

@@ -1,13 +1,16 @@
 //! The connection to the API server.
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
-use kube::{Client, Config};
+use kube::api::ListParams;
+use kube::{Api, Client, Config, Resource};
+use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
 use super::kubeconfig;
@@ -21,6 +24,9 @@ static CALLS_IN_FLIGHT: Semaphore = Semaphore::const_new(32);
 /// How long a call may wait for a slot. If this came out of the call's own time, then under load every call would time
 /// out just after it was sent.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A page of a list is held whole, several times over, while it is parsed.
+pub const PAGE_SIZE: u32 = 100;
 
 /// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
 pub const WATCH_SECONDS: u32 = 50;
@@ -102,6 +108,24 @@ pub async fn probe(client: &Client, path: &str) -> ProbeAnswer {
     let date = reply.headers().get(hyper::header::DATE);
     let time = date.and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok());
     ProbeAnswer { works: !reply.status().is_server_error(), time }
+}
+
+/// Lists objects a page at a time, and keeps only what `keep` takes from each.
+pub async fn list_in_pages<K: Resource + Clone + DeserializeOwned + Debug, T>(
+    action: &'static str,
+    api: &Api<K>,
+    keep: impl Fn(K) -> Option<T>,
+) -> Result<Vec<T>, CallError> {
+    let mut kept = Vec::new();
+    let mut params = ListParams::default().limit(PAGE_SIZE);
+    loop {
+        let page = call(action, api.list(&params)).await?;
+        kept.extend(page.items.into_iter().filter_map(&keep));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(kept);
+        }
+    }
 }
 
 /// Runs one API call under a deadline. `action` completes "cannot …".

@@ -17,16 +17,13 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::client::WATCH_SECONDS;
+use super::client::{PAGE_SIZE, WATCH_SECONDS};
 use crate::text::{causes, printable};
 
 const PAUSE_AFTER_BREAK: Duration = Duration::from_secs(1);
 
 /// A watch that ends further than this from its time limit was cut off, and did not simply run out.
 const ON_TIME: Duration = Duration::from_secs(5);
-
-/// A page is held whole, several times over, while it is parsed.
-const PAGE_SIZE: u32 = 100;
 
 pub enum Event<K> {
     ListStarted,

@@ -1,158 +1,15 @@
 //! This replica's copy of the cluster's records, kept up by a watch.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
-
 use futures::StreamExt;
 use kube::Client;
 use tokio::sync::watch;
 
+use super::index::Index;
 use super::object::NodeJoin;
 use super::store::StoreError;
-use crate::kube::watch::{self as resource, Event, Object, Unreadable};
+use crate::kube::watch::{self as resource, Event};
 use crate::tasks::supervised;
 use crate::telemetry::metrics::METRICS;
-
-#[derive(Default)]
-pub struct Index {
-    by_name: HashMap<Arc<str>, Arc<Entry>>,
-    /// Each machine's names. It has more than one only while a duplicate record waits to be withdrawn.
-    by_machine: HashMap<Arc<str>, Vec<Arc<str>>>,
-    /// Objects that are not valid records, by name. Each blocks its own name and machine, and nothing else.
-    unreadable: BTreeMap<String, Unreadable>,
-    /// For each revoked name with no live owner: the provider ID or short name that identifies its machine under
-    /// another name.
-    revoked_aliases: HashMap<Arc<str>, String>,
-}
-
-/// A cached record. It is kept as JSON, which takes a fifth of the memory of the parsed form.
-pub struct Entry {
-    pub name: Arc<str>,
-    machine: Arc<str>,
-    pub uid: Option<String>,
-    pub generation: Option<i64>,
-    /// The resource version at which the record was first seen with this machine. The current version would not do,
-    /// because adding a label changes it and must not change the order of records.
-    first_version: String,
-    is_settled: bool,
-    pub has_tokens: bool,
-    json: Box<[u8]>,
-}
-
-impl Entry {
-    pub fn record(&self) -> Result<Arc<NodeJoin>, StoreError> {
-        serde_json::from_slice(&self.json)
-            .map_err(|error| StoreError::Unavailable(format!("the record {}: {error}", self.name)))
-    }
-}
-
-impl Index {
-    pub fn of_name(&self, name: &str) -> Option<&Arc<Entry>> {
-        self.by_name.get(name)
-    }
-
-    /// Returns the earliest of the machine's records. A settled record always wins, because we change a record only
-    /// after seeing that it is the earliest.
-    pub fn of_machine(&self, machine: &str) -> Option<&Arc<Entry>> {
-        let entries = self.by_machine.get(machine)?.iter().filter_map(|name| self.by_name.get(name));
-        entries.min_by_key(|entry| (!entry.is_settled, entry.first_version.len(), &entry.first_version))
-    }
-
-    pub fn all(&self) -> impl Iterator<Item = &Arc<Entry>> {
-        self.by_name.values()
-    }
-
-    pub fn revoked_as(&self, alias: &str) -> Vec<String> {
-        self.revoked_aliases.iter().filter(|(_, own)| *own == alias).map(|(name, _)| name.to_string()).collect()
-    }
-
-    pub fn unreadable_names(&self) -> Vec<String> {
-        self.unreadable.keys().cloned().collect()
-    }
-
-    /// Fails if the record of this name, or of this machine, cannot be read.
-    pub fn check_readable(&self, name: &str, machine: &str) -> Result<(), StoreError> {
-        let is_of_machine = |object: &&Unreadable| {
-            !machine.is_empty() && object.json.pointer("/spec/machine").is_some_and(|owner| owner == machine)
-        };
-        let found = self.unreadable.get(name).or_else(|| self.unreadable.values().find(is_of_machine));
-        found.map_or(Ok(()), |object| Err(object.into()))
-    }
-
-    fn apply(&mut self, object: Object<NodeJoin>) {
-        match object {
-            Ok(record) => {
-                self.unreadable.remove(record.name());
-                self.insert(record);
-            }
-            Err(object) => {
-                tracing::error!(
-                    node = object.name,
-                    cause = object.cause,
-                    "a record cannot be read, so its node cannot join"
-                );
-                self.remove(&object.name);
-                self.unreadable.insert(object.name.clone(), object);
-            }
-        }
-    }
-
-    fn delete(&mut self, object: &Object<NodeJoin>) {
-        let name = object.as_ref().map_or_else(|object| object.name.as_str(), NodeJoin::name);
-        self.unreadable.remove(name);
-        self.remove(name);
-    }
-
-    /// The names of the records whose machine also has another record.
-    pub fn names_sharing_a_machine(&self) -> Vec<String> {
-        self.by_machine.values().filter(|names| names.len() > 1).flatten().map(ToString::to_string).collect()
-    }
-
-    fn insert(&mut self, record: NodeJoin) {
-        let (name, machine): (Arc<str>, Arc<str>) =
-            (record.name().into(), record.state().machine().unwrap_or_default().into());
-        let earlier =
-            self.remove(&name).filter(|earlier| earlier.uid == record.metadata.uid && earlier.machine == machine);
-        if !machine.is_empty() {
-            self.by_machine
-                .entry(Arc::clone(&machine))
-                .or_insert_with(|| Vec::with_capacity(1))
-                .push(Arc::clone(&name));
-        }
-        if let Some(revoked) = record.state().revocation().filter(|_| record.state().live_owner().is_none()) {
-            let short_name = || name.split('.').next().filter(|_| machine.is_empty()).map(str::to_owned);
-            self.revoked_aliases
-                .extend(revoked.provider_id.clone().or_else(short_name).map(|alias| (Arc::clone(&name), alias)));
-        }
-        let entry = Entry {
-            // This cannot fail, because the record was just read from JSON.
-            json: serde_json::to_vec(&record).unwrap_or_default().as_slice().into(),
-            is_settled: record.is_settled(),
-            has_tokens: record.state().has_tokens(),
-            first_version: earlier
-                .map(|earlier| earlier.first_version.clone())
-                .or(record.metadata.resource_version)
-                .unwrap_or_default(),
-            name: Arc::clone(&name),
-            machine,
-            uid: record.metadata.uid,
-            generation: record.metadata.generation,
-        };
-        self.by_name.insert(name, Arc::new(entry));
-    }
-
-    fn remove(&mut self, name: &str) -> Option<Arc<Entry>> {
-        self.revoked_aliases.remove(name);
-        let entry = self.by_name.remove(name)?;
-        if let Some(names) = self.by_machine.get_mut(&entry.machine) {
-            names.retain(|other| **other != *name);
-            if names.is_empty() {
-                self.by_machine.remove(&entry.machine);
-            }
-        }
-        Some(entry)
-    }
-}
 
 #[derive(Default)]
 struct State {
@@ -219,12 +76,14 @@ async fn follow(client: Client, state: watch::Sender<State>) {
     while let Some(event) = events.next().await {
         match event {
             Event::ListStarted => listed = Index::default(),
-            Event::Listed(object) => listed.apply(object),
+            Event::Listed(object) => listed.apply(object, state.borrow().index.as_ref()),
             Event::ListFinished => {
-                tracing::info!(records = listed.by_name.len(), "the ledger is in step with the cluster");
+                tracing::info!(records = listed.all().count(), "the ledger is in step with the cluster");
                 state.send_replace(State { index: Some(std::mem::take(&mut listed)), failure: None });
             }
-            Event::Changed(object) => state.send_modify(|state| state.index.get_or_insert_default().apply(object)),
+            Event::Changed(object) => {
+                state.send_modify(|state| state.index.get_or_insert_default().apply(object, None))
+            }
             Event::Deleted(object) => state.send_modify(|state| state.index.get_or_insert_default().delete(&object)),
             Event::Broken(failure) => {
                 let why = if failure.is_not_found {
@@ -239,36 +98,5 @@ async fn follow(client: Client, state: watch::Sender<State>) {
                 }
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn earliest(records: &[(&str, i64, &str)]) -> String {
-        let mut index = Index::default();
-        for (name, generation, version) in records {
-            let metadata = serde_json::json!({"name": name, "generation": generation, "resourceVersion": version});
-            index.insert(
-                serde_json::from_value(serde_json::json!({"metadata": metadata, "spec": {"machine": "m"}})).unwrap(),
-            );
-        }
-        index.of_machine("m").unwrap().name.to_string()
-    }
-
-    #[test]
-    fn the_record_that_was_created_first_wins() {
-        assert_eq!(earliest(&[("late", 1, "100"), ("early", 1, "99")]), "early");
-    }
-
-    #[test]
-    fn it_still_wins_once_it_has_been_labelled() {
-        assert_eq!(earliest(&[("early", 1, "99"), ("late", 1, "100"), ("early", 1, "101")]), "early");
-    }
-
-    #[test]
-    fn it_still_wins_once_a_rejoin_has_changed_it() {
-        assert_eq!(earliest(&[("late", 1, "100"), ("early", 2, "101")]), "early");
     }
 }

@@ -11,9 +11,11 @@ use kube::api::{ApiResource, DeleteParams, DynamicObject, ObjectMeta, PostParams
 use kube::{Api, Client};
 
 use super::approval_list::{ApprovalList, OBJECT_NAME};
-use super::cache::{Index, LedgerCache};
+use super::cache::LedgerCache;
+use super::index::Index;
 use super::object::NodeJoin;
-use super::state::{Event, NameState, apply};
+use super::packed::PackedRecord;
+use super::state::{Event, apply};
 use super::store::{ATTEMPTS, Store, StoreError};
 use crate::clock::now_to_the_second;
 use crate::kube::watch;
@@ -111,7 +113,7 @@ impl Store for ClusterStore {
             Some(entry) => Ok(Some(Arc::clone(entry))),
             None => index.check_readable(name, machine).map(|()| index.of_name(name).cloned()),
         };
-        self.cache.read(find)??.map(|entry| entry.record()).transpose()
+        self.cache.read(find)??.map(|entry| entry.record.unpack()).transpose()
     }
 
     async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
@@ -129,24 +131,21 @@ impl Store for ClusterStore {
 
     async fn last_seen(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
         let find = |index: &Index| index.check_readable(name, "").map(|()| index.of_name(name).cloned());
-        self.cache.read_last(find)??.map(|entry| entry.record()).transpose()
+        self.cache.read_last(find)??.map(|entry| entry.record.unpack()).transpose()
     }
 
-    async fn select(&self, wanted: for<'a> fn(&'a NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
-        let all: Vec<_> = self.cache.read(|index| index.all().cloned().collect())?;
-        all.iter()
-            .map(|entry| entry.record())
-            .filter(|record| record.as_ref().map_or(true, |record| wanted(record.state())))
-            .collect()
+    async fn all(&self) -> Result<Vec<PackedRecord>, StoreError> {
+        self.cache.read(|index| index.all().map(|entry| entry.record.clone()).collect())
     }
 
     async fn names(&self) -> Result<Vec<String>, StoreError> {
-        self.cache.read(|index| index.all().map(|entry| entry.name.to_string()).collect())
+        self.cache.read(|index| index.all().map(|entry| entry.record.name().to_string()).collect())
     }
 
     fn names_with_tokens(&self) -> Vec<String> {
-        let names =
-            |index: &Index| index.all().filter(|entry| entry.has_tokens).map(|entry| entry.name.to_string()).collect();
+        let names = |index: &Index| {
+            index.all().filter(|entry| entry.has_tokens).map(|entry| entry.record.name().to_string()).collect()
+        };
         self.cache.read(names).unwrap_or_default()
     }
 

@@ -12,7 +12,7 @@ use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableErro
 
 use super::approval_list::ApprovalList;
 use super::object::NodeJoin;
-use super::state::NameState;
+use super::packed::PackedRecord;
 use super::store::{Store, StoreError};
 use crate::files;
 use crate::pki::random;
@@ -140,12 +140,12 @@ impl Store for FileStore {
         .await
     }
 
-    async fn select(&self, wanted: for<'a> fn(&'a NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
-        self.run(move |database| {
+    async fn all(&self) -> Result<Vec<PackedRecord>, StoreError> {
+        self.run(|database| {
             let mut found = Vec::new();
             for entry in database.begin_read()?.open_table(RECORDS)?.iter()? {
                 let record: NodeJoin = serde_json::from_slice(entry?.1.value()).context("a record is damaged")?;
-                found.extend(wanted(record.state()).then(|| Arc::new(record)));
+                found.push(PackedRecord::new(&record)?);
             }
             Ok(found)
         })

@@ -7,8 +7,10 @@ mod cache;
 mod claim;
 mod cluster;
 mod file;
+mod index;
 mod nodes;
 mod object;
+mod packed;
 mod records;
 mod remote;
 mod state;
@@ -18,6 +20,7 @@ pub use self::approval_list::{Approvals, Approved, Asked, MOST_PENDING, Pending}
 pub use self::claim::{Claim, Offer, details_of};
 pub use self::nodes::{NodeState, Nodes, summarize};
 pub use self::object::NodeJoin;
+pub use self::packed::Snapshot;
 pub use self::records::{Ledger, RecordError, Recorded};
 pub use self::state::{
     Action, CertificateEntry, Change, Details, Event, Holder, Issuance, Lineage, NameState, NodeSummary, Owner,

@@ -3,12 +3,12 @@
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
+use kube::api::{DeleteParams, PartialObjectMeta, Patch, PatchParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 
 use super::state::NodeSummary;
 use super::store::StoreError;
-use crate::kube::call;
+use crate::kube::{call, list_in_pages};
 
 const CONTROL_PLANE_LABELS: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
@@ -65,32 +65,15 @@ impl Nodes {
         })
     }
 
-    /// Lists every Node's name. It reads pages of metadata only, so that no whole Node is held in memory.
+    /// Lists every Node's name. It reads only their metadata.
     pub async fn names(&self) -> Result<Vec<String>, StoreError> {
-        let mut names = Vec::new();
-        let mut params = ListParams::default().limit(100);
-        loop {
-            let page = call("list Nodes", self.0.list_metadata(&params)).await?;
-            names.extend(page.items.iter().map(ResourceExt::name_any));
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(names);
-            }
-        }
+        let nodes: Api<PartialObjectMeta<Node>> = Api::all(self.0.clone().into_client());
+        Ok(list_in_pages("list Nodes", &nodes, |node| node.metadata.name).await?)
     }
 
-    /// Each Node's name and provider ID. The pages are small, since this may run within the server's memory limit.
+    /// Each Node's name and provider ID.
     pub async fn provider_ids(&self) -> Result<Vec<(String, String)>, StoreError> {
-        let mut found = Vec::new();
-        let mut params = ListParams::default().limit(50);
-        loop {
-            let page = call("list Nodes", self.0.list(&params)).await?;
-            found.extend(page.items.into_iter().filter_map(|node| node.metadata.name.zip(node.spec?.provider_id)));
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(found);
-            }
-        }
+        Ok(list_in_pages("list Nodes", &self.0, |node| node.metadata.name.zip(node.spec?.provider_id)).await?)
     }
 
     /// Marks the Node as unschedulable. Returns false if there is none.

@@ -10,6 +10,7 @@ use super::cluster::ClusterStore;
 use super::file::FileStore;
 use super::nodes::{NodeState, Nodes};
 use super::object::NodeJoin;
+use super::packed::Snapshot;
 use super::remote::{self, RemoteStore};
 use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Transition, apply};
 use super::store::{ATTEMPTS, Store, StoreError};
@@ -111,12 +112,17 @@ impl Ledger {
         self.store.names().await
     }
 
-    /// The records that `wanted` picks. This may lag.
-    pub async fn select(&self, wanted: fn(&NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
-        self.store.select(wanted).await
+    /// Every record. This may lag.
+    pub async fn snapshot(&self) -> Result<Snapshot, StoreError> {
+        self.store.all().await.map(Snapshot::new)
     }
 
-    /// The names whose records cannot be read, which [`Self::names`] and [`Self::select`] leave out.
+    /// The records that `wanted` picks, in order of name. This may lag.
+    pub async fn select(&self, mut wanted: impl FnMut(&NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
+        self.snapshot().await?.filter(|record| wanted(record.state()))?.unpack()
+    }
+
+    /// The names whose records cannot be read, which [`Self::names`] and [`Self::snapshot`] leave out.
     pub fn unreadable(&self) -> Vec<String> {
         self.store.unreadable()
     }

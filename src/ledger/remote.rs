@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::approval_list::ApprovalList;
 use super::object::NodeJoin;
-use super::state::NameState;
+use super::packed::PackedRecord;
 use super::store::{Store, StoreError};
 use crate::admin_socket::{AdminSocket, Request};
 
@@ -91,10 +91,12 @@ impl Store for RemoteStore {
         self.call(Call::Names).await
     }
 
-    async fn select(&self, wanted: for<'a> fn(&'a NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
+    async fn all(&self) -> Result<Vec<PackedRecord>, StoreError> {
         let mut found = Vec::new();
         for page in self.names().await?.chunks(PAGE) {
-            found.extend(self.get_all(page).await?.into_iter().filter(|record| wanted(record.state())));
+            for record in self.get_all(page).await? {
+                found.push(PackedRecord::new(&record).map_err(|error| StoreError::Unavailable(error.to_string()))?);
+            }
         }
         Ok(found)
     }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::approval_list::ApprovalList;
 use super::object::NodeJoin;
-use super::state::NameState;
+use super::packed::PackedRecord;
 use crate::kube::CallError;
 use crate::kube::watch::Unreadable;
 use crate::wire::{Reason, Refusal};
@@ -38,8 +38,8 @@ pub trait Store: Send + Sync {
         Vec::new()
     }
 
-    /// The records that `wanted` picks. This may lag.
-    async fn select(&self, wanted: for<'a> fn(&'a NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError>;
+    /// Every record, in any order. This may lag.
+    async fn all(&self) -> Result<Vec<PackedRecord>, StoreError>;
 
     /// Conflicts if the name or the machine has a record.
     async fn create(&self, record: NodeJoin) -> Result<NodeJoin, StoreError>;
@@ -61,7 +61,7 @@ pub trait Store: Send + Sync {
         Vec::new()
     }
 
-    /// The names whose records cannot be read. [`Self::names`] and [`Self::select`] leave them out.
+    /// The names whose records cannot be read. [`Self::names`] and [`Self::all`] leave them out.
     fn unreadable(&self) -> Vec<String> {
         Vec::new()
     }

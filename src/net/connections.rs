@@ -3,10 +3,13 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::{Extension, Router};
 use futures::{FutureExt, TryFutureExt};
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -18,9 +21,9 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tower::Layer;
+use tower::{Layer, ServiceExt};
 
-use super::queue::{ConnectionQueue, Ticket};
+use super::queue::Ticket;
 use super::settings::Limits;
 use crate::pki::Certificate;
 use crate::telemetry::metrics::METRICS;
@@ -31,8 +34,15 @@ const MOST_HEADERS: usize = 64;
 /// After this, a connection gets no further request, so a busy client cannot keep its slot for ever.
 const LIFETIME: Duration = Duration::from_secs(60);
 
-/// While every slot is taken, this replaces both [`LIFETIME`] and the time that a client has to send its request.
-const WHEN_FULL: Duration = Duration::from_secs(1);
+/// How long a connection that has sent something may wait for a slot. `node-join` waits as long for its handshake.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+
+/// While every slot is taken, a client has this long for its handshake and its first request. A booting machine can be
+/// slow. It is under five seconds, after which older clients give up their own wait for a slot.
+const PATIENCE: Duration = Duration::from_secs(4);
+
+/// This replaces [`PATIENCE`] for a source that is flooding, and for a connection that has had a reply.
+const SHORT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How long unread input is drained. Closing with input unread resets the connection, and the client may then lose
 /// the reply that says what was wrong.
@@ -63,8 +73,31 @@ impl Activity {
         outcome
     }
 
-    fn is_slow(&self) -> bool {
-        self.0.lock().is_some_and(|since| since.elapsed() >= WHEN_FULL)
+    fn has_waited(&self, limit: Duration) -> bool {
+        self.0.lock().is_some_and(|since| since.elapsed() >= limit)
+    }
+}
+
+/// A connection that has a slot.
+struct Served {
+    ticket: Ticket,
+    has_had_reply: Arc<AtomicBool>,
+}
+
+impl Served {
+    fn has_had_reply(&self) -> bool {
+        self.has_had_reply.load(Ordering::Relaxed)
+    }
+
+    /// Returns once the client is too slow to keep its slot. In a storm every slot is taken too, so only a source that
+    /// has already stalled many connections is hurried.
+    async fn until_too_slow(&self, activity: &Activity) {
+        let is_hurried = || self.has_had_reply() || self.ticket.is_source_flooding();
+        let patience = || if is_hurried() { SHORT_PATIENCE } else { PATIENCE };
+        wait_until(|| self.ticket.is_port_full() && activity.has_waited(patience())).await;
+        if !self.has_had_reply() {
+            self.ticket.note_stall();
+        }
     }
 }
 
@@ -91,33 +124,30 @@ pub struct Service {
 }
 
 impl Service {
-    pub(super) async fn connection(
-        self: Arc<Self>,
-        stream: std::net::TcpStream,
-        address: IpAddr,
-        ticket: Ticket,
-        queue: Arc<ConnectionQueue>,
-    ) {
+    pub(super) async fn connection(self: Arc<Self>, stream: std::net::TcpStream, mut ticket: Ticket) {
         let Ok(stream) = TcpStream::from_std(stream) else { return };
         let slot = tokio::select! {
-            slot = timeout(self.limits.read_timeout.0, ticket.slot(async { _ = stream.readable().await })) => slot,
+            slot = ticket.slot(async { _ = stream.readable().await }) => slot,
+            () = self.until_wait_ends(&stream) => return METRICS.count_drop("slow"),
             () = self.stopping.cancelled() => return,
         };
         match slot {
             // This future is boxed, so that a connection that is still waiting does not hold memory for it.
-            Ok(Some(slot)) => Box::pin(self.serve_in_slot(stream, address, slot, &queue)).await,
-            Ok(None) => METRICS.count_drop("no-room"),
-            Err(_) => METRICS.count_drop("slow"),
+            Some(slot) => Box::pin(self.serve_in_slot(stream, ticket, slot)).await,
+            None => METRICS.count_drop("no-room"),
         }
     }
 
-    async fn serve_in_slot(
-        &self,
-        stream: TcpStream,
-        address: IpAddr,
-        slot: OwnedSemaphorePermit,
-        queue: &ConnectionQueue,
-    ) {
+    /// Returns once a connection must stop waiting for a slot. A silent one stops sooner.
+    async fn until_wait_ends(&self, stream: &TcpStream) {
+        let read_timeout = self.limits.read_timeout.0;
+        sleep(read_timeout).await;
+        if stream.readable().now_or_never().is_some() {
+            sleep(LONGEST_WAIT.saturating_sub(read_timeout)).await;
+        }
+    }
+
+    async fn serve_in_slot(&self, stream: TcpStream, ticket: Ticket, slot: OwnedSemaphorePermit) {
         // Skip the handshake if the client has already hung up, as a balancer's health check does.
         if self.endpoint.tls().is_some()
             && stream.ready(Interest::READABLE).await.is_ok_and(|ready| ready.is_read_closed())
@@ -126,18 +156,20 @@ impl Service {
         }
         let activity = Activity(Arc::new(Mutex::new(Some(Instant::now()))));
         let slot = Arc::new(slot);
+        let address = ticket.source();
         let peer = Peer { address, certificates: Arc::new([]), activity: activity.clone(), _slot: Arc::clone(&slot) };
+        let served = Served { ticket, has_had_reply: Arc::default() };
         tokio::select! {
             biased;
-            () = self.handshake(stream, peer, queue) => {}
-            () = wait_until(|| queue.is_full() && activity.is_slow()) => METRICS.count_drop("slow"),
+            () = self.handshake(stream, peer, &served) => {}
+            () = served.until_too_slow(&activity) => METRICS.count_drop("slow"),
         }
     }
 
-    async fn handshake(&self, stream: TcpStream, peer: Peer, queue: &ConnectionQueue) {
+    async fn handshake(&self, stream: TcpStream, peer: Peer, served: &Served) {
         let address = peer.address;
         let _ = stream.set_nodelay(true);
-        let Some(tls) = self.endpoint.tls() else { return self.serve(stream, peer, queue).await };
+        let Some(tls) = self.endpoint.tls() else { return self.serve(stream, peer, served).await };
         let mut start = [0; 6];
         let _ = stream.peek(&mut start).now_or_never();
         // The TLS state is boxed. Otherwise each future that it passes through would reserve memory for a copy.
@@ -145,7 +177,7 @@ impl Service {
         match self.stopping.run_until_cancelled(timeout(self.limits.read_timeout.0, handshake)).await {
             Some(Ok(Ok(stream))) => {
                 let certificates = stream.get_ref().1.peer_certificates().unwrap_or_default().into();
-                self.serve(stream, Peer { certificates, ..peer }, queue).await;
+                self.serve(stream, Peer { certificates, ..peer }, served).await;
             }
             Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {
                 let other = other_protocol(&start);
@@ -155,13 +187,18 @@ impl Service {
         }
     }
 
-    async fn serve(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, queue: &ConnectionQueue) {
-        self.answer(&mut stream, peer, queue).await;
+    async fn serve(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, served: &Served) {
+        self.answer(&mut stream, peer, served).await;
         let _ = timeout(LINGER, tokio::io::copy(&mut stream.take(MOST_UNREAD), &mut tokio::io::sink())).await;
     }
 
-    async fn answer(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, queue: &ConnectionQueue) {
-        let service = TowerToHyperService::new(Extension(peer).layer(self.router.clone()));
+    async fn answer(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, served: &Served) {
+        let has_had_reply = Arc::clone(&served.has_had_reply);
+        let service = Extension(peer).layer(self.router.clone());
+        let service = ServiceExt::<Request<Incoming>>::map_response(service, move |response| {
+            has_had_reply.store(true, Ordering::Relaxed);
+            response
+        });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(self.limits.read_timeout.0)
@@ -169,13 +206,14 @@ impl Service {
             .half_close(true)
             .max_buf_size(LARGEST_HEAD)
             .max_headers(MOST_HEADERS)
-            .serve_connection(TokioIo::new(stream), service);
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
         let mut connection = std::pin::pin!(connection);
         tokio::select! {
             biased;
             _ = &mut connection => return,
             _ = timeout(LIFETIME, self.stopping.cancelled()) => {}
-            () = wait_until(|| queue.is_full()) => {}
+            // While others wait, a connection gets no further request.
+            () = wait_until(|| served.ticket.is_port_full() && served.has_had_reply()) => {}
         }
         connection.as_mut().graceful_shutdown();
         // A request that has begun still gets time for its headers, its body and its join.
@@ -184,11 +222,11 @@ impl Service {
     }
 }
 
-/// Waits for at least [`WHEN_FULL`], and then until the condition holds.
+/// Waits for at least [`SHORT_PATIENCE`], and then until the condition holds.
 async fn wait_until(holds: impl Fn() -> bool) {
-    sleep(WHEN_FULL).await;
+    sleep(SHORT_PATIENCE).await;
     while !holds() {
-        sleep(WHEN_FULL / 4).await;
+        sleep(SHORT_PATIENCE / 4).await;
     }
 }
 

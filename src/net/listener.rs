@@ -17,8 +17,11 @@ use crate::telemetry::metrics::METRICS;
 /// The kernel caps it at `net.core.somaxconn`.
 const BACKLOG: i32 = 8192;
 
-/// A client gives up its handshake after five seconds, so a longer queue would be of no use.
-const MOST_WAITING: u64 = 4096;
+/// About as many as can be served before a client gives up its handshake.
+const MOST_WAITING: u64 = 8192;
+
+/// How many connections may wait for each slot.
+const WAITING_PER_SLOT: u64 = 32;
 
 /// `[::]` means both families, or IPv4 alone on a host without IPv6.
 pub fn bind(address: SocketAddr) -> Result<TcpListener> {
@@ -68,7 +71,8 @@ impl AcceptRuntime {
         // Waiting connections must leave file descriptors for everything else.
         let files = rlimit::increase_nofile_limit(4 * MOST_WAITING).unwrap_or(1024);
         let spare_files = files.saturating_sub(2 * u64::from(slots)) / 3;
-        let capacity = usize::try_from(spare_files.clamp(16, MOST_WAITING).min(16 * u64::from(slots).max(16)))?;
+        let wanted = WAITING_PER_SLOT * u64::from(slots).max(8);
+        let capacity = usize::try_from(spare_files.clamp(16, MOST_WAITING).min(wanted))?;
         let lane = |runtime: Handle| Lane { runtime, queue: ConnectionQueue::new(slots.into(), capacity) };
         let stopping = service.stopping.clone();
         let accepting = accept(listener, Arc::new(service), lane(own.clone()), lane(Handle::current()));
@@ -110,10 +114,7 @@ async fn accept(listener: tokio::net::TcpListener, service: Arc<Service>, priori
             || service.endpoint.has_priority(address);
         let Lane { runtime, queue } = if has_priority { &priority } else { &public };
         match queue.enter(address) {
-            Some(ticket) => {
-                let connection = Arc::clone(&service).connection(stream, address, ticket, Arc::clone(queue));
-                service.tasks.spawn_on(connection, runtime);
-            }
+            Some(ticket) => _ = service.tasks.spawn_on(Arc::clone(&service).connection(stream, ticket), runtime),
             None => METRICS.count_drop("no-room"),
         }
         // Without this, a burst of new connections would keep the webhook waiting.

@@ -4,11 +4,17 @@ use jiff::Timestamp;
 
 use super::assessment::Assessment;
 use super::rules::Policy;
-use super::search::Exemptions;
+use super::search::{Exemptions, Judgement};
 use super::variables::RequestFacts;
 use crate::gates::GatesPassed;
 use crate::machine::{Machine, Proved};
 use crate::wire::Refusal;
+
+/// A machine, and what the rules say of it before any exemption.
+pub struct Judged<'r> {
+    machine: Machine<Proved<'r>>,
+    judgement: Judgement,
+}
 
 /// A machine that the rules admit, and that still has to pass the gates.
 pub struct Candidate<'r> {
@@ -21,17 +27,26 @@ pub struct Grant<'r>(Candidate<'r>);
 
 impl Policy {
     /// Applies the rules to a machine, and to the request in which it proved itself.
-    pub fn decide<'r>(
-        &self,
-        machine: Machine<Proved<'r>>,
-        exemptions: &Exemptions,
-        now: Timestamp,
-    ) -> Result<Candidate<'r>, Refusal> {
-        let request = RequestFacts::of(machine.evidence());
-        let assessment = self.judge(&machine, &request, now).except(exemptions)?;
-        assessment.check_request(&request)?;
+    pub fn judge_join<'r>(&self, machine: Machine<Proved<'r>>, now: Timestamp) -> Judged<'r> {
+        let judgement = self.judge(&machine, &RequestFacts::of(machine.evidence()), now);
+        Judged { machine, judgement }
+    }
+}
+
+impl<'r> Judged<'r> {
+    pub fn machine(&self) -> &Machine<Proved<'r>> {
+        &self.machine
+    }
+
+    pub fn judgement(&self) -> &Judgement {
+        &self.judgement
+    }
+
+    pub fn decide(self, exemptions: &Exemptions) -> Result<Candidate<'r>, Refusal> {
+        let assessment = self.judgement.except(exemptions)?;
+        assessment.check_request(&RequestFacts::of(self.machine.evidence()))?;
         assessment.computed_labels()?;
-        Ok(Candidate { machine, assessment })
+        Ok(Candidate { machine: self.machine, assessment })
     }
 }
 

@@ -18,7 +18,7 @@ mod selector;
 mod variables;
 
 pub use self::assessment::{Assessment, LONGEST_NEW_NAME};
-pub use self::grant::Grant;
+pub use self::grant::{Grant, Judged};
 pub use self::kubelet::{KubeletSettings, defaults as kubelet_defaults};
 pub use self::labels_and_taints::{Labels, Taints};
 pub use self::matcher::Check;

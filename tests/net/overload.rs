@@ -72,6 +72,51 @@ fn idle_and_slow_connections_give_way_to_a_node_and_never_touch_the_webhooks_slo
 }
 
 #[test]
+fn slow_nodes_keep_their_slots_in_a_storm_even_behind_one_balancer() {
+    let mut world = World::standalone();
+    let server = with_slots(&mut world, 2).start();
+    let target = target(&server);
+    let join = async |number: usize| {
+        let mut connection = target.connect(STRANGER).await?;
+        // This is longer than a flooding source would get.
+        tokio::time::sleep(Duration::from_millis(1500)).await;
+        connection.post("/v1/join", "", &named(&format!("slow-{number}"))).await
+    };
+    for outcome in RUNTIME.block_on(join_all((0..4).map(join))) {
+        outcome.unwrap();
+    }
+    assert!(!server.metrics().contains("connections_dropped_total{"));
+}
+
+#[test]
+fn a_node_waits_for_its_turn_beyond_the_read_timeout_and_shakes_hands_once() {
+    let mut world = World::standalone();
+    world.configure(
+        json!({"listen": "[::]:0", "limits": {"maxConnections": 1, "readTimeout": "2s", "joinTimeout": "1m"}}),
+    );
+    // This puts the client, which calls from ::1, in the same lane as the join that holds the slot.
+    let server = world.configure(json!({"webhook": {"allowFrom": "127.0.0.0/8"}})).start();
+    let world = server.world;
+    let instance = world.launch(|_| {});
+    world.ec2.state().is_held = true;
+    let first = server.join_as(&instance);
+    let first = std::thread::spawn(|| first.send());
+    until("the first join to reach EC2", || !world.ec2.state().calls.is_empty());
+    let url = format!("https://[::1]:{}", server.port);
+    let mut second = process::Daemon::start(
+        &mut node_join(world, &url, "node", "--authorizer alwaysallow --node-name second"),
+        &world.path(""),
+    );
+    // An older client would give up its handshake within this time.
+    std::thread::sleep(Duration::from_secs(7));
+    assert!(!second.has_exited());
+    world.ec2.state().is_held = false;
+    first.join().unwrap().ok();
+    assert_eq!(second.wait().code(), Some(0));
+    assert!(!second.log().contains("trying again"), "{}", second.log());
+}
+
+#[test]
 fn joins_that_wait_for_the_cloud_keep_their_slots_even_after_a_hang_up_and_the_webhook_has_its_own() {
     let mut world = World::standalone();
     let server = with_slots(&mut world, 2).configure(json!({"listen": "0.0.0.0:0"})).start();

@@ -360,8 +360,8 @@ impl Cluster {
         self.call(path).json(object).send().ok()
     }
 
-    /// Creates `count` objects as a cluster admin, over 32 persistent connections. Returns the time that it took.
-    pub fn create_many(&self, path: &str, count: usize, object: impl Fn(usize) -> Value) -> Duration {
+    /// The token of a new cluster admin.
+    fn admin_token(&self) -> String {
         let account = unique("writer");
         let script = format!(
             "kubectl create serviceaccount {account} >&2
@@ -369,7 +369,12 @@ impl Cluster {
              until kubectl auth can-i '*' '*' --as system:serviceaccount:default:{account} >&2; do sleep 0.1; done
              kubectl create token {account}"
         );
-        let token = self.shell(&script).ok();
+        self.shell(&script).ok()
+    }
+
+    /// Creates `count` objects as a cluster admin, over 32 persistent connections. Returns the time that it took.
+    pub fn create_many(&self, path: &str, count: usize, object: impl Fn(usize) -> Value) -> Duration {
+        let token = self.admin_token();
         let target = Target::new(&self.url, &self.ca);
         let start = Instant::now();
         RUNTIME.block_on(futures::future::join_all((0..32).map(async |writer| {

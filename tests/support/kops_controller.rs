@@ -34,6 +34,8 @@ pub struct State {
     pub failure: Option<(u16, String)>,
     /// Keeps calls waiting.
     pub is_held: bool,
+    /// Leaves out the check for a Node that is ready, which starts a process for each call.
+    pub skips_node_check: bool,
     /// Subjects to give in place of the right ones, by the certificate's name.
     pub subjects: HashMap<&'static str, String>,
 }
@@ -82,7 +84,8 @@ impl KopsController {
                     (None, Some(identity)) => (identity.clone(), state.subjects.clone()),
                 }
             };
-            if cluster.ready_node(&identity.name).is_some() {
+            let skips_node_check = shared.lock().unwrap().skips_node_check;
+            if !skips_node_check && cluster.ready_node(&identity.name).is_some() {
                 return (409, "node already registered".to_owned());
             }
             (200, reply(&ca, &identity, &subjects, &serde_json::from_str(&body).unwrap()))

@@ -40,6 +40,10 @@ impl<E: std::error::Error> From<E> for AttemptError {
 #[derive(Clone)]
 pub struct Target {
     pub address: SocketAddr,
+    /// The name that the server's certificate must have.
+    pub name: ServerName<'static>,
+    /// How long the client waits for its connection and handshake.
+    pub patience: Duration,
     tls: TlsConnector,
 }
 
@@ -56,7 +60,8 @@ impl Target {
         let mut config =
             config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
         config.resumption = rustls::client::Resumption::disabled();
-        Self { address: url.trim_start_matches("https://").parse().unwrap(), tls: Arc::new(config).into() }
+        let address: SocketAddr = url.trim_start_matches("https://").parse().unwrap();
+        Self { address, name: address.ip().into(), patience: Duration::from_secs(30), tls: Arc::new(config).into() }
     }
 
     pub async fn tcp(&self, source: &str) -> std::io::Result<TcpStream> {
@@ -67,12 +72,12 @@ impl Target {
     }
 
     pub async fn tls(&self, source: &str) -> std::io::Result<TlsStream<TcpStream>> {
-        self.tls.connect(ServerName::from(self.address.ip()), self.tcp(source).await?).await
+        self.tls.connect(self.name.clone(), self.tcp(source).await?).await
     }
 
     pub async fn connect(&self, source: &str) -> Result<Connection, AttemptError> {
         let (sender, connection) =
-            http1::handshake(TokioIo::new(timeout(Duration::from_secs(5), self.tls(source)).await??)).await?;
+            http1::handshake(TokioIo::new(timeout(self.patience, self.tls(source)).await??)).await?;
         Ok(Connection(sender, AbortOnDropHandle::new(tokio::spawn(connection))))
     }
 
@@ -82,18 +87,21 @@ impl Target {
 }
 
 impl Connection {
-    /// Sends a request and returns the streaming response. It is a GET if the body is empty, and otherwise a POST.
+    /// Sends a request and returns the streaming response. It is a GET if the body is empty, and otherwise a POST. The
+    /// token is a bearer token, unless it starts with a scheme.
     pub async fn open(&mut self, path: &str, token: &str, body: String) -> Result<Response<Body>, AttemptError> {
         let mut request = Request::builder().method(if body.is_empty() { "GET" } else { "POST" }).uri(path);
         if !token.is_empty() {
-            request = request.header("authorization", format!("Bearer {token}"));
+            let scheme = if token.contains(' ') { "" } else { "Bearer " };
+            request = request.header("authorization", format!("{scheme}{token}"));
         }
         self.0.ready().await?;
         let request = request.header("host", "test").header("content-type", "application/json").body(body)?;
         Ok(self.0.send_request(request).await?.map(Body::new))
     }
 
-    pub async fn post(&mut self, path: &str, token: &str, body: &Value) -> Result<Value, AttemptError> {
+    /// Posts JSON. A reply with a challenge counts as an answer, like a success.
+    pub async fn post(&mut self, path: &str, token: &str, body: &impl ToString) -> Result<Value, AttemptError> {
         let (head, body) =
             timeout(Duration::from_secs(25), self.open(path, token, body.to_string())).await??.into_parts();
         let body: Value = serde_json::from_slice(&axum::body::to_bytes(body, usize::MAX).await?).unwrap_or_default();
@@ -101,6 +109,7 @@ impl Connection {
         let why = || body["reason"].as_str().map_or_else(|| body.to_string(), str::to_owned);
         match head.status.as_u16() {
             200..300 => Ok(body),
+            _ if body["challenge"].is_object() => Ok(body),
             400 | 403 | 404 | 405 | 413 => Err(AttemptError::Final(why())),
             _ => Err(AttemptError::Retry(why(), Duration::from_secs(wait))),
         }

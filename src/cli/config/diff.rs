@@ -67,8 +67,7 @@ pub async fn run(
         }
         present => Some(present?),
     };
-    let mut records = connection.ledger.select(|state| state.active_owner().is_some()).await?;
-    records.sort_by(|a, b| a.name().cmp(b.name()));
+    let records = connection.ledger.select(|state| state.active_owner().is_some()).await?;
     let brake = DenyBrake::new(rules.policy.deny_rules());
     brake.set_fleet(&records.iter().map(|record| record.name().to_owned()).collect());
     let comparison = Comparison { rules, mutual_tls, present, ledger: &connection.ledger, brake };

@@ -37,9 +37,8 @@ impl Identifier {
         {
             return Ok(name);
         }
-        let records = ledger.select(|state| state.owner().is_some()).await?;
-        let mut found: Vec<String> =
-            records.iter().filter(|record| is_of_owner(text, record.state())).map(|it| it.name().to_owned()).collect();
+        let records = ledger.select(|state| is_of_owner(text, state)).await?;
+        let mut found: Vec<String> = records.iter().map(|record| record.name().to_owned()).collect();
         if let Some(nodes) = ledger.nodes().filter(|_| found.is_empty() && self.is_an_id()) {
             found.extend(
                 nodes.provider_ids().await?.into_iter().filter(|(_, id)| is_id_of(text, id)).map(|(name, _)| name),

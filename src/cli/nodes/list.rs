@@ -6,14 +6,15 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
-use kube::api::ListParams;
+use serde_json::Value;
 
 use super::session::Session;
 use super::view::{describe, leases, renewed_at};
-use crate::cli::output::{Format, ago, parse_span, say, table, until, warn};
-use crate::kube::call;
-use crate::ledger::{NameState, NodeJoin};
+use crate::cli::output::{Columns, Format, ago, parse_span, say, until, warn};
+use crate::kube::list_in_pages;
+use crate::ledger::{NameState, NodeJoin, Snapshot};
 use crate::text::{quoted, suggest};
 
 const HEADS: [&str; 11] = [
@@ -29,6 +30,9 @@ const HEADS: [&str; 11] = [
     "SOURCE",
     "PROVIDER ID",
 ];
+
+/// How many of [`HEADS`] are shown without `-o wide`.
+const NARROW_COLUMNS: usize = 7;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -47,33 +51,29 @@ pub struct Options {
 
 impl Options {
     pub(super) async fn run(&self, session: &Session, format: Format) -> Result<()> {
-        let mut records = session.ledger.select(|_| true).await?;
-        let rules: BTreeSet<&String> =
-            records.iter().filter_map(|record| Some(&record.state().details()?.rule)).collect();
-        for rule in self.rule.iter().filter(|rule| !rules.contains(rule)) {
+        let mut rules = BTreeSet::new();
+        let records = session.ledger.snapshot().await?.filter(|record| {
+            rules.extend(record.state().details().map(|details| details.rule.clone()));
+            self.picks(record.state())
+        })?;
+        for rule in self.rule.iter().filter(|rule| !rules.contains(*rule)) {
             let for_deny = "for a deny rule, use `nodes revoke --rule NAME --dry-run`";
             warn(format_args!("no record has the rule {}{}; {for_deny}", quoted(rule), suggest(rule, &rules)));
         }
-        records.retain(|record| self.picks(record.state()));
-        records.sort_by(|a, b| a.name().cmp(b.name()));
-        if format == Format::Name {
-            records.iter().for_each(|record| say(record.name()));
-            return session.check_all_readable();
-        }
-
         let mut heartbeats = HashMap::new();
-        if let Some(leases) = leases(session) {
-            let all = call("list Leases", leases.list(&ListParams::default())).await?;
-            heartbeats.extend(all.iter().filter_map(|lease| Some((lease.name_any(), renewed_at(lease)?))));
+        if let Some(leases) = leases(session).filter(|_| format != Format::Name) {
+            let heartbeat = |lease: Lease| Some((lease.name_any(), renewed_at(&lease)?));
+            heartbeats.extend(list_in_pages("list Leases", &leases, heartbeat).await?);
         }
         let heartbeat = |record: &NodeJoin| heartbeats.get(record.name()).copied();
-        let mut rows = vec![HEADS.map(str::to_owned)];
-        rows.extend(records.iter().map(|record| row(record, heartbeat(record))));
-        let text = match format {
-            Format::Wide => table(&rows),
-            _ => table(&rows.into_iter().map(|[narrow @ .., _, _, _, _]| narrow).collect::<Vec<_>>()),
-        };
-        session.print(text, &records.iter().map(|record| describe(record, heartbeat(record))).collect());
+        match format {
+            Format::Name => records.iter().try_for_each(|record| record.map(|record| say(record.name())))?,
+            Format::Json | Format::Yaml => {
+                session.output.print_array(records.iter().map(|it| it.map(|it| describe(&it, heartbeat(&it)))))?;
+            }
+            Format::Text => print_table(session, &records, NARROW_COLUMNS, heartbeat)?,
+            Format::Wide => print_table(session, &records, HEADS.len(), heartbeat)?,
+        }
         session.check_all_readable()
     }
 
@@ -85,6 +85,27 @@ impl Options {
             && (self.rule.is_empty() || state.details().is_some_and(|details| self.rule.contains(&details.rule)))
             && self.expires_within.is_none_or(expires_within)
     }
+}
+
+/// Goes through the records twice, to measure and then to print, so that it holds one row at a time.
+fn print_table(
+    session: &Session,
+    records: &Snapshot,
+    columns: usize,
+    heartbeat: impl Fn(&NodeJoin) -> Option<Timestamp>,
+) -> Result<()> {
+    let rows = || {
+        let rows = records.iter().map(|record| record.map(|record| row(&record, heartbeat(&record))));
+        std::iter::once(Ok(HEADS.map(str::to_owned))).chain(rows)
+    };
+    let mut columns = Columns::new(columns);
+    for row in rows() {
+        columns.fit(&row?);
+    }
+    for row in rows() {
+        session.print(columns.line(&row?), &Value::Null);
+    }
+    Ok(())
 }
 
 fn row(record: &NodeJoin, heartbeat: Option<Timestamp>) -> [String; 11] {

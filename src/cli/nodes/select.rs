@@ -1,5 +1,7 @@
 //! Picks the nodes on record by their rule, or by their machines' facts.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 
@@ -8,7 +10,7 @@ use super::session::Session;
 use crate::cli::rules::{IN_FLIGHT, Rules};
 use crate::cli::terminal::progress;
 use crate::config::Config;
-use crate::ledger::Owner;
+use crate::ledger::{NameState, Owner};
 use crate::policy::{Condition, Selector};
 use crate::text::{quoted, suggest};
 use crate::wire::{NodeName, Reason, Refusal};
@@ -42,13 +44,15 @@ struct ByFacts<'a> {
 
 impl Selection {
     pub async fn find(&self, session: &Session, config: impl AsyncFnOnce() -> Result<Config>) -> Result<Selected> {
-        let mut records = session.ledger.select(|_| true).await?;
+        let mut recorded = BTreeSet::new();
+        let is_active = |state: &NameState| {
+            recorded.extend(state.details().map(|details| details.rule.clone()));
+            state.active_owner().is_some()
+        };
+        let records = session.ledger.select(is_active).await?;
         session.check_all_readable()?;
-        records.sort_by(|a, b| a.name().cmp(b.name()));
-        let recorded: Vec<&String> =
-            records.iter().filter_map(|record| Some(&record.state().details()?.rule)).collect();
         let (own_rule, other_rule) = match &self.rule {
-            Some(rule) if recorded.contains(&rule) => (Some(rule), None),
+            Some(rule) if recorded.contains(rule) => (Some(rule), None),
             rule => (None, rule.as_ref()),
         };
         let mut by_facts = None;

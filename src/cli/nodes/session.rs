@@ -42,9 +42,7 @@ impl Session {
     /// The names of the records that `wanted` picks, in order.
     pub async fn names_of(&self, wanted: fn(&NameState) -> bool) -> Result<Vec<NodeName>> {
         let records = self.ledger.select(wanted).await?;
-        let mut names: Vec<NodeName> = records.iter().filter_map(|record| record.name().parse().ok()).collect();
-        names.sort();
-        Ok(names)
+        Ok(records.iter().filter_map(|record| record.name().parse().ok()).collect())
     }
 
     /// The name that the API server knows the admin by, or else the local one.

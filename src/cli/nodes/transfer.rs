@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::session::Session;
-use crate::cli::output::{say, table};
+use crate::cli::output::{say, say_json_array, table};
 use crate::cli::terminal::progress;
 use crate::files;
 use crate::ledger::{Action, Change, Event, NameState, NodeJoin, NodeSummary, apply};
@@ -16,9 +16,10 @@ use crate::wire::NodeName;
 
 /// Prints every record, in the same form as `kubectl get nodejoins -o json`.
 pub async fn export(session: &Session) -> Result<()> {
-    let mut records = session.ledger.select(|_| true).await?;
-    records.sort_by(|a, b| a.name().cmp(b.name()));
-    say(format_args!("{:#}", json!({ "apiVersion": "v1", "kind": "List", "items": records })));
+    let records = session.ledger.snapshot().await?;
+    say("{\n  \"apiVersion\": \"v1\",");
+    say_json_array("  ", ["\"items\": ", ","], records.iter().map(|record| record.map(|record| json!(record))))?;
+    say("  \"kind\": \"List\"\n}");
     session.check_all_readable()
 }
 

@@ -1,14 +1,13 @@
 //! The parts of `status` that come from the ledger: the nodes under each rule, and what expires soon.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::cli::output::{table, until};
-use crate::ledger::NodeJoin;
+use crate::ledger::{Snapshot, StoreError};
 use crate::telemetry::decision_log::Log;
 
 /// How many expiring certificates are named.
@@ -17,26 +16,27 @@ const MOST_SHOWN: usize = 5;
 /// A CA takes long to replace, so it is listed at least this long before it expires.
 const CA_NOTICE: Duration = Duration::from_hours(24 * 60);
 
-pub fn by_rule(records: &[Arc<NodeJoin>], unreadable: &[String]) -> (String, Value) {
+pub fn by_rule(records: &Snapshot, unreadable: &[String]) -> Result<(String, Value), StoreError> {
     let now = Timestamp::now();
-    let mut counts: BTreeMap<&str, BTreeMap<&str, usize>> = BTreeMap::new();
-    let states = records.iter().map(|record| record.state());
-    let states = states.map(|state| (state.details().map_or("", |details| &details.rule), state.summary(now)));
-    for (rule, state) in states.chain(unreadable.iter().map(|_| ("", "unreadable"))) {
-        *counts.entry(rule).or_default().entry(state).or_default() += 1;
+    let mut counts: BTreeMap<String, BTreeMap<&str, usize>> = BTreeMap::new();
+    let mut count = |rule: &str, state| *counts.entry(rule.to_owned()).or_default().entry(state).or_default() += 1;
+    for record in records.iter() {
+        let record = record?;
+        count(record.state().details().map_or("", |details| &details.rule), record.state().summary(now));
     }
+    unreadable.iter().for_each(|_| count("", "unreadable"));
     let mut rows = vec![["RULE", "NODES", "STATES"].map(str::to_owned)];
     let mut items = Vec::new();
     for (rule, states) in &counts {
         let total: usize = states.values().sum();
         let parts: Vec<String> = states.iter().map(|(state, count)| format!("{count} {state}")).collect();
-        rows.push([(*rule).to_owned(), total.to_string(), parts.join(", ")]);
+        rows.push([rule.clone(), total.to_string(), parts.join(", ")]);
         items.push(json!({ "rule": rule, "total": total, "states": states }));
     }
-    (if items.is_empty() { "No node is on record.".to_owned() } else { table(&rows) }, items.into())
+    Ok((if items.is_empty() { "No node is on record.".to_owned() } else { table(&rows) }, items.into()))
 }
 
-pub fn expiring(records: &[Arc<NodeJoin>], running: &[&Log], within: Duration) -> (String, Value) {
+pub fn expiring(records: &Snapshot, running: &[&Log], within: Duration) -> Result<(String, Value), StoreError> {
     let now = Timestamp::now();
     let is_within = |at: Timestamp, span: Duration| now.checked_add(span).is_ok_and(|limit| at <= limit);
     let mut own: BTreeMap<&str, Timestamp> = BTreeMap::new();
@@ -50,8 +50,11 @@ pub fn expiring(records: &[Arc<NodeJoin>], running: &[&Log], within: Duration) -
             own.entry(what).and_modify(|first| *first = at.min(*first)).or_insert(at);
         }
     }
-    let mut nodes: Vec<(Timestamp, &str)> =
-        records.iter().filter_map(|record| Some((record.state().expires_at()?, record.name()))).collect();
+    let mut nodes: Vec<(Timestamp, String)> = Vec::new();
+    for record in records.iter() {
+        let record = record?;
+        nodes.extend(record.state().expires_at().map(|at| (at, record.name().to_owned())));
+    }
     nodes.sort();
     let next = nodes.first().map(|(at, name)| format!(" The first node to expire is {name}, {}.", until(Some(*at))));
     nodes.retain(|(at, _)| is_within(*at, within));
@@ -66,5 +69,5 @@ pub fn expiring(records: &[Arc<NodeJoin>], running: &[&Log], within: Duration) -
     };
     let own = own.iter().map(|(what, at)| json!({ "kind": "server", "name": what, "expiresAt": at }));
     let nodes = nodes.iter().map(|(at, name)| json!({ "kind": "node", "name": name, "expiresAt": at }));
-    (text, own.chain(nodes).collect())
+    Ok((text, own.chain(nodes).collect()))
 }

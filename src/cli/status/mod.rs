@@ -47,13 +47,13 @@ pub async fn run(options: Options) -> Result<()> {
     let connection = Connection::open(&options.cluster, config.as_ref(), false).await?;
     let logs = connection.logs().await?;
     let running: Vec<&Log> = logs.iter().map(|(_, log)| log).filter(|log| log.is_of_a_running_replica()).collect();
-    let records = connection.ledger.select(|_| true).await?;
+    let records = connection.ledger.snapshot().await?;
     let sections = [
         ("replicas", replicas(&logs)),
         ("checks", enforcement::section(connection.client.as_ref(), &running).await),
-        ("nodes", fleet::by_rule(&records, &connection.ledger.unreadable())),
+        ("nodes", fleet::by_rule(&records, &connection.ledger.unreadable())?),
         ("notices", notices(&running)),
-        ("expiring", fleet::expiring(&records, &running, options.expires_within)),
+        ("expiring", fleet::expiring(&records, &running, options.expires_within)?),
         ("refusals", refusals(&logs)),
     ];
     let texts: Vec<&str> = sections.iter().map(|(_, (text, _))| text.as_str()).filter(|it| !it.is_empty()).collect();

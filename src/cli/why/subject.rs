@@ -55,13 +55,13 @@ pub async fn run(connection: &Connection, asked: &Subject, output: Output) -> Re
 
     let mut names: BTreeSet<&str> =
         decisions.iter().map(|(_, decision)| decision.node.as_str()).chain([subject.as_str()]).collect();
-    let mut records = ledger.select(|_| true).await?;
-    records.retain(|record| {
+    let records = ledger.snapshot().await?.filter(|record| {
         let source = record.state().details().and_then(|details| details.source_address);
         names.contains(record.name())
             || is_of_owner(subject, record.state())
             || source.is_some_and(|address| address.to_string() == *subject)
-    });
+    })?;
+    let records = records.unpack()?;
     names.extend(records.iter().map(|record| record.name()));
     let mut requests: Vec<[String; 3]> = Vec::new();
     if let Some(client) = &connection.client {

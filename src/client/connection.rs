@@ -1,0 +1,50 @@
+//! How long the client waits for a connection to a server.
+//!
+//! A busy server accepts a connection at once, and starts the TLS handshake when the connection's turn comes. A client
+//! that gave up would go to the back of that queue, so the handshake may take longer than the TCP connection.
+
+use std::time::Duration;
+
+use ureq::Agent;
+use ureq::tls::TlsConfig;
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::{ConnectionDetails, Connector, NextTimeout, RustlsConnector, TcpConnector};
+
+use crate::direct_http::agent_config;
+
+/// The time allowed for a name's look-up, and for a TCP connection. A host that is down costs no more than this.
+const SHORT_WAIT: Duration = Duration::from_secs(5);
+
+/// The server keeps a connection in its queue for this long.
+const LONG_WAIT: Duration = Duration::from_secs(30);
+
+/// The time allowed for the TCP connection and the TLS handshake together. A server that hangs looks like one that is
+/// busy, so the client waits long only when it has no other server to try.
+pub fn time_allowed(is_last_server: bool) -> Duration {
+    if is_last_server { LONG_WAIT } else { SHORT_WAIT }
+}
+
+pub fn agent(tls: TlsConfig, time_allowed: Duration) -> Agent {
+    let config = agent_config().tls_config(tls).timeout_resolve(Some(SHORT_WAIT)).timeout_connect(Some(time_allowed));
+    Agent::with_parts(config.build(), QuickTcp.chain(RustlsConnector::default()), DefaultResolver::default())
+}
+
+/// Opens a TCP connection within [`SHORT_WAIT`], however long the handshake may take.
+#[derive(Debug)]
+struct QuickTcp;
+
+impl Connector for QuickTcp {
+    type Out = <TcpConnector as Connector>::Out;
+
+    fn connect(&self, details: &ConnectionDetails<'_>, chained: Option<()>) -> Result<Option<Self::Out>, ureq::Error> {
+        let details = ConnectionDetails {
+            timeout: NextTimeout { after: details.timeout.after.min(SHORT_WAIT.into()), ..details.timeout },
+            addrs: details.addrs.clone(),
+            current_time: details.current_time.clone(),
+            run_connector: details.run_connector.clone(),
+            register_shutdown: details.register_shutdown.clone(),
+            ..*details
+        };
+        TcpConnector::default().connect(&details, chained)
+    }
+}

@@ -1,0 +1,116 @@
+//! Records in the form in which many are held in memory: compressed JSON, which takes a third of the JSON's size and a
+//! fifteenth of the parsed form's. This form is never stored or sent.
+
+use std::cell::RefCell;
+use std::io;
+use std::sync::Arc;
+
+use zstd::bulk::{Compressor, Decompressor};
+
+use super::object::NodeJoin;
+use super::store::StoreError;
+
+/// The text that most records share. Any text works here, and the nearer it is to a record, the smaller that gets.
+const DICTIONARY: &str = concat!(
+    r#""machine":"gce:","providerId":"gce://","names":{"instanceName":"","values":{"project":[""],"zone":["#,
+    r#""cutOff":[{"usage":"client""history":[{"at":"","action":"adopt","by":"","note":""}],"adoptedAt":"","#,
+    r#""token":{"id":"","keySha256":"","absentSince":"","labels":{"mayRepeat":true,{"usage":"shared","#,
+    r#"{"metadata":{"creationTimestamp":"2027-01-01T00:00:00Z","generation":1,"#,
+    r#""name":"ip-10-0-0-1.eu-west-1.compute.internal","resourceVersion":"","uid":""},"#,
+    r#""spec":{"machine":"aws::us-east-1:i-0","secretHash":"sha256:","joinedAt":"","authorizer":"aws","#,
+    r#""rule":"workers","providerId":"aws:///","sourceAddress":"10.","credential":"certificate","#,
+    r#""proven":{"values":{"account":[""],"image":["ami-0"],"instanceType":[""],"region":[""],"#,
+    r#""role":["aws:ec2-instance"],"zone":[""]},"names":{"instanceId":"i-0"}},"lastJoinAt":"","startedAt":"","#,
+    r#""goneAt":"","certificates":[{"usage":"client","sha256":"","serial":"","validFrom":"","expiresAt":"Z"},"#,
+    r#"{"usage":"serving","sha256":"Z"}]},"apiVersion":"nodeauthorizer.dev/v1","kind":"NodeJoin"}"#,
+);
+
+const LEVEL: i32 = 3;
+
+thread_local! {
+    // These are costly to make. Each thread has its own, so that the webhook never waits for one.
+    static COMPRESSOR: RefCell<Option<Compressor<'static>>> = const { RefCell::new(None) };
+    static DECOMPRESSOR: RefCell<Option<Decompressor<'static>>> = const { RefCell::new(None) };
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct PackedRecord {
+    name: Arc<str>,
+    bytes: Arc<[u8]>,
+    json_length: usize,
+}
+
+impl PackedRecord {
+    pub fn new(record: &NodeJoin) -> io::Result<Self> {
+        let json = serde_json::to_vec(record)?;
+        let bytes = COMPRESSOR.with_borrow_mut(|compressor| match compressor {
+            Some(compressor) => compressor.compress(&json),
+            None => compressor.insert(Compressor::with_dictionary(LEVEL, DICTIONARY.as_bytes())?).compress(&json),
+        })?;
+        Ok(Self { name: record.name().into(), bytes: bytes.into(), json_length: json.len() })
+    }
+
+    pub fn name(&self) -> &Arc<str> {
+        &self.name
+    }
+
+    pub fn unpack(&self) -> Result<Arc<NodeJoin>, StoreError> {
+        let decompress = |decompressor: &mut Decompressor<'_>| decompressor.decompress(&self.bytes, self.json_length);
+        let json = DECOMPRESSOR.with_borrow_mut(|decompressor| match decompressor {
+            Some(decompressor) => decompress(decompressor),
+            None => decompress(decompressor.insert(Decompressor::with_dictionary(DICTIONARY.as_bytes())?)),
+        });
+        let record = json.and_then(|json| Ok(serde_json::from_slice(&json)?));
+        record.map_err(|error| StoreError::Unavailable(format!("the record {}: {error}", self.name)))
+    }
+}
+
+/// Every readable record as of one moment, in order of name.
+pub struct Snapshot(Vec<PackedRecord>);
+
+impl Snapshot {
+    pub(super) fn new(mut records: Vec<PackedRecord>) -> Self {
+        records.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        Self(records)
+    }
+
+    /// Unpacks the records one at a time, so that a large ledger is never held in its parsed form.
+    pub fn iter(&self) -> impl Iterator<Item = Result<Arc<NodeJoin>, StoreError>> {
+        self.0.iter().map(PackedRecord::unpack)
+    }
+
+    /// Keeps the records that `wanted` picks.
+    pub fn filter(self, mut wanted: impl FnMut(&NodeJoin) -> bool) -> Result<Self, StoreError> {
+        let mut picked = Vec::new();
+        for record in self.0 {
+            if wanted(&*record.unpack()?) {
+                picked.push(record);
+            }
+        }
+        Ok(Self(picked))
+    }
+
+    pub fn unpack(&self) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
+        self.iter().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn every_released_record_unpacks_whole_and_all_take_under_half_their_size() {
+        let list: Value = serde_json::from_str(include_str!("../../tests/released/0fad2d5/nodejoins.json")).unwrap();
+        let mut sizes = [0, 0];
+        for item in list["items"].as_array().unwrap() {
+            let record: NodeJoin = serde_json::from_value(item.clone()).unwrap();
+            let packed = PackedRecord::new(&record).unwrap();
+            assert_eq!(json!(packed.unpack().unwrap()), json!(record));
+            sizes = [sizes[0] + packed.bytes.len(), sizes[1] + packed.json_length];
+        }
+        assert!(2 * sizes[0] < sizes[1], "{sizes:?}");
+    }
+}
