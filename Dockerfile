@@ -35,6 +35,8 @@ FROM ${BASE_IMAGE}
 COPY --from=programs /ca-certificates.crt /etc/ssl/certs/
 COPY --from=programs /node-authorizer /node-join* /usr/local/bin/
 ENV PATH=/usr/local/bin
+# A heap for each thread takes a few MiB more in a storm.
+ENV MALLOC_ARENA_MAX=1
 LABEL org.opencontainers.image.title=node-authorizer org.opencontainers.image.licenses=Apache-2.0
 EXPOSE 10443
 ENTRYPOINT ["/usr/local/bin/node-authorizer"]

@@ -1,4 +1,4 @@
-//! The steps of a join, in order. Every protocol comes through [`Admission::admit`].
+//! The steps of a join, in order. Every credential that goes on record comes through [`Admission::admit`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -59,7 +59,7 @@ impl Admission {
     ) -> Result<(Released, Grant<'r>), Refusal> {
         let (grant, _permit) = self.grant(evidence, audit).await?;
 
-        // 3. Find the name, sign, record, and only then release. Start again if another write came first.
+        // Find the name, sign, record, and only then release. Start again if another write came first.
         for attempt in 0..ATTEMPTS {
             // Another server hears of a relayed join before our conditional write, so a stale record will not do.
             let may_use_cache = attempt == 0 && !matches!(wanted, Wanted::Relayed(_));
@@ -90,13 +90,13 @@ impl Admission {
     ) -> Result<(Grant<'r>, Permit<'_>), Refusal> {
         self.clocks.check()?;
 
-        // 1. The machine proves what it is. Its cloud, or the admin's approval, says the rest.
+        // The machine proves what it is. Its cloud, or the admin's approval, says the rest.
         let identified = timed("proof", self.authorizers.prove(evidence)).await?;
         audit.machine = Some(identified.facts().id.clone());
         let identified = self.add_approval(identified).await?;
         let (machine, permit) = self.look_up(identified, evidence, audit).await?;
 
-        // 2. The rules and the gates decide.
+        // The rules and the gates decide.
         let waiting =
             self.fingerprint_of(&machine).map(|fingerprint| (fingerprint, machine.facts().description.clone()));
         let judged = self.policy.judge_join(machine, Timestamp::now());
@@ -275,8 +275,7 @@ impl Admission {
                     policy.assess(&machine, request, Timestamp::now())
                 }
             }?;
-            assessment.check_request(request)?;
-            assessment.computed_labels()?;
+            assessment.check_join(request)?;
             assessment.check_vouched().map(|()| assessment)
         };
         Some(match tokio::time::timeout(SHADOW_TIMEOUT, assess).await {

@@ -1,4 +1,4 @@
-//! Thousands of nodes at once, against this server and its peers. `docs/performance.md` has the method.
+//! Thousands of nodes at once, against this server and its peers. `docs/concepts/performance.md` has the method.
 #![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::string_slice, clippy::unwrap_used)]
 
 #[allow(dead_code, unused_macros, unused_imports)]

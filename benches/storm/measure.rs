@@ -59,7 +59,7 @@ pub fn storm(
         retries: retries.len(),
         cpu_ms: server.zip(before).map(|(server, before)| (cpu_ms(server) - before) / fleet.len() as f64),
         peak_mib: server.map(|server| memory_mib(server.child.id(), "VmHWM").unwrap()),
-        notes: vec![cpu_since(&others_before, fleet.len())],
+        notes: server.map(file_note).into_iter().chain([cpu_since(&others_before, fleet.len())]).collect(),
         ..Row::default()
     }
 }
@@ -179,4 +179,9 @@ pub fn cpu_since(before: &BTreeMap<String, f64>, nodes: usize) -> String {
 pub fn memory_mib(process: u32, field: &str) -> Option<f64> {
     let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     Some(status.split_once(&format!("{field}:"))?.1.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
+}
+
+/// How much of a server's memory is its program's own file, which the kernel can take back.
+fn file_note(server: &Daemon) -> String {
+    format!("{:.0} MiB of files", memory_mib(server.child.id(), "RssFile").unwrap())
 }

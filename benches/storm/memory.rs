@@ -26,8 +26,9 @@ const ROUNDS_OF_A_LIFE: usize = 10;
 pub fn many_records(lab: &Lab) -> Vec<Row> {
     let cluster = lab.world.cluster();
     let changes = p256(lab).1;
-    storm(lab, &start(lab, changes.clone()), "The living", &lab.fleet);
-    let model = &lab.fleet[0].instance;
+    // The first fleet's names may have Nodes by now, which would keep it from joining an empty ledger.
+    storm(lab, &start(lab, changes.clone()), "The living", &lab.reserve);
+    let model = &lab.reserve[0].instance;
     let record = cluster.record(&model.dns_name).unwrap();
     cluster.create_many(NODE_JOINS, RECORDS - NODES, |_| record_of_a_dead_machine(&record, model));
 

@@ -130,7 +130,7 @@ pub fn twice(lab: &Lab) -> Row {
 }
 
 pub fn with_rsa(lab: &Lab) -> Row {
-    storm(lab, &start(lab, json!({})), "node-authorizer, RSA-2048 CA", &lab.fleet, usize::MAX)
+    storm(lab, &start(lab, json!({})), "node-authorizer, RSA-2048 CA", &lab.fleet)
 }
 
 pub fn tokens(lab: &Lab) -> Row {

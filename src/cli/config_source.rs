@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
 use serde_json::json;
 
-use super::output::Cluster;
+use super::cluster::Cluster;
 use crate::config::helm::{AWS_FORMS, CONFIG_MAP};
 use crate::config::{self, Config};
 use crate::kube::call;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use kube::Client;
 
-use super::output::Cluster;
+use super::cluster::Cluster;
 use crate::admin_socket::{AdminSocket, Request};
 use crate::config::Config;
 use crate::ledger::Ledger;

@@ -5,21 +5,21 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::config_source::Installation;
 use super::connection::Connection;
 use super::nodes::identify::Identifier;
-use super::output::{Output, table};
+use super::output::Output;
 use super::rules::Rules;
+use super::simulation::{Described, Request, result};
+use super::table::table;
 use crate::config::{self, Config};
-use crate::duration;
 use crate::files;
 use crate::ledger::Owner;
-use crate::machine::{Catalog, Identified, Machine, Provisioner, Simulated, Voucher};
-use crate::policy::{Policy, RequestFacts};
-use crate::wire::{CredentialKind, ProviderId, Reason, Refusal};
+use crate::machine::{Identified, Machine, Provisioner, Simulated};
+use crate::policy::Policy;
+use crate::wire::{CredentialKind, ProviderId};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("subject").required(true).args(["machine", "proof", "facts"]))]
@@ -27,15 +27,15 @@ pub struct Options {
     /// A live machine: an EC2 instance's ID, any provider ID, or the name of a node
     machine: Option<String>,
 
-    /// Or a proof as it was served; for x509, the certificate; for tpm and approval, the fingerprint
+    /// In place of MACHINE: a saved proof; for x509, the certificate; for tpm and approval, the fingerprint
     #[arg(long, value_name = "FILE", requires = "authorizer")]
     proof: Option<PathBuf>,
 
-    /// Or a file with `authorizer`, `machine` and `request`, as `-o json` prints under `facts`
+    /// In place of MACHINE: a file with `authorizer`, `machine` and `request`, as `-o json` prints under `facts`
     #[arg(long, value_name = "FILE")]
     facts: Option<PathBuf>,
 
-    /// Whose proof it is
+    /// The authorizer that the proof is for
     #[arg(long, value_name = "NAME")]
     authorizer: Option<String>,
 
@@ -47,7 +47,7 @@ pub struct Options {
     #[arg(long, value_name = "ADDRESS")]
     source: Option<IpAddr>,
 
-    /// What it asks for. If no rule gives certificates, a token is assumed [default: certificate]
+    /// What the machine asks for. If no rule gives certificates, a token is assumed [default: certificate]
     #[arg(long, value_enum, value_name = "KIND")]
     credential: Option<CredentialKind>,
 
@@ -60,50 +60,6 @@ pub struct Options {
 
     #[command(flatten)]
     output: Output,
-}
-
-/// A machine and its request, as the admin describes them.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Described {
-    pub authorizer: String,
-    pub machine: Map<String, Value>,
-    #[serde(default)]
-    pub request: Request,
-    /// The provisioner's object that names the machine, if one does.
-    pub provisioner: Option<Voucher>,
-}
-
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Request {
-    source_address: Option<IpAddr>,
-    credential: Option<CredentialKind>,
-    /// It stands for the present too.
-    time: Option<Timestamp>,
-}
-
-impl Described {
-    pub fn simulate(&self, catalog: &Catalog) -> Result<Machine<Simulated>> {
-        let now = self.request.time.unwrap_or_else(Timestamp::now);
-        let answer = |by: Provisioner| {
-            (by, self.provisioner.clone().ok_or_else(|| by.does_not_vouch("the facts have no `provisioner`")))
-        };
-        Ok(catalog.simulate(&self.authorizer, &self.machine, now)?.with_vouchers(Provisioner::ALL.map(answer).into()))
-    }
-}
-
-impl Request {
-    pub fn by(self, machine: &Machine<Simulated>, policy: &Policy) -> RequestFacts {
-        let source = self.source_address.or(machine.facts().addresses.first().copied());
-        let has_certificates = policy.offers(CredentialKind::Certificate);
-        let usual = if has_certificates { CredentialKind::Certificate } else { CredentialKind::Token };
-        RequestFacts {
-            source: source.or(Some([127, 0, 0, 1].into())),
-            credential: self.credential.unwrap_or(usual),
-            time: self.time,
-        }
-    }
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -145,44 +101,6 @@ pub async fn run(options: Options) -> Result<()> {
     }
     options.output.print(lines.join("\n"), &json!({ "facts": facts, "rules": rules, "result": result }));
     Ok(())
-}
-
-/// What a first join would give, if the name is free.
-pub fn result(policy: &Policy, machine: &Machine<Simulated>, request_facts: &RequestFacts) -> Value {
-    let judgement = policy.judge(machine, request_facts, request_facts.time.unwrap_or_else(Timestamp::now));
-    let admitting = judgement.otherwise.as_ref().ok().map(|assessment| assessment.rule().to_owned());
-    let rule = judgement.denied_by.first().cloned().or(admitting);
-    let allowed = || -> Result<Value, Refusal> {
-        let assessment = judgement.verdict()?;
-        assessment.check_request(request_facts)?;
-        assessment.computed_labels()?;
-        assessment.check_vouched()?;
-        let name = assessment.proposed_name()?;
-        assessment.check_name(name)?;
-        if !assessment.is_within_join_window() {
-            return Err(Refusal::new(Reason::JoinWindowClosed, "The machine started too long ago for a first join."));
-        }
-        let is_token = request_facts.credential == CredentialKind::Token;
-        let hosts = assessment.serving_names(name).filter(|_| !is_token).unwrap_or_default();
-        Ok(json!({
-            "outcome": "allow",
-            "rule": assessment.rule(),
-            "nodeName": name,
-            "credential": request_facts.credential,
-            "lifetime": duration::show(assessment.lifetime(request_facts.credential)),
-            "servingNames": hosts.iter().map(ToString::to_string).collect::<Vec<_>>(),
-            "kubelet": assessment.kubelet(),
-        }))
-    };
-    allowed().unwrap_or_else(|refusal| {
-        json!({
-            "outcome": refusal.outcome(),
-            "reason": refusal.reason.as_str(),
-            "rule": rule,
-            "detail": refusal.detail,
-            "cause": refusal.cause,
-        })
-    })
 }
 
 fn described(config: &Config, path: &Path) -> Result<(Machine<Simulated>, Request)> {

@@ -47,7 +47,7 @@ pub struct Options {
     #[arg(long = "san", value_name = "HOST")]
     hosts: Vec<HostName>,
 
-    /// For node.env
+    /// The provider ID to write to node.env
     #[arg(long, value_name = "ID")]
     provider_id: Option<ProviderId>,
 

@@ -33,7 +33,7 @@ pub struct Flags {
     #[arg(long, env, value_name = "FILE", default_value = "/certs/node-authorizer.pem")]
     tls_cert: String,
 
-    /// Its key
+    /// The key of --tls-cert
     #[arg(long, env, value_name = "FILE", default_value = "/certs/node-authorizer-key.pem")]
     tls_private_key: String,
 

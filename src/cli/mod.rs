@@ -1,5 +1,6 @@
 //! The `node-authorizer` command.
 
+mod cluster;
 mod config;
 mod config_source;
 mod connection;
@@ -14,8 +15,11 @@ mod nodes;
 mod output;
 mod rules;
 mod signals;
+mod simulation;
 mod status;
+mod table;
 mod terminal;
+mod times;
 #[cfg(feature = "aws")]
 mod trust;
 mod why;
@@ -45,19 +49,19 @@ const KUBECTL_PLUGIN: &str = "kubectl-node_authorizer";
 enum Command {
     /// Write the Helm values, user data and Terraform with which machines join the current cluster
     Init(Box<init::Options>),
-    /// Serve joins
+    /// Run the server, which decides on joins
     Server(Box<ServerOptions>),
-    /// Get a bootstrap token as the client of the kops node-authorizer did; new nodes use node-join
+    /// Get a bootstrap token, as the client of kops 1.19 did. Other nodes use node-join
     Client(Box<kops_legacy::client::Options>),
     /// Check, test and compare config files
     Config(Box<config::Options>),
-    /// Show rule by rule what policy makes of a machine
+    /// Show, rule by rule, whether a machine would be admitted
     Explain(Box<explain::Options>),
     /// Show the replicas, the nodes, what expires soon, and which checks are in force
     Status(Box<status::Options>),
-    /// Find out what became of a machine's attempts to join, or list recent refusals
+    /// Show why a machine did or did not join, or list recent refusals
     Why(Box<why::Options>),
-    /// Check a live installation
+    /// Check a live installation, and give the fix for each problem
     Doctor(Box<doctor::Options>),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
@@ -65,7 +69,7 @@ enum Command {
     #[cfg(feature = "aws")]
     #[command(subcommand)]
     Trust(trust::Cloud),
-    /// See and change the ledger
+    /// List, approve, revoke and release nodes
     Nodes(Box<nodes::Options>),
     /// Write a control-plane node's kubelet credentials straight from the CA, with no server
     Issue(Box<issue::Options>),

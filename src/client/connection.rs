@@ -11,17 +11,15 @@ use ureq::unversioned::resolver::DefaultResolver;
 use ureq::unversioned::transport::{ConnectionDetails, Connector, NextTimeout, RustlsConnector, TcpConnector};
 
 use crate::direct_http::agent_config;
+use crate::wire::LONGEST_WAIT;
 
 /// The time allowed for a name's look-up, and for a TCP connection. A host that is down costs no more than this.
 const SHORT_WAIT: Duration = Duration::from_secs(5);
 
-/// The server keeps a connection in its queue for this long.
-const LONG_WAIT: Duration = Duration::from_secs(30);
-
 /// The time allowed for the TCP connection and the TLS handshake together. A server that hangs looks like one that is
 /// busy, so the client waits long only when it has no other server to try.
 pub fn time_allowed(is_last_server: bool) -> Duration {
-    if is_last_server { LONG_WAIT } else { SHORT_WAIT }
+    if is_last_server { LONGEST_WAIT } else { SHORT_WAIT }
 }
 
 pub fn agent(tls: TlsConfig, time_allowed: Duration) -> Agent {

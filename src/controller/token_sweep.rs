@@ -21,26 +21,24 @@ pub async fn run(client: &Client, ledger: &Ledger) {
     // When this replica first saw each live token.
     let mut first_seen: HashMap<String, Instant> = HashMap::new();
     loop {
-        let mut records = Vec::new();
-        for name in ledger.names_with_tokens() {
-            records.extend(ledger.last_seen(&name).await.ok().flatten());
-        }
-        let tokens = records.iter().filter_map(|record| record.state().token());
-        first_seen = tokens
-            .map(|token| (token.id.clone(), first_seen.get(&token.id).copied().unwrap_or_else(Instant::now)))
-            .collect();
-        let sweeps = futures::stream::iter(records).map(|record| {
-            let sweeper = &sweeper;
-            let removed = &removed;
-            let first_seen = &first_seen;
+        // Each record is unpacked only for its own sweep, since a storm leaves thousands that have tokens.
+        let sweeps = futures::stream::iter(ledger.names_with_tokens()).map(|name| {
+            let (sweeper, removed, first_seen) = (&sweeper, &removed, &first_seen);
             async move {
-                sweeper.sweep(&record, removed, first_seen).await.unwrap_or_else(|error| {
-                    tracing::warn!(node = record.name(), cause = format!("{error:#}"), "cannot clean up a token yet");
+                let record = ledger.last_seen(&name).await.ok().flatten()?;
+                let seen_at = |token: &TokenEntry| first_seen.get(&token.id).copied().unwrap_or_else(Instant::now);
+                let live = record.state().token().map(|token| (token.id.clone(), seen_at(token)));
+                let replaced = sweeper.sweep(&record, removed, first_seen).await.unwrap_or_else(|error| {
+                    tracing::warn!(node = name, cause = format!("{error:#}"), "cannot clean up a token yet");
                     Vec::new()
-                })
+                });
+                Some((live, replaced))
             }
         });
-        removed = sweeps.buffer_unordered(CONCURRENCY).flat_map(futures::stream::iter).collect().await;
+        let (live, replaced): (Vec<_>, Vec<_>) =
+            sweeps.buffer_unordered(CONCURRENCY).flat_map(futures::stream::iter).unzip().await;
+        first_seen = live.into_iter().flatten().collect();
+        removed = replaced.into_iter().flatten().collect();
         if let Err(error) = ledger.withdraw_second_names().await {
             tracing::warn!(%error, "cannot withdraw a machine's second name yet");
         }

@@ -136,7 +136,7 @@ impl Issuer {
         }
     }
 
-    /// Makes the credentials, with no effect that anyone else can see.
+    /// Makes the credentials, and hands none out. For a relayed join, this is when the other server is asked to sign.
     pub async fn prepare<'a>(&'a self, offer: &Offer<'_>, wanted: &'a Wanted<'_>) -> Result<Unreleased<'a>, Refusal> {
         let assessment = offer.grant().assessment();
         let name = offer.name();

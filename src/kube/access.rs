@@ -1,5 +1,6 @@
-//! Asks the API server who may do what.
+//! Who a user of the API server is, and what the user may do.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use k8s_openapi::api::authorization::v1::{
@@ -9,7 +10,12 @@ use k8s_openapi::api::authorization::v1::{
 use kube::api::PostParams;
 use kube::{Api, Client};
 
-use super::client::{CallError, call};
+use super::calls::{CallError, call};
+
+/// The fingerprint of the client certificate that a user authenticated with, from the user's `extra`.
+pub fn certificate_fingerprint(extra: Option<&BTreeMap<String, Vec<String>>>) -> Option<&str> {
+    extra?.get("authentication.kubernetes.io/credential-id")?.iter().find_map(|id| id.strip_prefix("X509SHA256="))
+}
 
 /// Permission to do one thing.
 pub struct Right {

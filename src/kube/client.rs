@@ -1,32 +1,12 @@
 //! The connection to the API server.
 
-use std::collections::BTreeMap;
-use std::fmt::Debug;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use jiff::Timestamp;
-use jiff::fmt::rfc2822::DateTimeParser;
-use kube::api::ListParams;
-use kube::{Api, Client, Config, Resource};
-use serde::de::DeserializeOwned;
-use tokio::sync::Semaphore;
+use kube::{Client, Config};
 
 use super::kubeconfig;
-use crate::text::causes;
-
-const CALL_TIMEOUT: Duration = Duration::from_secs(8);
-
-/// Each call has a connection of its own, and more would only queue within the API server.
-static CALLS_IN_FLIGHT: Semaphore = Semaphore::const_new(32);
-
-/// How long a call may wait for a slot. If this came out of the call's own time, then under load every call would time
-/// out just after it was sent.
-const QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// A page of a list is held whole, several times over, while it is parsed.
-pub const PAGE_SIZE: u32 = 100;
 
 /// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
 pub const WATCH_SECONDS: u32 = 50;
@@ -54,93 +34,10 @@ pub async fn user_config(kubeconfig: Option<&Path>, context: Option<String>) -> 
     }
 }
 
-/// The fingerprint of the client certificate that a user authenticated with, from the user's `extra`.
-pub fn certificate_fingerprint(extra: Option<&BTreeMap<String, Vec<String>>>) -> Option<&str> {
-    extra?.get("authentication.kubernetes.io/credential-id")?.iter().find_map(|id| id.strip_prefix("X509SHA256="))
-}
-
 pub fn client(mut config: Config) -> anyhow::Result<Client> {
     // A create that is retried behind our back can conflict with itself.
     config.default_retry = false;
     config.connect_timeout = Some(Duration::from_secs(5));
     config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 10));
     Client::try_from(config).context("cannot set up the Kubernetes client")
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("cannot {action}: {cause}")]
-pub struct CallError {
-    action: &'static str,
-    cause: String,
-    status: Option<u16>,
-}
-
-impl CallError {
-    pub fn is_not_found(&self) -> bool {
-        self.status == Some(404)
-    }
-
-    pub fn is_forbidden(&self) -> bool {
-        self.status == Some(403)
-    }
-
-    pub fn is_conflict(&self) -> bool {
-        self.status == Some(409)
-    }
-}
-
-#[derive(Default)]
-pub struct ProbeAnswer {
-    /// Whether there was an answer in time, other than a server error.
-    pub works: bool,
-    /// The API server's clock.
-    pub time: Option<Timestamp>,
-}
-
-/// Makes a GET that does not queue behind other calls, so that our own load cannot fail it.
-pub async fn probe(client: &Client, path: &str) -> ProbeAnswer {
-    let Ok(request) = hyper::Request::get(path).body(kube::client::Body::empty()) else {
-        return ProbeAnswer::default();
-    };
-    let Ok(Ok(reply)) = tokio::time::timeout(CALL_TIMEOUT, client.send(request)).await else {
-        return ProbeAnswer::default();
-    };
-    let date = reply.headers().get(hyper::header::DATE);
-    let time = date.and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok());
-    ProbeAnswer { works: !reply.status().is_server_error(), time }
-}
-
-/// Lists objects a page at a time, and keeps only what `keep` takes from each.
-pub async fn list_in_pages<K: Resource + Clone + DeserializeOwned + Debug, T>(
-    action: &'static str,
-    api: &Api<K>,
-    keep: impl Fn(K) -> Option<T>,
-) -> Result<Vec<T>, CallError> {
-    let mut kept = Vec::new();
-    let mut params = ListParams::default().limit(PAGE_SIZE);
-    loop {
-        let page = call(action, api.list(&params)).await?;
-        kept.extend(page.items.into_iter().filter_map(&keep));
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(kept);
-        }
-    }
-}
-
-/// Runs one API call under a deadline. `action` completes "cannot …".
-pub async fn call<T>(action: &'static str, call: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
-    let Ok(_slot) = tokio::time::timeout(QUEUE_TIMEOUT, CALLS_IN_FLIGHT.acquire()).await else {
-        let cause = format!("the API server is slow, and other calls were ahead for {QUEUE_TIMEOUT:?}");
-        return Err(CallError { action, cause, status: None });
-    };
-    let (cause, status) = match tokio::time::timeout(CALL_TIMEOUT, call).await {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(kube::Error::Api(status))) => {
-            (format!("{} (HTTP {})", status.message.trim(), status.code), Some(status.code))
-        }
-        Ok(Err(other)) => (causes(&other), None),
-        Err(_) => (format!("the API server gave no answer in {CALL_TIMEOUT:?}"), None),
-    };
-    Err(CallError { action, cause, status })
 }

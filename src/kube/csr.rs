@@ -6,7 +6,7 @@ use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 
 use super::access::Subject;
-use super::client::{CallError, call};
+use super::calls::{CallError, call};
 
 pub const RESOURCE: &str = "certificatesigningrequests.certificates.k8s.io";
 /// The controller manager approves a node's first CSR if its user may create this.

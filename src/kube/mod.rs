@@ -1,6 +1,7 @@
 //! Talks to the Kubernetes API server.
 
 pub mod access;
+mod calls;
 mod client;
 pub mod csr;
 #[cfg(test)]
@@ -8,8 +9,7 @@ pub mod definitions;
 mod kubeconfig;
 pub mod watch;
 
-pub use self::access::Right;
-pub use self::client::{
-    CallError, call, certificate_fingerprint, client, connect, connect_with, list_in_pages, probe, user_config,
-};
+pub use self::access::{Right, certificate_fingerprint};
+pub use self::calls::{CallError, call, list_in_pages, probe};
+pub use self::client::{client, connect, connect_with, user_config};
 pub use self::kubeconfig::read as read_kubeconfig;

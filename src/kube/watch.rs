@@ -17,7 +17,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::client::{PAGE_SIZE, WATCH_SECONDS};
+use super::calls::PAGE_SIZE;
+use super::client::WATCH_SECONDS;
 use crate::text::{causes, printable};
 
 const PAUSE_AFTER_BREAK: Duration = Duration::from_secs(1);

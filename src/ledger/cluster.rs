@@ -113,7 +113,7 @@ impl Store for ClusterStore {
             Some(entry) => Ok(Some(Arc::clone(entry))),
             None => index.check_readable(name, machine).map(|()| index.of_name(name).cloned()),
         };
-        self.cache.read(find)??.map(|entry| entry.record.unpack()).transpose()
+        Ok(self.cache.read(find)??.map(|entry| entry.record.unpack()).transpose()?)
     }
 
     async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
@@ -131,7 +131,7 @@ impl Store for ClusterStore {
 
     async fn last_seen(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
         let find = |index: &Index| index.check_readable(name, "").map(|()| index.of_name(name).cloned());
-        self.cache.read_last(find)??.map(|entry| entry.record.unpack()).transpose()
+        Ok(self.cache.read_last(find)??.map(|entry| entry.record.unpack()).transpose()?)
     }
 
     async fn all(&self) -> Result<Vec<PackedRecord>, StoreError> {
@@ -204,7 +204,7 @@ impl Store for ClusterStore {
     }
 
     fn revoked_as(&self, alias: &str) -> Vec<String> {
-        self.cache.read(|index| index.revoked_as(alias)).unwrap_or_default()
+        self.cache.read_last(|index| index.revoked_as(alias)).unwrap_or_default()
     }
 
     /// Probes by reading a record that does not exist. While etcd is frozen, a watch stays open and silent, but a read

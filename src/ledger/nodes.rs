@@ -1,5 +1,7 @@
 //! Reads, cordons and deletes Node objects. They are never cached, because a stale "no such Node" would give a name away.
 
+use std::collections::HashMap;
+
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
@@ -43,6 +45,21 @@ impl Nodes {
         Ok(self.get(name).await?.as_ref().and_then(heartbeat))
     }
 
+    /// When the node's kubelet last renewed its Lease.
+    pub async fn lease_renewed_at(&self, name: &str) -> Result<Option<Timestamp>, StoreError> {
+        Ok(call("get a Lease", self.leases().get_opt(name)).await?.and_then(renewed_at))
+    }
+
+    /// The same for every node, by name.
+    pub async fn lease_renewals(&self) -> Result<HashMap<String, Timestamp>, StoreError> {
+        let renewal = |lease: Lease| Some((lease.name_any(), renewed_at(lease)?));
+        Ok(list_in_pages("list Leases", &self.leases(), renewal).await?.into_iter().collect())
+    }
+
+    fn leases(&self) -> Api<Lease> {
+        Api::namespaced(self.0.clone().into_client(), "kube-node-lease")
+    }
+
     pub async fn get(&self, name: &str) -> Result<Option<Node>, StoreError> {
         Ok(call("get a Node", self.0.get_opt(name)).await?)
     }
@@ -56,10 +73,8 @@ impl Nodes {
         if node.as_ref().is_some_and(|node| node.is_control_plane) {
             return Ok(NodeState::ControlPlane);
         }
-        let leases: Api<Lease> = Api::namespaced(self.0.clone().into_client(), "kube-node-lease");
-        let renewed_at = call("get a Lease", leases.get_opt(name)).await?.and_then(|lease| lease.spec?.renew_time);
-        Ok(match (renewed_at, node) {
-            (Some(at), _) if Timestamp::now().duration_since(at.0) < LIVE_LEASE => NodeState::Running,
+        Ok(match (self.lease_renewed_at(name).await?, node) {
+            (Some(at), _) if Timestamp::now().duration_since(at) < LIVE_LEASE => NodeState::Running,
             (_, Some(_)) => NodeState::Silent,
             (_, None) => NodeState::Deleted,
         })
@@ -105,6 +120,10 @@ pub fn summarize(node: &Node) -> NodeSummary {
         has_had_kubelet: info.is_some_and(|info| !info.kubelet_version.is_empty()) || heartbeat(node).is_some(),
         heartbeat: heartbeat(node),
     }
+}
+
+fn renewed_at(lease: Lease) -> Option<Timestamp> {
+    Some(lease.spec?.renew_time?.0)
 }
 
 fn heartbeat(node: &Node) -> Option<Timestamp> {

@@ -1,5 +1,5 @@
-//! Records in the form in which many are held in memory: compressed JSON, which takes a third of the JSON's size and a
-//! fifteenth of the parsed form's. This form is never stored or sent.
+//! Records in the form in which many are held in memory: compressed JSON, which takes under half of the JSON's size
+//! and far less than the parsed form. This form is never stored or sent.
 
 use std::cell::RefCell;
 use std::io;
@@ -8,7 +8,6 @@ use std::sync::Arc;
 use zstd::bulk::{Compressor, Decompressor};
 
 use super::object::NodeJoin;
-use super::store::StoreError;
 
 /// The text that most records share. Any text works here, and the nearer it is to a record, the smaller that gets.
 const DICTIONARY: &str = concat!(
@@ -54,14 +53,14 @@ impl PackedRecord {
         &self.name
     }
 
-    pub fn unpack(&self) -> Result<Arc<NodeJoin>, StoreError> {
+    pub fn unpack(&self) -> io::Result<Arc<NodeJoin>> {
         let decompress = |decompressor: &mut Decompressor<'_>| decompressor.decompress(&self.bytes, self.json_length);
         let json = DECOMPRESSOR.with_borrow_mut(|decompressor| match decompressor {
             Some(decompressor) => decompress(decompressor),
             None => decompress(decompressor.insert(Decompressor::with_dictionary(DICTIONARY.as_bytes())?)),
         });
         let record = json.and_then(|json| Ok(serde_json::from_slice(&json)?));
-        record.map_err(|error| StoreError::Unavailable(format!("the record {}: {error}", self.name)))
+        record.map_err(|error| io::Error::other(format!("the record {}: {error}", self.name)))
     }
 }
 
@@ -75,12 +74,12 @@ impl Snapshot {
     }
 
     /// Unpacks the records one at a time, so that a large ledger is never held in its parsed form.
-    pub fn iter(&self) -> impl Iterator<Item = Result<Arc<NodeJoin>, StoreError>> {
+    pub fn iter(&self) -> impl Iterator<Item = io::Result<Arc<NodeJoin>>> {
         self.0.iter().map(PackedRecord::unpack)
     }
 
     /// Keeps the records that `wanted` picks.
-    pub fn filter(self, mut wanted: impl FnMut(&NodeJoin) -> bool) -> Result<Self, StoreError> {
+    pub fn filter(self, mut wanted: impl FnMut(&NodeJoin) -> bool) -> io::Result<Self> {
         let mut picked = Vec::new();
         for record in self.0 {
             if wanted(&*record.unpack()?) {
@@ -90,7 +89,7 @@ impl Snapshot {
         Ok(Self(picked))
     }
 
-    pub fn unpack(&self) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
+    pub fn unpack(&self) -> io::Result<Vec<Arc<NodeJoin>>> {
         self.iter().collect()
     }
 }

@@ -119,7 +119,7 @@ impl Ledger {
 
     /// The records that `wanted` picks, in order of name. This may lag.
     pub async fn select(&self, mut wanted: impl FnMut(&NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
-        self.snapshot().await?.filter(|record| wanted(record.state()))?.unpack()
+        Ok(self.snapshot().await?.filter(|record| wanted(record.state()))?.unpack()?)
     }
 
     /// The names whose records cannot be read, which [`Self::names`] and [`Self::snapshot`] leave out.
@@ -133,12 +133,18 @@ impl Ledger {
 
     /// The name that the machine has. This may lag.
     pub async fn name_of(&self, machine: &str) -> Result<Option<String>, StoreError> {
-        Ok(self.store.find(machine, None).await?.map(|record| record.name().to_owned()))
+        Ok(self.record_of(machine).await?.map(|record| record.name().to_owned()))
     }
 
     /// The machine's record. This may lag.
     pub async fn record_of(&self, machine: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
         Ok(self.store.find(machine, None).await?.filter(|record| record.state().machine() == Some(machine)))
+    }
+
+    /// The machine's record, if this is its join secret. This may lag.
+    pub async fn with_secret(&self, machine: &str, secret: &JoinSecret) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+        let record = self.record_of(machine).await?;
+        Ok(record.filter(|record| record.state().owner().is_some_and(|owner| owner.has_secret(secret))))
     }
 
     /// The approval list as it is now, without the entries that have lapsed.
@@ -164,12 +170,6 @@ impl Ledger {
             }
         }
         Err(StoreError::Conflict.into())
-    }
-
-    /// The machine's record, if this is its join secret. This may lag.
-    pub async fn with_secret(&self, machine: &str, secret: &JoinSecret) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        let record = self.store.find(machine, None).await?;
-        Ok(record.filter(|record| record.state().owner().is_some_and(|owner| owner.has_secret(secret))))
     }
 
     pub fn nodes(&self) -> Option<&Nodes> {

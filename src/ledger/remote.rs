@@ -95,7 +95,7 @@ impl Store for RemoteStore {
         let mut found = Vec::new();
         for page in self.names().await?.chunks(PAGE) {
             for record in self.get_all(page).await? {
-                found.push(PackedRecord::new(&record).map_err(|error| StoreError::Unavailable(error.to_string()))?);
+                found.push(PackedRecord::new(&record)?);
             }
         }
         Ok(found)

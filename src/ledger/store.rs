@@ -108,6 +108,12 @@ impl From<&Unreadable> for StoreError {
     }
 }
 
+impl From<std::io::Error> for StoreError {
+    fn from(error: std::io::Error) -> Self {
+        Self::Unavailable(error.to_string())
+    }
+}
+
 impl From<CallError> for StoreError {
     fn from(error: CallError) -> Self {
         if error.is_conflict() { Self::Conflict } else { Self::Unavailable(error.to_string()) }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::rate::RateLimiter;
 use crate::wire::{Reason, Refusal};
@@ -13,7 +13,8 @@ use crate::wire::{Reason, Refusal};
 const SUSPECT_FOR: Duration = Duration::from_mins(1);
 const MOST_SUSPECTS: usize = 4096;
 
-/// Only bad proofs are charged, so that one bad node does not slow the others behind its balancer.
+/// A proof that the cloud confirms is not charged, so that one bad node does not slow the others behind its balancer. One
+/// that the cloud throttles is charged, since a flood of forgeries would otherwise be free once it was large enough.
 pub struct BadProofBudget {
     suspects: Mutex<HashMap<IpAddr, Instant>>,
     calls: RateLimiter,
@@ -33,24 +34,20 @@ impl BadProofBudget {
         if !self.calls.is_empty(now) {
             return true;
         }
-        let suspects = self.suspects();
+        let suspects = self.suspects.lock();
         // If the table of suspects is full, new ones cannot be tracked, so every source is treated as a suspect.
         suspects.len() < MOST_SUSPECTS && suspects.get(&source).is_none_or(|at| now.duration_since(*at) >= SUSPECT_FOR)
     }
 
     pub fn penalize_source(&self, source: IpAddr, now: Instant) {
         self.calls.owe(now);
-        let mut suspects = self.suspects();
+        let mut suspects = self.suspects.lock();
         if suspects.len() >= MOST_SUSPECTS {
             suspects.retain(|_, at| now.duration_since(*at) < SUSPECT_FOR);
         }
         if suspects.len() < MOST_SUSPECTS || suspects.contains_key(&source) {
             suspects.insert(source, now);
         }
-    }
-
-    fn suspects(&self) -> MutexGuard<'_, HashMap<IpAddr, Instant>> {
-        self.suspects.lock()
     }
 }
 

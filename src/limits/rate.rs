@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 pub struct RateLimiter {
     cost: Duration,
@@ -18,7 +18,7 @@ impl RateLimiter {
     }
 
     pub fn is_empty(&self, now: Instant) -> bool {
-        *self.full_at() + self.cost > now + self.depth
+        *self.full_at.lock() + self.cost > now + self.depth
     }
 
     /// Takes a token, and returns false if the bucket is empty.
@@ -33,17 +33,13 @@ impl RateLimiter {
     }
 
     fn take_within(&self, depth: Duration, now: Instant) -> bool {
-        let mut full_at = self.full_at();
+        let mut full_at = self.full_at.lock();
         let later = now.max(*full_at) + self.cost;
         let is_within = later <= now + depth;
         if is_within {
             *full_at = later;
         }
         is_within
-    }
-
-    fn full_at(&self) -> MutexGuard<'_, Instant> {
-        self.full_at.lock()
     }
 }
 

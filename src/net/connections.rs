@@ -1,9 +1,9 @@
 //! Serves one connection, and bounds what it can cost. `axum::serve` has no TLS, timers or cap.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::{Extension, Router};
@@ -13,11 +13,10 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -25,24 +24,16 @@ use tower::{Layer, ServiceExt};
 
 use super::queue::Ticket;
 use super::settings::Limits;
+use super::slot::{Activity, Served};
 use crate::pki::Certificate;
 use crate::telemetry::metrics::METRICS;
+use crate::wire::LONGEST_WAIT;
 
 const LARGEST_HEAD: usize = 16 << 10;
 const MOST_HEADERS: usize = 64;
 
 /// After this, a connection gets no further request, so a busy client cannot keep its slot for ever.
 const LIFETIME: Duration = Duration::from_secs(60);
-
-/// How long a connection that has sent something may wait for a slot. `node-join` waits as long for its handshake.
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
-
-/// While every slot is taken, a client has this long for its handshake and its first request. A booting machine can be
-/// slow. It is under five seconds, after which older clients give up their own wait for a slot.
-const PATIENCE: Duration = Duration::from_secs(4);
-
-/// This replaces [`PATIENCE`] for a source that is flooding, and for a connection that has had a reply.
-const SHORT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How long unread input is drained. Closing with input unread resets the connection, and the client may then lose
 /// the reply that says what was wrong.
@@ -58,47 +49,6 @@ pub struct Peer {
     pub activity: Activity,
     /// A join outlives a caller who hangs up, and keeps the slot until it ends.
     _slot: Arc<OwnedSemaphorePermit>,
-}
-
-/// Since when we have been waiting for the client. It is `None` while the client is waiting for us.
-#[derive(Clone)]
-pub struct Activity(Arc<Mutex<Option<Instant>>>);
-
-impl Activity {
-    /// Runs `work`. The connection does not count as slow meanwhile.
-    pub async fn during<T>(&self, work: impl Future<Output = T>) -> T {
-        *self.0.lock() = None;
-        let outcome = work.await;
-        *self.0.lock() = Some(Instant::now());
-        outcome
-    }
-
-    fn has_waited(&self, limit: Duration) -> bool {
-        self.0.lock().is_some_and(|since| since.elapsed() >= limit)
-    }
-}
-
-/// A connection that has a slot.
-struct Served {
-    ticket: Ticket,
-    has_had_reply: Arc<AtomicBool>,
-}
-
-impl Served {
-    fn has_had_reply(&self) -> bool {
-        self.has_had_reply.load(Ordering::Relaxed)
-    }
-
-    /// Returns once the client is too slow to keep its slot. In a storm every slot is taken too, so only a source that
-    /// has already stalled many connections is hurried.
-    async fn until_too_slow(&self, activity: &Activity) {
-        let is_hurried = || self.has_had_reply() || self.ticket.is_source_flooding();
-        let patience = || if is_hurried() { SHORT_PATIENCE } else { PATIENCE };
-        wait_until(|| self.ticket.is_port_full() && activity.has_waited(patience())).await;
-        if !self.has_had_reply() {
-            self.ticket.note_stall();
-        }
-    }
 }
 
 /// What a port needs from the server. The answers can change with each reload.
@@ -127,7 +77,7 @@ impl Service {
     pub(super) async fn connection(self: Arc<Self>, stream: std::net::TcpStream, mut ticket: Ticket) {
         let Ok(stream) = TcpStream::from_std(stream) else { return };
         let slot = tokio::select! {
-            slot = ticket.slot(async { _ = stream.readable().await }) => slot,
+            slot = ticket.slot(poll_fn(|context| stream.poll_read_ready(context).map(drop))) => slot,
             () = self.until_wait_ends(&stream) => return METRICS.count_drop("slow"),
             () = self.stopping.cancelled() => return,
         };
@@ -154,15 +104,15 @@ impl Service {
         {
             return;
         }
-        let activity = Activity(Arc::new(Mutex::new(Some(Instant::now()))));
+        let activity = Activity::start();
         let slot = Arc::new(slot);
         let address = ticket.source();
         let peer = Peer { address, certificates: Arc::new([]), activity: activity.clone(), _slot: Arc::clone(&slot) };
-        let served = Served { ticket, has_had_reply: Arc::default() };
+        let served = Served::new(ticket, activity);
         tokio::select! {
             biased;
             () = self.handshake(stream, peer, &served) => {}
-            () = served.until_too_slow(&activity) => METRICS.count_drop("slow"),
+            () = served.until_too_slow() => METRICS.count_drop("slow"),
         }
     }
 
@@ -193,12 +143,8 @@ impl Service {
     }
 
     async fn answer(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, served: &Served) {
-        let has_had_reply = Arc::clone(&served.has_had_reply);
         let service = Extension(peer).layer(self.router.clone());
-        let service = ServiceExt::<Request<Incoming>>::map_response(service, move |response| {
-            has_had_reply.store(true, Ordering::Relaxed);
-            response
-        });
+        let service = ServiceExt::<Request<Incoming>>::map_response(service, served.on_reply());
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(self.limits.read_timeout.0)
@@ -212,21 +158,12 @@ impl Service {
             biased;
             _ = &mut connection => return,
             _ = timeout(LIFETIME, self.stopping.cancelled()) => {}
-            // While others wait, a connection gets no further request.
-            () = wait_until(|| served.ticket.is_port_full() && served.has_had_reply()) => {}
+            () = served.until_turn_ends() => {}
         }
         connection.as_mut().graceful_shutdown();
         // A request that has begun still gets time for its headers, its body and its join.
         let Limits { read_timeout, join_timeout, .. } = self.limits;
         let _ = timeout(read_timeout.0.saturating_mul(2).saturating_add(join_timeout.0), connection).await;
-    }
-}
-
-/// Waits for at least [`SHORT_PATIENCE`], and then until the condition holds.
-async fn wait_until(holds: impl Fn() -> bool) {
-    sleep(SHORT_PATIENCE).await;
-    while !holds() {
-        sleep(SHORT_PATIENCE / 4).await;
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
@@ -39,10 +39,8 @@ impl Identity {
         if let Some((cert_file, key_file)) = settings.cert_file.as_ref().zip(settings.key_file.as_ref()) {
             return Self::from_files(&cert_file.at(folder), &key_file.at(folder));
         }
-        let authority = authority
-            .context("names: this needs the signer `local` or `awsKms`; otherwise give certFile and keyFile")?;
+        let authority = authority.context("names: the signer cannot issue this certificate")?;
         let ttl = settings.certificate_ttl.map_or(Duration::from_hours(720), |ttl| ttl.0);
-        ensure!(ttl >= Duration::from_secs(10), "certificateTtl: the least is 10s");
         let renewal = Renewal { authority: Arc::clone(authority), hosts: settings.names.to_vec(), ttl };
         let names = settings.names.iter().map(ToString::to_string).collect();
         Ok(Self { current: watch::Sender::new(renewal.issue().await), names, renewal: Some(renewal) })

@@ -7,23 +7,17 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
-use tokio::time::Instant;
 
-/// A source counts as flooding once this many of its connections have stalled. One is not enough, because a balancer is
-/// one source for many machines.
-const STALLS_OF_A_FLOOD: u8 = 8;
-
-/// How long a source counts as flooding. After that, it has to stall again.
-const FLOOD_MEMORY: Duration = Duration::from_secs(30);
+use super::stalls::Stalls;
 
 pub struct ConnectionQueue {
     slots: Arc<Semaphore>,
     capacity: usize,
     state: Mutex<State>,
+    stalls: Stalls,
 }
 
 #[derive(Default)]
@@ -31,7 +25,6 @@ struct State {
     next_id: u64,
     /// Dropping a sender evicts its connection.
     waiting: BTreeMap<Place, oneshot::Sender<()>>,
-    /// The sources that have a connection, whether it waits or is served.
     sources: HashMap<IpAddr, Source>,
     /// The sources that have a waiting connection. The last is the next to lose one.
     ranking: BTreeSet<Rank>,
@@ -57,13 +50,10 @@ struct Rank {
 struct Source {
     /// Lets one of its connections at a time wait for a slot.
     turn: Arc<Semaphore>,
-    connections: usize,
     waiting: usize,
-    stalls: u8,
-    flooding_until: Option<Instant>,
 }
 
-/// A connection's entry in the queue. It is held until the connection ends.
+/// A connection's entry in the queue.
 pub struct Ticket {
     queue: Arc<ConnectionQueue>,
     place: Place,
@@ -74,7 +64,12 @@ pub struct Ticket {
 impl ConnectionQueue {
     /// `slots` connections are served at once, and `capacity` more may wait.
     pub fn new(slots: usize, capacity: usize) -> Arc<Self> {
-        Arc::new(Self { slots: Arc::new(Semaphore::new(slots)), capacity, state: Mutex::default() })
+        Arc::new(Self {
+            slots: Arc::new(Semaphore::new(slots)),
+            capacity,
+            state: Mutex::default(),
+            stalls: Stalls::default(),
+        })
     }
 
     /// Adds a connection. When the queue is full, it evicts from the busiest source, silent connections first. `None`
@@ -93,28 +88,33 @@ impl ConnectionQueue {
         let place = Place { source, has_sent_data: false, id: state.next_id };
         let (evict_on_drop, evicted) = oneshot::channel();
         state.next_id += 1;
-        state.sources.entry(source).or_insert_with(Source::new).connections += 1;
         state.set(place, Some(evict_on_drop));
         Some(Ticket { queue: Arc::clone(self), place, evicted: Some(evicted) })
     }
 }
 
 impl State {
-    /// Fills or empties a place, and keeps the ranking in step. Returns what was there.
-    fn set(&mut self, place: Place, sender: Option<oneshot::Sender<()>>) -> Option<oneshot::Sender<()>> {
-        if let Some(rank) = self.rank(place.source) {
+    /// Fills or empties a place, and keeps its source and the ranking in step.
+    fn set(&mut self, place: Place, sender: Option<oneshot::Sender<()>>) {
+        self.change(place.source, |waiting| match sender {
+            Some(sender) => _ = waiting.insert(place, sender),
+            None => _ = waiting.remove(&place),
+        });
+    }
+
+    fn change(&mut self, address: IpAddr, change: impl FnOnce(&mut BTreeMap<Place, oneshot::Sender<()>>)) {
+        if let Some(rank) = self.rank(address) {
             self.ranking.remove(&rank);
         }
-        let added = usize::from(sender.is_some());
-        let earlier = match sender {
-            Some(sender) => self.waiting.insert(place, sender),
-            None => self.waiting.remove(&place),
-        };
-        if let Some(source) = self.sources.get_mut(&place.source) {
-            source.waiting = source.waiting + added - usize::from(earlier.is_some());
+        let before = self.waiting.len();
+        change(&mut self.waiting);
+        let new = || Source { turn: Arc::new(Semaphore::new(1)), waiting: 0 };
+        let source = self.sources.entry(address).or_insert_with(new);
+        source.waiting = source.waiting + self.waiting.len() - before;
+        match self.rank(address) {
+            Some(rank) => _ = self.ranking.insert(rank),
+            None => _ = self.sources.remove(&address),
         }
-        self.ranking.extend(self.rank(place.source));
-        earlier
     }
 
     fn rank(&self, source: IpAddr) -> Option<Rank> {
@@ -122,16 +122,6 @@ impl State {
         let (first, _) = places.next().filter(|(first, _)| first.source == source)?;
         let waiting = self.sources.get(&source)?.waiting;
         Some(Rank { waiting, is_silent: !first.has_sent_data, id: Reverse(first.id), source })
-    }
-}
-
-impl Source {
-    fn new() -> Self {
-        Self { turn: Arc::new(Semaphore::new(1)), connections: 0, waiting: 0, stalls: 0, flooding_until: None }
-    }
-
-    fn is_flooding(&self) -> bool {
-        self.flooding_until.is_some_and(|until| Instant::now() < until)
     }
 }
 
@@ -146,8 +136,9 @@ impl Ticket {
             Arc::clone(&self.queue.slots).acquire_owned().await.ok()
         };
         let slot = tokio::select! {
-            slot = wait => slot,
+            biased;
             _ = evicted => None,
+            slot = wait => slot,
         };
         self.queue.state.lock().set(self.place, None);
         slot
@@ -162,39 +153,27 @@ impl Ticket {
         self.queue.slots.available_permits() == 0
     }
 
-    pub fn is_source_flooding(&self) -> bool {
-        self.queue.state.lock().sources.get(&self.place.source).is_some_and(Source::is_flooding)
-    }
-
-    /// Counts against its source that this connection held a slot, and sent no whole request.
-    pub fn note_stall(&self) {
-        let mut state = self.queue.state.lock();
-        let Some(source) = state.sources.get_mut(&self.place.source).filter(|source| !source.is_flooding()) else {
-            return;
-        };
-        source.stalls = (source.stalls + 1) % STALLS_OF_A_FLOOD;
-        source.flooding_until = (source.stalls == 0).then(|| Instant::now() + FLOOD_MEMORY);
+    pub fn stalls(&self) -> &Stalls {
+        &self.queue.stalls
     }
 
     /// Marks the connection as no longer silent, and returns its source's turn.
     fn note_data(&mut self) -> Option<Arc<Semaphore>> {
         let mut state = self.queue.state.lock();
-        let sender = state.set(self.place, None)?;
+        let silent = self.place;
         self.place.has_sent_data = true;
-        state.set(self.place, Some(sender));
+        state.change(silent.source, |waiting| {
+            if let Some(sender) = waiting.remove(&silent) {
+                waiting.insert(self.place, sender);
+            }
+        });
         Some(Arc::clone(&state.sources.get(&self.place.source)?.turn))
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let mut state = self.queue.state.lock();
-        state.set(self.place, None);
-        let Some(source) = state.sources.get_mut(&self.place.source) else { return };
-        source.connections -= 1;
-        if source.connections == 0 {
-            state.sources.remove(&self.place.source);
-        }
+        self.queue.state.lock().set(self.place, None);
     }
 }
 
@@ -247,21 +226,5 @@ mod tests {
         let _fifth = wait(&queue, 5, true).unwrap();
         assert!(idle.now_or_never().unwrap().is_none());
         assert!(wait(&queue, 6, true).is_none());
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_source_that_keeps_stalling_counts_as_flooding_for_a_while_and_no_other_does() {
-        let queue = ConnectionQueue::new(1, 9);
-        let [stalling, other] = [1, 2].map(|source| queue.enter([10, 0, 0, source].into()).unwrap());
-        for _ in 0..2 {
-            for _ in 0..STALLS_OF_A_FLOOD {
-                assert!(!stalling.is_source_flooding());
-                stalling.note_stall();
-            }
-            tokio::time::advance(FLOOD_MEMORY / 2).await;
-            stalling.note_stall();
-            assert!(stalling.is_source_flooding() && !other.is_source_flooding());
-            tokio::time::advance(FLOOD_MEMORY / 2).await;
-        }
     }
 }

@@ -20,8 +20,8 @@ pub async fn read_body(body: Body, timeout: Duration) -> Result<String, Refusal>
     }
     let read = async {
         // Each piece is copied and dropped, because a piece of even one byte keeps a whole read buffer in memory.
+        let mut bytes = Vec::with_capacity(usize::try_from(body.size_hint().lower()).unwrap_or_default());
         let mut pieces = Limited::new(body, LARGEST_BODY).into_data_stream();
-        let mut bytes = Vec::new();
         while let Some(piece) = pieces.next().await {
             let refusal =
                 |error: BoxError| if error.is::<LengthLimitError>() { too_large() } else { cut_short().because(error) };

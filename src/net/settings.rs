@@ -72,6 +72,10 @@ impl TlsSettings {
             by_files || has_ca_key,
             "tls: names: this needs the signer `local` or `awsKms`; otherwise give certFile and keyFile"
         );
+        ensure!(
+            self.certificate_ttl.is_none_or(|ttl| ttl.0 >= Duration::from_secs(10)),
+            "tls: certificateTtl: the least is 10s"
+        );
         if let Some(names) = &self.client_common_name {
             ensure!(self.client_ca_file.is_some(), "tls.clientCommonName needs tls.clientCaFile");
             ensure!(!names.is_empty(), "tls.clientCommonName: the list is empty");

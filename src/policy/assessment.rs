@@ -130,6 +130,12 @@ impl Assessment {
         self.is_vouched.clone()
     }
 
+    /// The checks of a join that follow the choice of a rule and come before the gates.
+    pub fn check_join(&self, request: &RequestFacts) -> Result<(), Refusal> {
+        self.check_request(request)?;
+        self.computed_labels().map(drop)
+    }
+
     pub fn computed_labels(&self) -> Result<&ComputedLabels, Refusal> {
         self.computed_labels.as_ref().map_err(Refusal::clone)
     }

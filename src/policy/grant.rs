@@ -44,8 +44,7 @@ impl<'r> Judged<'r> {
 
     pub fn decide(self, exemptions: &Exemptions) -> Result<Candidate<'r>, Refusal> {
         let assessment = self.judgement.except(exemptions)?;
-        assessment.check_request(&RequestFacts::of(self.machine.evidence()))?;
-        assessment.computed_labels()?;
+        assessment.check_join(&RequestFacts::of(self.machine.evidence()))?;
         Ok(Candidate { machine: self.machine, assessment })
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use futures::TryFutureExt;
+
 use crate::admission::Admission;
 use crate::issuer::{Relay, Wanted};
 use crate::machine::Evidence;
@@ -54,7 +56,7 @@ impl Pipeline<'_> {
         Ok(released.relayed_reply.unwrap_or_default())
     }
 
-    /// Runs `work` if the machine could join now. Nothing is issued or recorded.
+    /// Runs `work` if the machine could join now. It gets no credential and claims no name.
     pub async fn check_then<T>(
         &mut self,
         evidence: &Evidence,
@@ -85,13 +87,14 @@ impl Pipeline<'_> {
     }
 }
 
-async fn within<T>(
+/// The work is boxed, because each future that wraps it would otherwise hold a copy.
+fn within<T>(
     timeout: Duration,
     activity: &Activity,
     work: impl Future<Output = Result<T, Refusal>>,
-) -> Result<T, Refusal> {
-    let outcome = activity.during(tokio::time::timeout(timeout, work)).await;
-    outcome.map_err(|_| Refusal::outage(Reason::ServerError, format!("no decision in {timeout:?}")))?
+) -> impl Future<Output = Result<T, Refusal>> {
+    let too_late = move |_| Err(Refusal::outage(Reason::ServerError, format!("no decision in {timeout:?}")));
+    activity.during(tokio::time::timeout(timeout, Box::pin(work))).unwrap_or_else(too_late)
 }
 
 /// For a reply that cannot be written from what was issued.

@@ -39,7 +39,7 @@ pub async fn serve(app: Arc<App>, peer: Peer, request: Request, protocol: Arc<dy
         Ok(done) => done,
         Err(error) => return problem(&Refusal::outage(Reason::ServerError, error), request_id()),
     };
-    // The connection counts as slow meanwhile, so it loses its slot if others are waiting.
+    // The connection keeps its slot during the delay, which counts as time spent waiting for the client.
     if !delay.is_zero() {
         tokio::time::sleep(delay).await;
     }

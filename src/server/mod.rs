@@ -5,6 +5,7 @@ mod app;
 mod downloads;
 mod join;
 mod node_routes;
+mod port;
 mod problem;
 mod process;
 mod proxy_port;

@@ -1,4 +1,4 @@
-//! The table of routes, and the few that only report the server's state. `docs/protocol.md` is their contract.
+//! The table of routes, and the few that only report the server's state. `docs/reference/protocol.md` is their contract.
 
 use std::sync::Arc;
 
@@ -56,9 +56,9 @@ pub fn proxy(live: &Live, key: &'static str, path: &str) -> Router {
         None => StatusCode::SERVICE_UNAVAILABLE.into_response(),
     };
     // The body names us, so that the admin can see that the port has been redirected.
-    let health = async move |State(app): State<Arc<App>>| {
+    let health = async move |State(app): State<Arc<App>>, Extension(peer): Extension<Peer>| {
         let unreadiness = match app.proxy(key) {
-            Some(proxy) => proxy.unreadiness(&app.admission).await,
+            Some(proxy) => peer.activity.during(proxy.unreadiness(&app.admission)).await,
             None => Some("the protocol is off"),
         };
         match unreadiness {

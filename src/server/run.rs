@@ -1,24 +1,23 @@
 //! Starts the server, runs its background tasks, and stops it cleanly.
 
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use axum::Router;
 use tokio::sync::watch;
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::app::{App, Live};
+use super::port::{PortKind, service};
 use super::process::Process;
 use super::status::Reporter;
 use super::{admin, reload, rights, routes};
 use crate::config::{Config, Origin};
 use crate::controller;
 use crate::ledger::Ledger;
-use crate::net::{self, AcceptRuntime, Endpoint, Service};
+use crate::net::{self, AcceptRuntime};
 use crate::tasks::{self, supervised};
 use crate::telemetry::{decision_log, events};
 
@@ -135,48 +134,6 @@ impl Server {
         log_ends.cancel();
         let _ = tokio::time::timeout(Duration::from_secs(2), publisher).await;
         failed_task.map_or(Ok(()), |name| Err(anyhow!("the task that {name} has panicked")))
-    }
-}
-
-struct Port {
-    live: Live,
-    kind: PortKind,
-}
-
-enum PortKind {
-    Main,
-    Metrics,
-    /// The port of the protocol with this key.
-    Proxy(&'static str),
-}
-
-impl Endpoint for Port {
-    fn tls(&self) -> Option<TlsAcceptor> {
-        let app = self.live.get();
-        match self.kind {
-            PortKind::Main => Some(app.tls.acceptor()),
-            PortKind::Metrics => None,
-            PortKind::Proxy(key) => Some(app.proxy(key).map_or(&app.tls, |proxy| &proxy.tls).acceptor()),
-        }
-    }
-
-    fn has_priority(&self, source: IpAddr) -> bool {
-        self.live.get().webhook_callers.iter().any(|network| network.contains(&source))
-    }
-
-    fn note_failed_handshake(&self, source: IpAddr, cause: &str, is_not_tls: bool) {
-        self.live.get().process.audit.record_failed_handshake(source, cause, is_not_tls);
-    }
-}
-
-fn service(live: &Live, router: Router, kind: PortKind) -> Service {
-    let process = &live.get().process;
-    Service {
-        router,
-        endpoint: Box::new(Port { live: live.clone(), kind }),
-        limits: process.limits,
-        tasks: process.tasks.clone(),
-        stopping: process.stopping.clone(),
     }
 }
 

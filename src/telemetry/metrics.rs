@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Instant;
 
+use futures::FutureExt;
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use prometheus_client::encoding::text::encode;
@@ -171,12 +172,12 @@ impl Metrics {
     }
 }
 
-/// Runs one step of a join, and records how long it took.
-pub async fn timed<T>(step: &'static str, work: impl Future<Output = T>) -> T {
+/// Runs one step of a join, and records how long it took. The step is boxed, so that it takes memory only while it runs.
+/// An `async fn` would hold it twice, and for the whole join.
+pub fn timed<T>(step: &'static str, work: impl Future<Output = T>) -> impl Future<Output = T> {
     let start = Instant::now();
-    let outcome = work.await;
-    METRICS.steps.get_or_create(&[("step", step)]).observe(start.elapsed().as_secs_f64());
-    outcome
+    Box::pin(work)
+        .inspect(move |_| METRICS.steps.get_or_create(&[("step", step)]).observe(start.elapsed().as_secs_f64()))
 }
 
 pub fn set_count(gauge: &Gauge, count: usize) {

@@ -1,6 +1,7 @@
 //! The paths of our own routes, and their JSON bodies.
 
 use std::fmt;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,9 @@ pub const INFO_PATH: &str = "/v1/info";
 /// The path for downloading `node-join`. A slash and an architecture follow it.
 #[cfg(feature = "server")]
 pub const DOWNLOAD_PATH: &str = "/v1/node-join";
+
+/// How long a busy server keeps a connection in its queue. `node-join` waits as long for the last server on its list.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[cfg_attr(feature = "server", derive(schemars::JsonSchema))]

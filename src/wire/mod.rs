@@ -1,4 +1,4 @@
-//! The requests, replies and names that the client and the server share. `docs/protocol.md` describes them.
+//! The requests, replies and names that the client and the server share. `docs/reference/protocol.md` describes them.
 
 mod fingerprint;
 pub mod kubeconfig;
@@ -15,7 +15,7 @@ pub use self::fingerprint::Fingerprint;
 pub use self::kubelet::Kubelet;
 pub use self::messages::{
     BIND_PATH, Bound, Challenge, CredentialKind, ExpectedCsr, INFO_PATH, Info, JOIN_PATH, JoinReply, JoinRequest,
-    KUBELET_PATH, Problem,
+    KUBELET_PATH, LONGEST_WAIT, Problem,
 };
 pub use self::names::{NodeName, ProviderId};
 pub use self::reason::{Outcome, Reason};

@@ -107,10 +107,10 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_reason_with_its_status() {
-        let manual = include_str!("../../docs/protocol.md");
+        let manual = include_str!("../../docs/reference/protocol.md");
         for reason in Reason::ALL {
             let row = format!("| {} | `{}` |", reason.status(), reason.as_str());
-            assert!(manual.contains(&row), "docs/protocol.md lacks {row}");
+            assert!(manual.contains(&row), "docs/reference/protocol.md lacks {row}");
         }
     }
 }

@@ -11,6 +11,7 @@ use crate::support::aws::{Instance, OTHER_KEY};
 use crate::support::busy_ec2::BusyEc2;
 use crate::support::double::RUNTIME;
 use crate::support::storm::{AttemptError, Storm, Target};
+use crate::support::world::{named, node_join};
 use crate::support::*;
 
 const STRANGER: &str = "127.66.0.1";
@@ -78,7 +79,7 @@ fn slow_nodes_keep_their_slots_in_a_storm_even_behind_one_balancer() {
     let target = target(&server);
     let join = async |number: usize| {
         let mut connection = target.connect(STRANGER).await?;
-        // This is longer than a flooding source would get.
+        // This is longer than a client gets in a flood.
         tokio::time::sleep(Duration::from_millis(1500)).await;
         connection.post("/v1/join", "", &named(&format!("slow-{number}"))).await
     };

@@ -1,4 +1,4 @@
-//! The proof's format. `docs/approval.md` shows how to make one with openssl.
+//! The proof's format. `docs/reference/no-cloud.md` shows how to make one with openssl.
 
 use serde::{Deserialize, Serialize};
 

@@ -37,7 +37,7 @@ impl Ec2Inventory {
             found.push(Diagnosis {
                 check: format!("EC2 in {account}, {region}"),
                 problem: self.presence(&id.facts()).await.err().map(|refusal| refusal.to_string()),
-                fix: "Allow ec2:DescribeInstances, and for another account add it under `accounts`. See docs/aws.md."
+                fix: "Allow ec2:DescribeInstances, and for another account add it under `accounts`. See docs/reference/aws.md."
                     .to_owned(),
             });
         }

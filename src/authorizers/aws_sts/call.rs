@@ -75,7 +75,12 @@ impl Call {
     ) -> Result<RequestBuilder, Refusal> {
         let proof = &self.proof;
         let [usual, dual_stack] = proof.endpoints().1;
-        let host = if is_dual_stack { dual_stack } else { usual };
+        // node-join signs for both hosts, and nodeup for only one.
+        let prefers_dual_stack = match self.form {
+            Form::NodeJoin => is_dual_stack,
+            Form::NodeupPost | Form::NodeupPresigned { .. } => proof.signatures.contains_key(&dual_stack),
+        };
+        let host = if prefers_dual_stack { dual_stack } else { usual };
         let signature = proof.signatures.get(&host).map(|signature| signature.expose());
         let signature = signature.filter(|signature| signature.len() == 64 && hex::decode(signature).is_ok());
         let signature = signature.ok_or_else(|| Refusal::invalid_proof(format!("it has no signature for {host}")))?;

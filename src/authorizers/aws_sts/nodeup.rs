@@ -87,8 +87,9 @@ fn from_headers(headers: Headers) -> Option<(Proof, Form)> {
     let parts = authorization.strip_prefix(ALGORITHM)?.strip_prefix(" Credential=")?;
     let (credential, signature) = parts.split_once(&format!(", SignedHeaders={NODEUP_SIGNED}, Signature="))?;
     let mut proof = unsigned_proof(credential, date, session_token)?;
-    // This token does not say which of STS's hosts it was signed for.
-    proof.signatures = proof.endpoints().1.map(|host| (host, signature.to_owned().into())).into();
+    // This token does not name the host that it was signed for. kops-controller sends it to the usual one.
+    let [usual_host, _] = proof.endpoints().1;
+    proof.signatures.insert(usual_host, signature.to_owned().into());
     (headers.content_type == [NODEUP_CONTENT_TYPE]).then_some((proof, Form::NodeupPost))
 }
 

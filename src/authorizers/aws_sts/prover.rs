@@ -40,7 +40,7 @@ struct Credentials {
 }
 
 fn flags() -> Vec<Arg> {
-    let help = "Whose credentials sign, with aws-sts only [default: instance-identity]";
+    let help = "With aws-sts: the role whose credentials sign the proof [default: instance-identity]";
     vec![Arg::new(ROLE_FLAG).long(ROLE_FLAG).value_name("ROLE").value_parser(value_parser!(AwsRole)).help(help)]
 }
 

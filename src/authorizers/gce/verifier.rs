@@ -99,7 +99,7 @@ impl Verifier for Gce {
                 problem = self.compute.get::<serde::de::IgnoredAny>(&format!("{path}/referrers"), &[]).await.err();
             }
             let problem = problem.map(|refusal| refusal.to_string());
-            let fix = "Check the project's name, and grant the permissions in docs/gce.md.".to_owned();
+            let fix = "Check the project's name, and grant the permissions in docs/reference/gce.md.".to_owned();
             found.push(Diagnosis { check: format!("the Compute API in {project}"), problem, fix });
         }
         found

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::cli::explain::{self, Described, Request};
 use crate::cli::output::Output;
+use crate::cli::simulation::{self, Described, Request};
 use crate::config::{self, Config};
 use crate::machine::Voucher;
 use crate::policy::{Labels, Taints};
@@ -45,7 +45,7 @@ pub fn run(config: &Config, path: &Path, output: Output) -> Result<()> {
         ensure!(!expect.is_empty(), "the case {name:?} expects nothing");
         let described = Described { authorizer, machine, request, provisioner };
         let machine = described.simulate(&catalog).with_context(|| format!("the case {name:?}"))?;
-        let result = explain::result(&policy, &machine, &request.by(&machine, &policy));
+        let result = simulation::result(&policy, &machine, &request.by(&machine, &policy));
         let passed = meets(&result, &expect).with_context(|| format!("the case {name:?}: expect"))?;
         failed += usize::from(!passed);
         lines.push(if passed {

@@ -86,7 +86,7 @@ impl Checks<'_> {
                 "stock self-renewal",
                 "error",
                 problem,
-                "Bind system:nodes to selfnodeclient, as docs/upgrading.md shows for leaving.",
+                "Bind system:nodes to selfnodeclient, as docs/tasks/install.md shows under \"Remove it\".",
             );
         } else {
             // The webhook keeps nodes that are on record from using the stock binding.
@@ -97,7 +97,7 @@ impl Checks<'_> {
                 "no stock self-renewal",
                 "warning",
                 problem,
-                "Set up the webhook as docs/revocation.md shows. Leave the binding in place.",
+                "Set up the webhook as docs/tasks/revoke.md shows. Leave the binding in place.",
             );
         }
         if self.has_tokens {
@@ -117,7 +117,7 @@ impl Checks<'_> {
             "the revocation webhook",
             "warning",
             webhook,
-            "Set it up as docs/revocation.md shows, on every API server.",
+            "Set it up as docs/tasks/revoke.md shows, on every API server.",
         );
         Ok(provider_ids)
     }

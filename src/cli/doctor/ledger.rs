@@ -47,7 +47,7 @@ pub async fn check(checks: &Checks<'_>, lifecycle: Settings, needs_approvals: bo
         "every Node can renew",
         "error",
         Ok(some_of(&survey.unrenewed, "have no record and no binding, so nothing will approve their renewals")),
-        "Adopt them, or bind system:nodes to selfnodeclient, as docs/upgrading.md shows.",
+        "Adopt them, or bind system:nodes to selfnodeclient, as docs/tasks/install.md shows.",
     );
     findings.add(
         "no renewal is overdue",

@@ -34,7 +34,7 @@ pub async fn check(config: &Config, admin: Option<kube::Config>, findings: &mut 
             &format!("expiry of {setting}"),
             if left.is_positive() { "warning" } else { "error" },
             problem,
-            "Renew it. For a CA, see docs/signers.md.",
+            "Renew it. For a CA, see docs/tasks/ca.md.",
         );
     }
     if let Some(signer) = signer.filter(|signer| signer.has_key()) {

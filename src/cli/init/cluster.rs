@@ -9,7 +9,7 @@ use kube::Client;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::cli::output::Cluster;
+use crate::cli::cluster::Cluster;
 use crate::cli::output::warn;
 use crate::kube::{call, client};
 use crate::pki::{self, Certificate};

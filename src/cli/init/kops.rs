@@ -63,7 +63,7 @@ spec:
     pub fn webhook(&self) -> File {
         let connection = webhook_kubeconfig(&self.server_name()).replace("/etc/kubernetes/pki/ca.crt", CA_FILE);
         let text = format!(
-            "# Add these to the cluster's spec to enforce revocations. Read \"Revocation\" in docs/kops.md first.
+            "# Add these to the cluster's spec to enforce revocations. Read step 7 of docs/start/kops.md first.
 spec:
   kubeAPIServer:
     authorizationMode: Webhook,Node,RBAC

@@ -7,7 +7,7 @@ use super::provisioners;
 use super::terraform;
 use super::user_data::DEVICE_FILES;
 use super::yaml::indent;
-use crate::cli::output::table;
+use crate::cli::table::table;
 use crate::text::shell_word;
 
 pub fn render(plan: &Plan, files: &[File]) -> String {
@@ -21,7 +21,7 @@ pub fn render(plan: &Plan, files: &[File]) -> String {
     ];
     if plan.image.is_none() {
         sections.push(
-            "No image is published. Build and push one as docs/getting-started.md shows, and set IMAGE to its repository."
+            "No image is published. Build and push one as docs/start/aws.md shows, and set IMAGE to its repository."
                 .to_owned(),
         );
     }
@@ -91,7 +91,7 @@ fn commands(plan: &Plan) -> Vec<String> {
 fn afterwards(plan: &Plan) -> String {
     if plan.kops.is_some() {
         return "The server starts in shadow mode, in which it refuses no new machine. Add a node, and check that \
-                `node-authorizer why` lists no refusal. Then enforce the rule, as docs/kops.md shows."
+                `node-authorizer why` lists no refusal. Then enforce the rule, as docs/start/kops.md shows."
             .to_owned();
     }
     let mut notes = Vec::new();
@@ -113,7 +113,7 @@ fn afterwards(plan: &Plan) -> String {
             if plan.has_module() {
                 let identity = terraform::identity(plan).name;
                 notes.push(format!(
-                    "Its machines need the identity {identity}, and the other settings of docs/provisioners.md."
+                    "Its machines need the identity {identity}, and the other settings of docs/tasks/provisioners.md."
                 ));
             }
         }

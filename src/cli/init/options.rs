@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::flag_values::{Download, Image, ServerName};
 use crate::authorizers;
-use crate::cli::output::Cluster;
+use crate::cli::cluster::Cluster;
 use crate::client::kubelet_flags::KubeletFlags;
 use crate::policy::Condition;
 use crate::wire::HttpsUrl;
@@ -97,7 +97,7 @@ pub enum Provisioner {
     ClusterApi,
     /// An EC2NodeClass and a NodePool
     Karpenter,
-    /// With aws-sts or gce: stand in front of kops-controller. Otherwise as plain, for machines beside kops's own
+    /// With aws-sts or gce, put the server in front of kops-controller. Otherwise as plain, for machines that kops does not manage
     Kops,
     /// cloud-init, and then the kubelet alone
     Plain,

@@ -27,11 +27,11 @@ pub struct Options {
     #[arg(value_name = "NAME", required_unless_present = "all", conflicts_with = "all")]
     names: Vec<Identifier>,
 
-    /// Every Node that has no record. Those that cannot be adopted are listed, and are no error
+    /// Adopt every Node that has no record. Those that cannot be adopted are listed, and are no error
     #[arg(long)]
     all: bool,
 
-    /// Vouch for the machine of one Node, whose name the cloud does not bear out
+    /// For one Node whose name differs from the cloud's name for its machine: that machine's provider ID
     #[arg(long, value_name = "ID", conflicts_with = "all")]
     provider_id: Option<ProviderId>,
 

@@ -6,7 +6,9 @@ use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use super::session::Session;
-use crate::cli::output::{ago, parse_span, table, until, warn};
+use crate::cli::output::warn;
+use crate::cli::table::table;
+use crate::cli::times::{ago, parse_span, until};
 use crate::clock::now_to_the_second;
 use crate::ledger::{Approved, MOST_PENDING, Owner};
 use crate::policy::LONGEST_NEW_NAME;

@@ -6,14 +6,13 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
 use jiff::Timestamp;
-use k8s_openapi::api::coordination::v1::Lease;
-use kube::ResourceExt;
 use serde_json::Value;
 
 use super::session::Session;
-use super::view::{describe, leases, renewed_at};
-use crate::cli::output::{Columns, Format, ago, parse_span, say, until, warn};
-use crate::kube::list_in_pages;
+use super::view::describe;
+use crate::cli::output::{Format, say, warn};
+use crate::cli::table::Columns;
+use crate::cli::times::{ago, parse_span, until};
 use crate::ledger::{NameState, NodeJoin, Snapshot};
 use crate::text::{quoted, suggest};
 
@@ -60,11 +59,10 @@ impl Options {
             let for_deny = "for a deny rule, use `nodes revoke --rule NAME --dry-run`";
             warn(format_args!("no record has the rule {}{}; {for_deny}", quoted(rule), suggest(rule, &rules)));
         }
-        let mut heartbeats = HashMap::new();
-        if let Some(leases) = leases(session).filter(|_| format != Format::Name) {
-            let heartbeat = |lease: Lease| Some((lease.name_any(), renewed_at(&lease)?));
-            heartbeats.extend(list_in_pages("list Leases", &leases, heartbeat).await?);
-        }
+        let heartbeats = match session.ledger.nodes().filter(|_| format != Format::Name) {
+            Some(nodes) => nodes.lease_renewals().await?,
+            None => HashMap::new(),
+        };
         let heartbeat = |record: &NodeJoin| heartbeats.get(record.name()).copied();
         match format {
             Format::Name => records.iter().try_for_each(|record| record.map(|record| say(record.name())))?,

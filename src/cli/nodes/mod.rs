@@ -38,7 +38,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE", global = true)]
     config: Option<PathBuf>,
 
-    /// For a terminal, or for a program
+    /// The format of the output
     #[arg(long, short, value_enum, value_name = "FORMAT", global = true, default_value_t)]
     output: Format,
 }
@@ -49,7 +49,7 @@ enum Command {
     List(list::Options),
     /// Show one record in full
     Show {
-        /// Its name, instance ID or provider ID
+        /// The node's name, instance ID or provider ID
         name: Identifier,
     },
     /// List the machines that wait for approval
@@ -61,19 +61,19 @@ enum Command {
         /// As `nodes pending` shows it
         fingerprint: Fingerprint,
     },
-    /// Deny the requests and joins of a node, or of those with a rule or a fact, until they are released
+    /// Refuse the credentials and joins of one node, or of many, until you release them
     Revoke(revoke::Options),
     /// Put nodes under the rule that matches them now, with its labels
     Move(move_rule::Options),
     /// Let a machine back in after a lost secret, a closed join window or a revocation
     Release(release::Options),
-    /// Bring running nodes onto the record, under the names that they have
+    /// Put nodes that joined in another way on record, under the names that they have
     Adopt(adopt::Options),
-    /// Cut off machines that the cloud does not list, and that the server has held back
+    /// Confirm that machines which the cloud no longer lists are really gone, and cut them off
     ConfirmGone(confirm_gone::Options),
     /// Print every record, as JSON for import
     Export,
-    /// Merge exported records into the ledger, losing no fingerprint and no revocation
+    /// Merge an export into the ledger. The certificates and revocations of both are kept
     Import {
         file: PathBuf,
         /// Say what would change, and change nothing

@@ -14,12 +14,12 @@ use crate::config::Config;
 use crate::duration;
 use crate::ledger::{Action, Event, Recorded, Release};
 
-/// A Lease counts as live for this long. It is the node controller's default for calling a node unreachable.
-const LIVE_LEASE: SignedDuration = SignedDuration::from_secs(50);
+/// A heartbeat counts as recent for this long. It is the node controller's default for calling a node unreachable.
+const RECENT_HEARTBEAT: SignedDuration = SignedDuration::from_secs(50);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Its name, instance ID or provider ID
+    /// The node's name, instance ID or provider ID
     name: Identifier,
 
     /// How long the machine has to join
@@ -42,7 +42,7 @@ pub struct Options {
     #[arg(long)]
     control_plane: bool,
 
-    /// Why, for the record
+    /// A note of why, which is kept in the record
     #[arg(long, value_name = "TEXT", default_value = "")]
     reason: String,
 }
@@ -72,7 +72,8 @@ impl Options {
             check_not_control_plane(name, session.ledger.node(name.as_str()).await?.as_ref(), self.control_plane)?;
         }
         let heartbeat = view::heartbeat(session, name).await?;
-        if let Some(at) = heartbeat.filter(|at| !self.keep_secret && Timestamp::now().duration_since(*at) < LIVE_LEASE)
+        if let Some(at) =
+            heartbeat.filter(|at| !self.keep_secret && Timestamp::now().duration_since(*at) < RECENT_HEARTBEAT)
         {
             warnings.push(format!(
                 "a kubelet renewed the Lease of {name} at {at:.0}, so its machine may not have lost anything"

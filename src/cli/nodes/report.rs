@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::session::Session;
-use crate::cli::output::table;
+use crate::cli::table::table;
 
 #[derive(Serialize)]
 pub struct Row {

@@ -26,14 +26,14 @@ const FEW: usize = 3;
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true).multiple(true).args(["name", "rule", "conditions"]))]
 pub struct Options {
-    /// Its name, instance ID or provider ID
+    /// The node's name, instance ID or provider ID
     #[arg(conflicts_with_all = ["rule", "conditions"])]
     name: Option<Identifier>,
 
     #[command(flatten)]
     selection: Selection,
 
-    /// Why, for the record
+    /// A note of why, which is kept in the record
     #[arg(long, value_name = "TEXT", default_value = "")]
     reason: String,
 
@@ -191,7 +191,7 @@ async fn effect(session: &Session) -> (Option<bool>, &'static str) {
         Some(true) => "The API server denies its requests.",
         Some(false) => {
             "But its certificate still works until it expires, because the API server does not ask the webhook. \
-             docs/revocation.md shows how to set that up."
+             docs/tasks/revoke.md shows how to set that up."
         }
         None => "Its certificate still works at any API server that does not ask the webhook, which was not checked.",
     };

@@ -8,7 +8,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::session::Session;
-use crate::cli::output::{say, say_json_array, table};
+use crate::cli::output::{say, say_json_array};
+use crate::cli::table::table;
 use crate::cli::terminal::progress;
 use crate::files;
 use crate::ledger::{Action, Change, Event, NameState, NodeJoin, NodeSummary, apply};

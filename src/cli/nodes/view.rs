@@ -2,12 +2,9 @@
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use k8s_openapi::api::coordination::v1::Lease;
-use kube::Api;
 use serde_json::{Value, json};
 
 use super::session::Session;
-use crate::kube::call;
 use crate::ledger::NodeJoin;
 use crate::wire::NodeName;
 
@@ -21,8 +18,8 @@ pub async fn show(session: &Session, name: &NodeName) -> Result<()> {
 
 /// When the node's kubelet last renewed its Lease.
 pub async fn heartbeat(session: &Session, name: &NodeName) -> Result<Option<Timestamp>> {
-    let Some(leases) = leases(session) else { return Ok(None) };
-    Ok(call("get a Lease", leases.get_opt(name.as_str())).await?.as_ref().and_then(renewed_at))
+    let Some(nodes) = session.ledger.nodes() else { return Ok(None) };
+    Ok(nodes.lease_renewed_at(name.as_str()).await?)
 }
 
 pub fn describe(record: &NodeJoin, heartbeat: Option<Timestamp>) -> Value {
@@ -34,12 +31,4 @@ pub fn describe(record: &NodeJoin, heartbeat: Option<Timestamp>) -> Value {
         "expiresAt": state.expires_at(),
         "record": record.stored_spec(),
     })
-}
-
-pub fn leases(session: &Session) -> Option<Api<Lease>> {
-    Some(Api::namespaced(session.client.clone()?, "kube-node-lease"))
-}
-
-pub fn renewed_at(lease: &Lease) -> Option<Timestamp> {
-    Some(lease.spec.as_ref()?.renew_time.as_ref()?.0)
 }

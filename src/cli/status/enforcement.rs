@@ -4,7 +4,7 @@ use anyhow::Result;
 use kube::Client;
 use serde_json::{Value, json};
 
-use crate::cli::output::table;
+use crate::cli::table::table;
 use crate::controller::renewals;
 use crate::server::is_webhook_asked;
 use crate::telemetry::decision_log::Log;

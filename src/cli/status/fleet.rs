@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::cli::output::{table, until};
-use crate::ledger::{Snapshot, StoreError};
+use crate::cli::table::table;
+use crate::cli::times::until;
+use crate::ledger::Snapshot;
 use crate::telemetry::decision_log::Log;
 
 /// How many expiring certificates are named.
@@ -16,7 +18,7 @@ const MOST_SHOWN: usize = 5;
 /// A CA takes long to replace, so it is listed at least this long before it expires.
 const CA_NOTICE: Duration = Duration::from_hours(24 * 60);
 
-pub fn by_rule(records: &Snapshot, unreadable: &[String]) -> Result<(String, Value), StoreError> {
+pub fn by_rule(records: &Snapshot, unreadable: &[String]) -> Result<(String, Value)> {
     let now = Timestamp::now();
     let mut counts: BTreeMap<String, BTreeMap<&str, usize>> = BTreeMap::new();
     let mut count = |rule: &str, state| *counts.entry(rule.to_owned()).or_default().entry(state).or_default() += 1;
@@ -36,13 +38,14 @@ pub fn by_rule(records: &Snapshot, unreadable: &[String]) -> Result<(String, Val
     Ok((if items.is_empty() { "No node is on record.".to_owned() } else { table(&rows) }, items.into()))
 }
 
-pub fn expiring(records: &Snapshot, running: &[&Log], within: Duration) -> Result<(String, Value), StoreError> {
+pub fn expiring(records: &Snapshot, running: &[&Log], within: Duration) -> Result<(String, Value)> {
     let now = Timestamp::now();
     let is_within = |at: Timestamp, span: Duration| now.checked_add(span).is_ok_and(|limit| at <= limit);
     let mut own: BTreeMap<&str, Timestamp> = BTreeMap::new();
     for (name, &at) in running.iter().flat_map(|log| &log.replica.expiries) {
         let (what, span) = match name.as_str() {
             "server" => ("the server's certificate", within),
+            "nodeup" => ("the certificate for nodeup", within),
             "signer" => ("the signing CA", within.max(CA_NOTICE)),
             _ => ("the CA bundle", within.max(CA_NOTICE)),
         };

@@ -11,9 +11,12 @@ use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
+use super::cluster::Cluster;
 use super::config_source::read_config;
 use super::connection::Connection;
-use super::output::{Cluster, Output, ago, parse_span, table};
+use super::output::Output;
+use super::table::table;
+use super::times::{ago, parse_span};
 use crate::clock::NOTICEABLE;
 use crate::telemetry::decision_log::{Decision, Log};
 use crate::telemetry::replica_status::merged_notices;

@@ -9,9 +9,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use self::subject::Subject;
+use super::cluster::Cluster;
 use super::config_source::read_config;
 use super::connection::Connection;
-use super::output::{Cluster, Output};
+use super::output::Output;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -4,7 +4,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::cli::connection::Connection;
-use crate::cli::output::{Output, ago, table};
+use crate::cli::output::Output;
+use crate::cli::table::table;
+use crate::cli::times::ago;
 use crate::telemetry::decision_log::Decision;
 
 /// How many are shown as text. JSON has them all.

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 
 use crate::cli::connection::Connection;
 use crate::cli::nodes::identify::{instance_of, is_id_of, is_of_owner};
-use crate::cli::output::{Output, table};
+use crate::cli::output::Output;
+use crate::cli::table::table;
 use crate::issuer::Csr;
 use crate::kube::call;
 use crate::kube::csr::{self, Request};

@@ -17,6 +17,10 @@ const SAME_START: SignedDuration = SignedDuration::from_secs(30);
 const UNLIMITED_CREDENTIALS: usize = 128;
 const SLOW_JOINS_PER_LIFETIME: u32 = 512;
 
+/// A join with a new secret cuts off the owner's certificates, and the record lists those too. Past this many, the owner
+/// cannot bring a new secret until one has expired or the admin releases the name.
+const MOST_CUT_OFF: usize = 1000;
+
 pub(super) fn join(state: &mut NameState, join: &Join, now: Timestamp) -> Result<Vec<Effect>, Rejection> {
     if let Some(change) = state.revocation() {
         return Err(Rejection::Revoked { note: change.note.clone() });
@@ -31,7 +35,7 @@ pub(super) fn join(state: &mut NameState, join: &Join, now: Timestamp) -> Result
     match same_machine {
         Some(_) if has_secret || state.is_released(now) => {}
         Some(owner) if join.is_relayed() => check_relayed_repeat(owner, join)?,
-        Some(owner) if may_go_without_secret(owner, join) => {}
+        Some(owner) if may_go_without_secret(owner, join) => check_room_to_cut_off(state, now)?,
         Some(_) => return Err(Rejection::AlreadyJoined),
         None => effects.extend(check_newcomer(state, join, now)?),
     }
@@ -94,13 +98,14 @@ fn may_go_without_secret(owner: &Owner, join: &Join) -> bool {
 /// Checks an owner that asks for certificates again, and has no join secret to show.
 ///
 /// Until its kubelet reports, no pod can be running on it, so it may ask at any time, as from a warm pool. After that,
-/// it may ask only just after a start at which it cannot have had a certificate that works.
+/// it may ask only within the join window of a start, and only if its certificate had expired before that start or its
+/// rule has `newSecretAfterRestart`.
 fn check_relayed_repeat(owner: &Owner, join: &Join) -> Result<(), Rejection> {
     let is_unregistered = owner.awaits_kubelet() && !join.node.as_ref().is_some_and(|node| has_reported(node, owner));
     let expiry_and_start = owner.latest_certificate().map(|entry| entry.expires_at).zip(join.details.started_at);
-    let has_started_bare = expiry_and_start.is_some_and(|(expiry, start)| expiry < start)
+    let needs_certificate = expiry_and_start.is_some_and(|(expiry, start)| expiry < start)
         || (join.allows_new_secret_after_restart && has_restarted(owner, join));
-    let may_start_again = has_started_bare && join.is_within_join_window && owner.secret_hash().is_none();
+    let may_start_again = needs_certificate && join.is_within_join_window && owner.secret_hash().is_none();
     if is_unregistered || may_start_again { Ok(()) } else { Err(Rejection::AlreadyRegistered) }
 }
 
@@ -164,6 +169,15 @@ fn check_rate(
     Ok(())
 }
 
+fn check_room_to_cut_off(state: &NameState, now: Timestamp) -> Result<(), Rejection> {
+    let expiries = state.cut_off.certificates.iter().map(|entry| entry.expires_at).filter(|expiry| now < *expiry);
+    let live = expiries.clone().count();
+    match expiries.min().filter(|_| live >= MOST_CUT_OFF) {
+        Some(first) => Err(Rejection::TooManyCredentials { live, wait: first.duration_since(now).unsigned_abs() }),
+        None => Ok(()),
+    }
+}
+
 fn drop_expired(state: &mut NameState, now: Timestamp) {
     if let Some(owner) = state.owner_mut() {
         owner.certificates.retain(|entry| entry.expires_at > now);
@@ -182,5 +196,41 @@ fn add_credentials(owner: &mut Owner, issuance: &Issuance) -> CredentialKind {
             owner.token = Some(entry.clone());
             CredentialKind::Token
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ledger::state::entries::{CertificateEntry, Details};
+
+    #[test]
+    fn a_machine_that_keeps_bringing_new_secrets_cannot_grow_its_record_without_end() {
+        let lifetime = Duration::from_hours(720);
+        let start = Timestamp::UNIX_EPOCH;
+        let mut state = NameState::default();
+        let mut join_with = |secret: usize, now: Timestamp| {
+            let entry =
+                CertificateEntry { sha256: secret.to_string(), expires_at: now + lifetime, ..Default::default() };
+            let event = Join {
+                machine: "tpm:1".to_owned(),
+                details: Details::default(),
+                secret: Some(format!("{secret:016}").parse().unwrap()),
+                is_within_join_window: true,
+                allows_new_secret_after_restart: false,
+                allows_new_secret_after_reinstall: true,
+                issuance: Issuance::Certificates(vec![entry]),
+                lifetime,
+                node: None,
+                may_delete_stale_node: false,
+            };
+            join(&mut state, &event, now).map(drop)
+        };
+        (0..=1000).for_each(|secret| join_with(secret, start).unwrap());
+        let refused = join_with(1001, start);
+        assert!(matches!(refused, Err(Rejection::TooManyCredentials { live: 1000, wait }) if wait == lifetime));
+        // Its present secret still works, and a new one does once the old certificates have expired.
+        join_with(1000, start).unwrap();
+        join_with(1001, start + lifetime).unwrap();
     }
 }

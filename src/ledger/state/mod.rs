@@ -1,7 +1,7 @@
 //! A name's states, and the one function that changes them.
 //!
 //! Nothing here does I/O or reads a clock. The fields of [`NameState`] are private to this folder, so the only way to
-//! get a changed state is [`apply`]. `docs/architecture.md` has a diagram.
+//! get a changed state is [`apply`]. `docs/develop/architecture.md` has a diagram.
 
 mod certificates;
 mod entries;

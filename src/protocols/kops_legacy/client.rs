@@ -54,7 +54,7 @@ pub struct Options {
     #[arg(long, env, value_name = "FILE")]
     tls_cert: Option<String>,
 
-    /// Its key
+    /// The key of --tls-cert
     #[arg(long, env, value_name = "FILE")]
     tls_private_key: Option<String>,
 }

@@ -1,12 +1,15 @@
 //! Decides on each of nodeup's requests, and passes those that are admitted on to kops-controller.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
-use tokio::sync::OnceCell;
+use futures::future::{BoxFuture, Shared};
+use futures::{FutureExt, TryFutureExt};
+use jiff::Timestamp;
 
 use super::reply;
 use super::request::{self, Keys, Purpose};
@@ -14,7 +17,7 @@ use super::settings::Settings;
 use super::upstream::{self, Answer, Upstream, unavailable};
 use crate::authorizers::nodeup_token::SCHEMES;
 use crate::issuer::{Relay, Relayed};
-use crate::ledger::Offer;
+use crate::ledger::{NodeJoin, Offer, StoreError};
 use crate::machine::NODEUP_FORMAT;
 use crate::pki::{Certificate, sha256};
 use crate::protocols::pipeline::Pipeline;
@@ -33,16 +36,18 @@ pub struct Nodeup {
     cas: Vec<Certificate>,
 }
 
-/// One request. It is sent to kops-controller at most once, even if the ledger makes the join start again.
+/// One request from nodeup.
 struct Exchange<'a> {
     nodeup: &'a Nodeup,
-    authorization: Secret,
-    body: String,
-    answer: OnceCell<Result<Answer, Refusal>>,
+    authorization: &'a Secret,
+    body: &'a str,
+    /// The call to kops-controller, which starts when it is first awaited. It is shared, so that it is made only once
+    /// even if the join starts again or times out.
+    call: Shared<BoxFuture<'a, Result<Arc<Answer>, Refusal>>>,
 }
 
-struct CertificateCall<'a> {
-    exchange: &'a Exchange<'a>,
+struct CertificateCall<'a, 'e> {
+    exchange: &'a Exchange<'e>,
     keys: &'a Keys,
 }
 
@@ -62,16 +67,18 @@ impl Protocol for Nodeup {
 
     async fn serve(&self, call: Call, pipeline: &mut Pipeline<'_>) -> Result<Response, Refusal> {
         let header = call.head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let authorization = header.unwrap_or_default().to_owned().into();
+        let authorization: Secret = header.unwrap_or_default().to_owned().into();
         drop(call.head);
-        let exchange = Exchange { nodeup: self, authorization, body: call.body, answer: OnceCell::new() };
+        let body = call.body;
+        let call = self.upstream.bootstrap(&authorization, &body).map_ok(Arc::new).boxed().shared();
+        let exchange = Exchange { nodeup: self, authorization: &authorization, body: &body, call };
 
         // In shadow mode, there must be time left to pass the request on if we cannot decide.
         let reserved = if self.settings.shadow { upstream::TIMEOUT } else { Duration::ZERO };
         pipeline.timeout = pipeline.timeout.min(DEADLINE - reserved);
         match exchange.decide(pipeline).await {
             Ok(reply) => Ok(([(CONTENT_TYPE, "application/json")], reply).into_response()),
-            Err(refusal) if self.settings.shadow && refusal.reason != Reason::Revoked => {
+            Err(refusal) if self.settings.shadow && may_waive(&refusal, pipeline).await => {
                 let cause = refusal.cause.as_ref().map(|cause| format!("{cause}; ")).unwrap_or_default();
                 let refusal = refusal.because(format_args!("{cause}nodeup.shadow is on, so kops-controller decides"));
                 let answer = pipeline.peer.activity.during(exchange.answer()).await?;
@@ -112,7 +119,7 @@ impl Protocol for Nodeup {
 impl Exchange<'_> {
     /// Returns the body of the reply.
     async fn decide(&self, pipeline: &mut Pipeline<'_>) -> Result<Vec<u8>, Refusal> {
-        let keys = request::read(&self.body)?;
+        let keys = request::read(self.body)?;
         let scheme = self.authorization.expose().split(' ').next();
         let known = SCHEMES.iter().find(|(known, _)| Some(*known) == scheme);
         let known = known.filter(|(_, authorizer)| pipeline.admission.authorizers.get(authorizer).is_some());
@@ -131,31 +138,54 @@ impl Exchange<'_> {
         }
         pipeline.audit.note = Some("It got its config from kops-controller, and no credential yet.");
         let config = async {
-            let reply = self.answer().await?.granted()?;
+            let answer = self.answer().await?;
+            let reply = answer.granted()?;
             reply::certificates(reply, &keys).map_err(withheld)?;
             Ok(reply.to_vec())
         };
         pipeline.check_then(&evidence, config).await
     }
 
-    async fn answer(&self) -> Result<&Answer, Refusal> {
-        let answer = self.answer.get_or_init(|| self.nodeup.upstream.bootstrap(&self.authorization, &self.body));
-        answer.await.as_ref().map_err(Refusal::clone)
+    async fn answer(&self) -> Result<Arc<Answer>, Refusal> {
+        self.call.clone().await
     }
 }
 
 #[async_trait]
-impl Relay for CertificateCall<'_> {
+impl Relay for CertificateCall<'_, '_> {
     async fn fetch(&self, offer: &Offer<'_>) -> Result<Relayed, Refusal> {
         let assessment = offer.grant().assessment();
         if self.keys.contains_key(&Purpose::KubeletServer) && assessment.serving_names(offer.name()).is_none() {
             let refusal = Refusal::new(Reason::CredentialNotAllowed, "This machine cannot have a serving certificate.");
             return Err(refusal.because(format_args!("rule {} has servingCertificate: false", assessment.rule())));
         }
-        let reply = self.exchange.answer().await?.granted()?;
+        let answer = self.exchange.answer().await?;
+        let reply = answer.granted()?;
         let entries = reply::check(reply, self.keys, offer, &self.exchange.nodeup.cas).map_err(withheld)?;
         Ok(Relayed { reply: reply.to_vec(), entries })
     }
+}
+
+/// Whether shadow mode passes a refused request on. What kops-controller then issues is on no record, so the request is
+/// not passed on if the name is revoked or has cut-off certificates: the webhook would deny the new certificate.
+async fn may_waive(refusal: &Refusal, pipeline: &Pipeline<'_>) -> bool {
+    let Pipeline { admission, audit, .. } = pipeline;
+    let forbids = |record: Result<Option<Arc<NodeJoin>>, StoreError>| match record {
+        Ok(record) => record.is_some_and(|record| record.state().denies_unknown_certificates(Timestamp::now())),
+        Err(error) => matches!(error, StoreError::Unreadable { is_revoked: true, .. }),
+    };
+    if let Some(machine) = &audit.machine
+        && forbids(admission.ledger.record_of(machine).await)
+    {
+        return false;
+    }
+    // This finds an earlier owner's record too, and works while the API server is down.
+    for name in audit.node.iter().chain(&audit.names) {
+        if forbids(admission.ledger.last_seen(name).await) {
+            return false;
+        }
+    }
+    refusal.reason != Reason::Revoked
 }
 
 fn withheld(why: anyhow::Error) -> Refusal {

@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use x509_parser::prelude::X509Certificate;
 
-use super::request::{Keys, Purpose, UniqueKeys, only_block};
+use super::request::{Keys, Purpose};
+use super::strict::{UniqueKeys, only_block};
 use crate::ledger::{CertificateEntry, Offer, Usage};
 use crate::machine::HostName;
 use crate::pki::{self, Certificate, ClientTrust};

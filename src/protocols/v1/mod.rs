@@ -1,4 +1,4 @@
-//! `POST /v1/join`: our own protocol, in JSON. `docs/protocol.md` is its contract.
+//! `POST /v1/join`: our own protocol, in JSON. `docs/reference/protocol.md` is its contract.
 
 use async_trait::async_trait;
 use axum::Json;

@@ -221,11 +221,52 @@ fn shadow_mode_passes_on_all_but_the_revoked_until_a_reload_ends_it() {
     kops.certificate(&server, &admitted, 0);
     world.nodes(&format!("revoke {}", admitted.id)).ok();
     server.refuses(kops.call(&server, &admitted, CONFIG_CALL), "403 revoked");
+    // The rules refuse this one before the ledger is asked.
+    until("the revocation to be cached", || server.denies(&admitted.id, &world.ca.pem()));
+    server.refuses(kops.call(&server, &admitted, CONFIG_CALL).from("127.66.0.1"), "403 wrong-source-address");
 
     write(&file, with(&world.config, json!({"nodeup": {"shadow": null}})).to_string());
     until("the reload", || server.daemon.log().contains("\"reloaded\""));
     server.refuses(kops.call(&server, &late, CONFIG_CALL), "403 join-window-closed");
     assert_eq!(kops.forwarded(), 4);
+}
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn shadow_mode_asks_a_slow_kops_controller_once_and_keeps_revocations_while_the_api_server_is_down() {
+    let mut world = World::in_own_cluster("127.0.0.1");
+    let kops = KopsOnAws::serve(&mut world);
+    world.configure(json!({"nodeup": {"shadow": true}, "limits": {"joinTimeout": "3s"}}));
+    let server = world.start();
+    let [slow, revoked, heir, other] = [(); 4].map(|()| world.launch(|_| {}));
+
+    kops.controller.state().is_held = true;
+    let reply = std::thread::scope(|scope| {
+        let call = scope.spawn(|| kops.call(&server, &slow, &certificate_call(0)).send());
+        until("the request to be passed on", || kops.forwarded() == 1);
+        std::thread::sleep(std::time::Duration::from_secs(4));
+        kops.controller.state().is_held = false;
+        call.join().unwrap()
+    });
+    assert!(reply.ok()["Certs"]["kubelet"].is_string());
+    assert_has!(server.audit_of(&reply)["cause"], "no decision in 3s");
+    assert_eq!(kops.forwarded(), 1);
+
+    kops.certificate(&server, &revoked, 0);
+    world.cluster().register(&heir.id, "aws:///eu-west-1a/i-0ther");
+    for name in [&revoked.id, &heir.id] {
+        world.nodes(&format!("revoke {name}")).ok();
+        until("the revocation to be cached", || server.denies(name, &world.ca.pem()));
+    }
+    // This machine has no record, but its name has.
+    server.refuses(kops.call(&server, &heir, CONFIG_CALL).from("127.66.0.1"), "403 wrong-source-address");
+
+    kops.controller.state().skips_node_check = true;
+    world.cluster().stop_api_server();
+    until("the watch to break", || !server.is_ready());
+    server.refuses(kops.call(&server, &revoked, CONFIG_CALL), "503 ledger-unavailable");
+    kops.call(&server, &other, CONFIG_CALL).send().ok();
+    assert_eq!(kops.forwarded(), 3);
 }
 
 #[test]

@@ -17,6 +17,8 @@ const STS_HOST: &str = "sts.eu-west-1.amazonaws.com";
 fn on_aws_a_token_is_good_only_as_nodeup_makes_it_and_for_its_own_body() {
     let mut world = World::in_shared_cluster();
     let kops = KopsOnAws::serve(&mut world);
+    // This must not move nodeup's calls to a host that it did not sign for.
+    world.environment.push(("AWS_USE_DUALSTACK_ENDPOINT", "true".to_owned()));
     let server = world.start();
     let instance = world.launch(|_| {});
     let credentials = kops.sts.session_of(&instance, ROLE);

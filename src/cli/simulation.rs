@@ -1,0 +1,94 @@
+//! A first join by a machine that the admin describes, for `explain` and `config test`.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use crate::duration;
+use crate::machine::{Catalog, Machine, Provisioner, Simulated, Voucher};
+use crate::policy::{Policy, RequestFacts};
+use crate::wire::{CredentialKind, Reason, Refusal};
+
+/// A machine and its request, as the admin describes them.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Described {
+    pub authorizer: String,
+    pub machine: Map<String, Value>,
+    #[serde(default)]
+    pub request: Request,
+    /// The provisioner's object that names the machine, if one does.
+    pub provisioner: Option<Voucher>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Request {
+    pub source_address: Option<IpAddr>,
+    pub credential: Option<CredentialKind>,
+    /// It stands for the present too.
+    pub time: Option<Timestamp>,
+}
+
+impl Described {
+    pub fn simulate(&self, catalog: &Catalog) -> Result<Machine<Simulated>> {
+        let now = self.request.time.unwrap_or_else(Timestamp::now);
+        let answer = |by: Provisioner| {
+            (by, self.provisioner.clone().ok_or_else(|| by.does_not_vouch("the facts have no `provisioner`")))
+        };
+        Ok(catalog.simulate(&self.authorizer, &self.machine, now)?.with_vouchers(Provisioner::ALL.map(answer).into()))
+    }
+}
+
+impl Request {
+    pub fn by(self, machine: &Machine<Simulated>, policy: &Policy) -> RequestFacts {
+        let source = self.source_address.or(machine.facts().addresses.first().copied());
+        let has_certificates = policy.offers(CredentialKind::Certificate);
+        let usual = if has_certificates { CredentialKind::Certificate } else { CredentialKind::Token };
+        RequestFacts {
+            source: source.or(Some([127, 0, 0, 1].into())),
+            credential: self.credential.unwrap_or(usual),
+            time: self.time,
+        }
+    }
+}
+
+/// What a first join would give, if the name is free.
+pub fn result(policy: &Policy, machine: &Machine<Simulated>, request_facts: &RequestFacts) -> Value {
+    let judgement = policy.judge(machine, request_facts, request_facts.time.unwrap_or_else(Timestamp::now));
+    let admitting = judgement.otherwise.as_ref().ok().map(|assessment| assessment.rule().to_owned());
+    let rule = judgement.denied_by.first().cloned().or(admitting);
+    let allowed = || -> Result<Value, Refusal> {
+        let assessment = judgement.verdict()?;
+        assessment.check_join(request_facts)?;
+        assessment.check_vouched()?;
+        let name = assessment.proposed_name()?;
+        assessment.check_name(name)?;
+        if !assessment.is_within_join_window() {
+            return Err(Refusal::new(Reason::JoinWindowClosed, "The machine started too long ago for a first join."));
+        }
+        let is_token = request_facts.credential == CredentialKind::Token;
+        let hosts = assessment.serving_names(name).filter(|_| !is_token).unwrap_or_default();
+        Ok(json!({
+            "outcome": "allow",
+            "rule": assessment.rule(),
+            "nodeName": name,
+            "credential": request_facts.credential,
+            "lifetime": duration::show(assessment.lifetime(request_facts.credential)),
+            "servingNames": hosts.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "kubelet": assessment.kubelet(),
+        }))
+    };
+    allowed().unwrap_or_else(|refusal| {
+        json!({
+            "outcome": refusal.outcome(),
+            "reason": refusal.reason.as_str(),
+            "rule": rule,
+            "detail": refusal.detail,
+            "cause": refusal.cause,
+        })
+    })
+}

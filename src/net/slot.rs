@@ -1,0 +1,109 @@
+//! Decides how long a connection may keep its slot while others wait.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::queue::Ticket;
+
+/// While every slot is taken, a client has this long for its handshake and its first request. A booting machine can be
+/// slow. It is under five seconds, after which `node-join` gives up on any server but its last.
+const PATIENCE: Duration = Duration::from_secs(4);
+
+/// This replaces [`PATIENCE`] in a flood, and for a connection that has had a reply.
+const SHORT_PATIENCE: Duration = Duration::from_secs(1);
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Since when we have been waiting for the client. It is `None` while the client is waiting for us.
+#[derive(Clone)]
+pub struct Activity(Arc<Mutex<Option<Instant>>>);
+
+impl Activity {
+    pub(super) fn start() -> Self {
+        Self(Arc::new(Mutex::new(Some(Instant::now()))))
+    }
+
+    /// Runs `work`. The connection does not count as slow meanwhile.
+    pub async fn during<T>(&self, work: impl Future<Output = T>) -> T {
+        *self.0.lock() = None;
+        let outcome = work.await;
+        self.restart();
+        outcome
+    }
+
+    fn restart(&self) {
+        *self.0.lock() = Some(Instant::now());
+    }
+
+    fn has_waited(&self, limit: Duration) -> bool {
+        self.0.lock().is_some_and(|since| since.elapsed() >= limit)
+    }
+}
+
+/// A connection that has a slot.
+pub(super) struct Served {
+    ticket: Ticket,
+    activity: Activity,
+    has_had_reply: Arc<AtomicBool>,
+    /// Whether its first request kept others waiting.
+    was_slow: AtomicBool,
+}
+
+impl Served {
+    pub fn new(ticket: Ticket, activity: Activity) -> Self {
+        Self { ticket, activity, has_had_reply: Arc::default(), was_slow: AtomicBool::new(false) }
+    }
+
+    /// The function to call with each reply.
+    pub fn on_reply<T>(&self) -> impl Fn(T) -> T + Clone + use<T> {
+        let has_had_reply = Arc::clone(&self.has_had_reply);
+        let activity = self.activity.clone();
+        move |reply| {
+            activity.restart();
+            has_had_reply.store(true, Ordering::Relaxed);
+            reply
+        }
+    }
+
+    /// Returns once the connection is a second old, has had a reply, and every slot is taken.
+    pub async fn until_turn_ends(&self) {
+        sleep(SHORT_PATIENCE).await;
+        while !(self.has_had_reply() && self.ticket.is_port_full()) {
+            sleep(CHECK_INTERVAL).await;
+        }
+    }
+
+    fn has_had_reply(&self) -> bool {
+        self.has_had_reply.load(Ordering::Relaxed)
+    }
+
+    /// Returns once the client is too slow to keep its slot.
+    pub async fn until_too_slow(&self) {
+        let keeps_others_waiting = |limit: Duration| self.ticket.is_port_full() && self.activity.has_waited(limit);
+        sleep(SHORT_PATIENCE).await;
+        loop {
+            if keeps_others_waiting(SHORT_PATIENCE) {
+                if self.has_had_reply() {
+                    return;
+                }
+                self.was_slow.store(true, Ordering::Relaxed);
+                if self.ticket.stalls().is_flood() || keeps_others_waiting(PATIENCE) {
+                    return;
+                }
+            }
+            sleep(CHECK_INTERVAL).await;
+        }
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        if *self.was_slow.get_mut() {
+            self.ticket.stalls().note_slow_connection(self.has_had_reply());
+        }
+    }
+}
