@@ -1,7 +1,7 @@
 //! Lets a freshly booted machine join a Kubernetes cluster with no shared secret.
 //!
 //! The product's interfaces are its two programs and its HTTP API. This library only holds their code, which
-//! `docs/architecture.md` describes.
+//! `docs/develop/architecture.md` describes.
 
 mod authorizers;
 mod client;

@@ -18,6 +18,7 @@ mod issuer;
 mod kubelet;
 mod layout;
 mod ledger;
+mod manual;
 mod net;
 mod policy;
 mod protocols;

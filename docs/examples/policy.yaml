@@ -1,4 +1,4 @@
-# The worked examples of docs/policy.md. policy-cases.yaml tests them.
+# The worked examples of docs/tasks/change-rules.md. policy-cases.yaml tests them.
 apiVersion: nodeauthorizer.dev/v1
 kind: Config
 cluster: {name: prod, apiServer: "https://api.internal.prod.example", caFile: pki/ca.crt, serviceCidr: 10.96.0.0/12}

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A node-authorizer plug-in for Hetzner Cloud. docs/external.md explains it.
+"""A node-authorizer plug-in for Hetzner Cloud. docs/tasks/plugin.md explains it.
 
 Hetzner signs nothing for a server. So the proof is only the server's ID, and it counts if the caller's address is that
 server's own on one named private network.

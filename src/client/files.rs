@@ -35,7 +35,7 @@ pub enum Layout {
     Kops,
     /// /etc/kubernetes/kubelet.conf, or bootstrap-kubelet.conf beside it
     Kubeadm,
-    /// The same, but with a token; until kubeadm has run, the files for `kubeadm join --config`
+    /// As kubeadm, but gets a token, and writes the files for `kubeadm join --config`
     KubeadmJoin,
 }
 

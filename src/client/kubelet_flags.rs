@@ -17,7 +17,7 @@ const RESERVED: [&str; 4] = ["bootstrap-kubeconfig", "config-dir", "hostname-ove
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct KubeletFlags {
-    /// For a cluster with a cloud controller manager; without one, the Node would stay tainted
+    /// Set to external only if the cluster has a cloud controller manager. Otherwise the Node would stay tainted
     #[arg(long, value_enum, value_name = "KIND")]
     pub cloud_provider: Option<CloudProvider>,
 

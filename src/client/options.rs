@@ -66,7 +66,7 @@ pub struct Options {
     #[arg(long, value_name = "DIR", default_value = "/")]
     pub root: PathBuf,
 
-    /// Join even though the credentials are valid, as to get a new CA bundle; with sync, try rejected settings again
+    /// Join even though the credentials are valid, for example to get a new CA bundle. With sync: try rejected settings again
     #[arg(long, conflicts_with = "bind_secret")]
     pub force: bool,
 
@@ -74,7 +74,7 @@ pub struct Options {
     #[arg(long, value_name = "COMMAND")]
     pub restart_command: Option<String>,
 
-    /// Give the server this node's join secret, on the strength of its kubelet certificate, and do nothing else
+    /// Only set this node's join secret on the server, with its kubelet certificate as the proof
     #[arg(long)]
     pub bind_secret: bool,
 
@@ -137,7 +137,7 @@ pub enum Action {
     Join,
     /// Fetch the kubelet's settings, as the node, and write them if they differ
     Sync,
-    /// Test the way to each server, and show the source address that it sees
+    /// Test the connection to each server, and show the source address that it sees
     Check,
     /// Put this program and its systemd units in place, save the flags for them, and start them
     Install,
@@ -145,7 +145,7 @@ pub enum Action {
     Uninstall,
     /// After a join by token: wait until the kubelet has its certificate, and replace the token if it lapses first
     Finish,
-    /// With approval or tpm: print what the admin approves this machine by
+    /// With approval or tpm: print this machine's fingerprint, which the admin approves
     Fingerprint,
 }
 

@@ -18,11 +18,11 @@ pub struct Discovery {
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
 
-    /// Or the hash of its public key, as kubeadm prints it; repeat it to allow several
+    /// In place of --ca-file: the hash of the CA's public key, as kubeadm prints it; repeat it to allow several
     #[arg(long = "ca-cert-hash", value_name = "sha256:HEX")]
     pins: Vec<Pin>,
 
-    /// Or a kubeconfig whose cluster has that CA
+    /// In place of --ca-file: a kubeconfig whose cluster has that CA
     #[arg(long, value_name = "FILE")]
     discovery_file: Option<PathBuf>,
 }

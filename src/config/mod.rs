@@ -1,4 +1,4 @@
-//! The config file. Each module defines and checks its own block, and `docs/configuration.md` describes them all.
+//! The config file. Each module defines and checks its own block, and `docs/reference/configuration.md` describes them all.
 
 mod file;
 pub mod helm;

@@ -34,7 +34,8 @@ impl Machine {
         let request = with(&json!({"authorizer": "approval", "joinSecret": SECRET, "clientCsr": ANY_CSR.pem}), changes);
         let mut shell = command("sh");
         shell.current_dir(&self.folder).env("BINDING", binding("prod", &request));
-        let proof = shell.args(["-ec", block(include_str!("../../docs/approval.md"), "machine.key")]).run().ok();
+        let proof =
+            shell.args(["-ec", block(include_str!("../../docs/reference/no-cloud.md"), "machine.key")]).run().ok();
         with(&request, json!({"proof": with(&serde_json::from_str(&proof).unwrap(), in_proof).to_string()}))
     }
 

@@ -9,7 +9,7 @@ use crate::support::pki::{ANY_CSR, CA, Pair, spec};
 use crate::support::swtpm::Swtpm;
 use crate::support::*;
 
-const PAGE: &str = include_str!("../../docs/tpm.md");
+const PAGE: &str = include_str!("../../docs/reference/no-cloud.md");
 const ENDORSEMENT_USAGE: &str = "extendedKeyUsage=2.23.133.8.1";
 
 /// Leaves the high-range P-384 key as the only one with a certificate.

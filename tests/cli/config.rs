@@ -23,7 +23,8 @@ fn the_manuals_examples_pass_their_checks_and_cases() {
             >= 7
     );
     let policy = read(format!("{EXAMPLES}/policy.yaml"));
-    for block in include_str!("../../docs/policy.md").split("```").filter_map(|block| block.strip_prefix("yaml\n")) {
+    let (_, page) = include_str!("../../docs/tasks/change-rules.md").split_once("The examples from here on").unwrap();
+    for block in page.split("```").filter_map(|block| block.strip_prefix("yaml\n")) {
         assert_has!(policy.clone() + &read(format!("{EXAMPLES}/policy-cases.yaml")), block);
     }
 
@@ -58,6 +59,7 @@ fn check_gives_line_column_and_a_suggestion() {
             "rules:\n- {name: a, authorizer: aws, match: {account: '111122223333', tags: {role: b}}, when: 'true'}\n- {name: b, authorizer: aws, match: {account: '111122223333'}, when: '1'}",
             "file.yaml:16:",
         ),
+        ("tls: {", "tls: {certificateTtl: 5s, ", "certificateTtl: the least is 10s"),
         ("name: prod", "name: a b", "file.yaml:4:3: error: cluster.name"),
     ] {
         let run = check(&world, &EXAMPLE.replace(from, to));

@@ -40,7 +40,7 @@ fn the_release_workflow_passes_actionlint() {
 #[test]
 #[ignore = "needs shellcheck: use tests/run"]
 fn every_script_passes_shellcheck() {
-    assert_eq!(run("shellcheck .ci/* benches/run fuzz/run tests/run tests/boot tests/support/*.sh"), "");
+    assert_eq!(run("shellcheck .ci/* benches/run docs/update fuzz/run tests/run tests/boot tests/support/*.sh"), "");
 }
 
 #[test]

@@ -113,7 +113,7 @@ mod upstream_crds {
             let _tokens = management.start_controller_manager(
                 "--controllers serviceaccount-token --service-account-private-key-file sa.key",
             );
-            let recipe = block(include_str!("../../docs/provisioners.md"), "MANAGEMENT");
+            let recipe = block(include_str!("../../docs/tasks/provisioners.md"), "MANAGEMENT");
             let then = "kubectl --namespace kube-system get secret management-cluster -o go-template='{{.data.kubeconfig | base64decode}}'";
             let both =
                 std::env::join_paths([world.cluster().admin_kubeconfig(), management.admin_kubeconfig()]).unwrap();

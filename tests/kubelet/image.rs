@@ -153,7 +153,7 @@ fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
     // That certificate is due for rotation soon, and its kubelet starts only once the server has gone.
     cluster.change_flag("--authorization-config authorization.yaml", "--authorization-mode Node,RBAC");
     worker.run(&format!("{join} --force")).exits(0);
-    cluster.shell(block(include_str!("../../docs/upgrading.md"), "helm uninstall")).ok();
+    cluster.shell(block(include_str!("../../docs/tasks/install.md"), "helm uninstall")).ok();
     until("the pod to go", || pod().is_empty());
     let first = read(worker.node.path(CURRENT));
     worker.node.start_kubelet("--kubeconfig /var/lib/kubelet/kubeconfig");
@@ -198,7 +198,7 @@ fn the_runbook_brings_back_a_cluster_whose_certificates_have_all_expired() {
     expire_certificate(&world, &joined.node, &joined.instance.dns_name);
     joined.run(&format!("{join} --timeout 2s")).exits(4);
 
-    let page = include_str!("../../docs/cold-start.md");
+    let page = include_str!("../../docs/tasks/recover.md");
     let issue = block(page, "node-authorizer issue")
         .replace("cp-1", "cp")
         .replace("https://10.0.0.11:6443", &cluster.url)
@@ -210,7 +210,7 @@ fn the_runbook_brings_back_a_cluster_whose_certificates_have_all_expired() {
     assert_has!(joined.run(&format!("{join} --timeout 2m")).exits(0), "joined as");
 
     assert_has!(unrecorded.run(&format!("{join} --timeout 2s")).exits(4), "name-in-use");
-    let mut admin = cluster.shell_in(&world.path(""), block(page, "nodes adopt"));
+    let mut admin = cluster.shell_in(&world.path(""), block(page, "grep no-secret"));
     assert_has!(admin.envs(world.environment.clone()).run().ok(), &unrecorded.instance.dns_name);
     cluster.shell(&block(page, "nodes release").replace("NAME", &unrecorded.instance.dns_name)).ok();
     unrecorded.run(&join).exits(0);

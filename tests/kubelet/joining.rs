@@ -81,9 +81,9 @@ fn joins_on_gce_by_the_manuals_curl_recipe_and_by_node_join() {
     let metadata = google.metadata_of(&node.gateway, &vm);
     write(node.path("/etc/node-authorizer/ca.crt"), world.ca.pem());
 
-    // The manual gives the README's recipe with its first lines in the loop replaced.
+    // The manual gives the script for EC2 with its first lines in the loop replaced.
     let recipe = recipe(&server, &metadata.url);
-    let lines = block(include_str!("../../docs/gce.md"), "format=full");
+    let lines = block(include_str!("../../docs/tasks/prepare-nodes.md"), "format=full");
     let start = recipe.find("  session=").unwrap();
     let end = recipe.find("    status=$(printf").unwrap();
     node.command("sh")

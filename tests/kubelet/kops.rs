@@ -1,4 +1,4 @@
-//! docs/kops.md from start to end: `init`'s files, the chart and the hook on a control-plane node, and a kubelet that
+//! docs/start/kops.md from start to end: `init`'s files, the chart and the hook on a control-plane node, and a kubelet that
 //! runs on kops-controller's certificate.
 
 use std::net::SocketAddr;
@@ -11,7 +11,7 @@ use crate::support::nodeup::{CONFIG_CALL, KEYS, KopsOnAws, ROLE, call_at, certif
 use crate::support::process::{Daemon, command};
 use crate::support::sts::Sts;
 
-const PAGE: &str = include_str!("../../docs/kops.md");
+const PAGE: &str = include_str!("../../docs/start/kops.md");
 
 fn spec_of(world: &World, file: &str) -> Value {
     serde_saphyr::from_str::<Value>(&read(world.path("prod").join(file))).unwrap()["spec"].take()

@@ -62,7 +62,7 @@ fn expire_certificate(world: &World, node: &Node, name: &str) {
 }
 
 fn recipe(server: &Server, metadata_url: &str) -> String {
-    let recipe = block(include_str!("../../docs/curl.md"), "/v1/kubeconfig/aws");
+    let recipe = block(include_str!("../../docs/tasks/prepare-nodes.md"), "/v1/kubeconfig/aws");
     let recipe =
         recipe.replace("https://join.example:10443", &server.url).replace("http://169.254.169.254", metadata_url);
     assert!(["jq", "openssl", "169.254", ".example"].iter().all(|word| !recipe.contains(word)));

@@ -3,7 +3,7 @@
 //! Most tests turn a fixture and this build's output into sets of one-line facts. A build may add facts, but must
 //! not lose any.
 
-mod command_line;
+pub mod command_line;
 mod config;
 mod ledger;
 mod metrics;

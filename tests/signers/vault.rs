@@ -5,7 +5,7 @@ use crate::support::process::{Daemon, command, free_port};
 use crate::support::world::named;
 use crate::support::*;
 
-const PAGE: &str = include_str!("../../docs/signers.md");
+const PAGE: &str = include_str!("../../docs/tasks/ca.md");
 
 struct Vault {
     address: String,

@@ -42,6 +42,6 @@ fn counts_steps_cloud_calls_and_expiry_under_the_names_that_are_used() {
         assert_eq!(names(&used).difference(&names(&samples)).collect::<Vec<_>>(), [] as [&&str; 0], "{file}");
     }
     for family in metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
-        assert_has!(include_str!("../../docs/monitoring.md"), family);
+        assert_has!(include_str!("../../docs/reference/monitoring.md"), family);
     }
 }

@@ -1,4 +1,4 @@
-//! `docs/getting-started.md`, from top to bottom, with moto for AWS. The nodes run `kubeadm join`.
+//! `docs/start/aws.md`, from top to bottom, with moto for AWS. The nodes run `kubeadm join`.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
@@ -8,7 +8,7 @@ use crate::support::http::Reply;
 use crate::support::moto::{Moto, element};
 use crate::support::tofu::Tofu;
 
-const PAGE: &str = include_str!("../../../docs/getting-started.md");
+const PAGE: &str = include_str!("../../../docs/start/aws.md");
 
 /// The output that the page shows after the block with this marker.
 fn shown_after(marker: &str) -> &'static str {

@@ -92,7 +92,7 @@ fn a_machine_shows_its_tpms_fingerprint_is_approved_and_comes_back_after_it_lose
 fn the_page_for_any_two_machines_gives_a_node_by_kubeadm() {
     let scene = Scene::new(None);
     crate::support::control_plane::publish_kubeadms_config(&scene.world);
-    let install = block(include_str!("../../../docs/approval.md"), "node-authorizer init")
+    let install = block(include_str!("../../../docs/start/two-machines.md"), "node-authorizer init")
         .replace("192.168.1.0", &scene.link.address)
         .replace("192.168.1.10", &scene.control_plane.address);
     assert_has!(scene.shell(&install).env("IMAGE", IMAGE).run().ok(), "by `kubeadm join`, once you run");

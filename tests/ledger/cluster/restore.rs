@@ -1,4 +1,4 @@
-//! The runbook in `docs/restore.md`.
+//! The runbook in `docs/tasks/recover.md`.
 
 use crate::support::aws::{Imds, Instance};
 use crate::support::*;
