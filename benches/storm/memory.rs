@@ -103,7 +103,7 @@ pub fn churn(lab: &Lab) -> Row {
         row.joined += outcomes.iter().filter(|(outcome, _)| outcome.is_ok()).count();
         row.retries += storm.retries.lock().unwrap().len();
         let node = |it: &Member| {
-            let metadata = json!({"name": it.instance.dns_name, "labels": {"round": round.to_string()}});
+            let metadata = json!({"name": it.instance.dns_name});
             with(&full_sized_node(0), json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}))
         };
         let nodes: String = born.iter().map(|it| node(it).to_string()).collect();
@@ -113,7 +113,8 @@ pub fn churn(lab: &Lab) -> Row {
             let mut dead = living.pop_front().unwrap();
             dead.iter_mut().for_each(|it| it.instance.state = "terminated".to_owned());
             lab.ec2.add(&dead);
-            cluster.delete(&format!("/api/v1/nodes?labelSelector=round%3D{}", round - ROUNDS_OF_A_LIFE as u64));
+            let names = dead.iter().map(|it| &it.instance.dns_name);
+            cluster.kubectl().words("delete nodes --wait=false").args(names).run().ok();
         }
         if round % 30 == 0 {
             let records = cluster.kubectl().words("get nodejoins -o name").run().ok().lines().count();

@@ -177,5 +177,5 @@ pub fn embedded(nodes: usize) -> Row {
         target.join(&it.instance.address, &it.request).await
     });
     let size = std::fs::metadata(world.path("ledger.redb")).unwrap().len() >> 20;
-    Row { is_detail: nodes != NODES, notes: vec![format!("a file of {size} MiB")], ..row }
+    Row { is_detail: true, notes: vec![format!("a file of {size} MiB")], ..row }
 }
