@@ -49,7 +49,7 @@ fn the_units_pass_systemd_analyze() {
     let folder = tempfile::tempdir().unwrap();
     // The programs must exist, so the units are pointed at one that does.
     let script = format!(
-        "cp -r deploy/systemd/. {0}; cd {0}
+        "cp -r deploy/systemd/. deploy/kops/. {0}; cd {0}
          printf '[Service]\\nExecStart=/usr/bin/kubelet\\n' >kubelet.service
          sed -i -E 's#/usr/(local/bin/node-join|bin/kubelet)#{NODE_JOIN}#' *.service */*.conf
          systemd-analyze verify --man=no ./*.service ./*.timer 2>&1",

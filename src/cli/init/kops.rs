@@ -54,7 +54,7 @@ spec:
   addons:
   - manifest: {addon}
 ",
-            unit = indent(include_str!("../../../deploy/systemd/node-authorizer-redirect.service"), 6),
+            unit = indent(include_str!("../../../deploy/kops/node-authorizer-redirect.service"), 6),
             addon = yaml_text(&self.addon_url()),
         );
         File::new(KOPS_SPEC_FILE, "For the cluster's spec: the hook that redirects port 3988, and the addon", text)
