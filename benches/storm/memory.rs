@@ -118,13 +118,14 @@ pub fn churn(lab: &Lab) -> Row {
         }
         if round % 30 == 0 {
             let records = cluster.kubectl().words("get nodejoins -o name").run().ok().lines().count();
-            samples.push(format!("{:.1} ({records})", memory_mib(server.daemon.child.id(), "VmRSS").unwrap()));
-            eprintln!("MiB (and records): {}", samples.join(", "));
+            // The program's own file is left out, because the kernel can take it back and so hide a leak.
+            samples.push(format!("{:.1} ({records})", memory_mib(server.daemon.child.id(), "RssAnon").unwrap()));
+            eprintln!("MiB of data (and records): {}", samples.join(", "));
         }
         std::thread::sleep((ROUND * round as u32).saturating_sub(start.elapsed()));
     }
     row.seconds = start.elapsed().as_secs_f64();
     row.peak_mib = memory_mib(server.daemon.child.id(), "VmHWM");
-    row.notes.push(format!("MiB (and records) every five minutes: {}", samples.join(", ")));
+    row.notes.push(format!("MiB of data (and records) every five minutes: {}", samples.join(", ")));
     row
 }

@@ -76,7 +76,7 @@ monitoring:
 
 resources:
   requests: {cpu: 50m, memory: 64Mi}
-  limits: {memory: 192Mi}
+  limits: {memory: 128Mi}
 priorityClassName: system-cluster-critical
 # All taints: the node may be NotReady, or waiting for its cloud provider or CNI.
 tolerations: [{operator: Exists}]

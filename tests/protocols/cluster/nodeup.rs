@@ -264,7 +264,7 @@ fn shadow_mode_asks_a_slow_kops_controller_once_and_keeps_revocations_while_the_
     kops.controller.state().skips_node_check = true;
     world.cluster().stop_api_server();
     until("the watch to break", || !server.is_ready());
-    server.refuses(kops.call(&server, &revoked, CONFIG_CALL), "503 ledger-unavailable");
+    kops.call(&server, &revoked, CONFIG_CALL).send().problem("503 ledger-unavailable");
     kops.call(&server, &other, CONFIG_CALL).send().ok();
     assert_eq!(kops.forwarded(), 3);
 }
