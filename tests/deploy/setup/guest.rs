@@ -85,6 +85,9 @@ fn a_machine_shows_its_tpms_fingerprint_is_approved_and_comes_back_after_it_lose
     guest.run("systemctl start node-join.service");
     assert_eq!(scene.admitted_joins(), 2);
     assert_has!(guest.run("cat /var/lib/node-authorizer/node.env"), "NODE_NAME=metal-1");
+
+    guest.run(block(include_str!("../../../docs/tasks/prepare-nodes.md"), "node-join --force").trim());
+    assert_eq!(scene.admitted_joins(), 3);
 }
 
 #[test]
