@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 
 use crate::approvals::ApprovalCache;
 use crate::authorizers::Authorizers;
-use crate::clock::Clocks;
 use crate::deny_brake::DenyBrake;
 use crate::gates::{Applicant, Gates};
-use crate::issuer::{Issuer, Released, Wanted};
+use crate::issuer::{CredentialRequest, IssuedCredentials, Issuer};
+use crate::kube::clocks::Clocks;
 use crate::ledger::{ATTEMPTS, Ledger, NodeState, Offer, Owner, StoreError};
 use crate::lifecycle::{self, Lifecycle};
 use crate::limits::{ConcurrencyLimiter, Permit};
@@ -54,19 +54,19 @@ impl Admission {
     pub async fn admit<'r>(
         &self,
         evidence: &'r Evidence,
-        wanted: &Wanted<'_>,
+        wanted: &CredentialRequest<'_>,
         audit: &mut AuditFields,
-    ) -> Result<(Released, Grant<'r>), Refusal> {
+    ) -> Result<(IssuedCredentials, Grant<'r>), Refusal> {
         let (grant, _permit) = self.grant(evidence, audit).await?;
 
         // Find the name, sign, record, and only then release. Start again if another write came first.
         for attempt in 0..ATTEMPTS {
             // Another server hears of a relayed join before our conditional write, so a stale record will not do.
-            let may_use_cache = attempt == 0 && !matches!(wanted, Wanted::Relayed(_));
+            let may_use_cache = attempt == 0 && !matches!(wanted, CredentialRequest::Relayed(_));
             let offer = self.find_name(&grant, may_use_cache, audit).await?;
-            let unreleased = timed("sign", self.issuer.prepare(&offer, wanted)).await?;
-            if let Some(claim) = timed("claim", self.ledger.claim(offer, unreleased.issuance())).await? {
-                let released = timed("release", self.issuer.release(unreleased, claim, &self.ledger)).await?;
+            let sealed = timed("sign", self.issuer.prepare(&offer, wanted)).await?;
+            if let Some(claim) = timed("claim", self.ledger.claim(offer, sealed.issuance())).await? {
+                let released = timed("release", self.issuer.release(sealed, claim, &self.ledger)).await?;
                 if let Some(fingerprint) = self.fingerprint_of(grant.machine()) {
                     self.approvals.use_up(&self.ledger, &fingerprint).await;
                 }
@@ -91,7 +91,7 @@ impl Admission {
         self.clocks.check()?;
 
         // The machine proves what it is. Its cloud, or the admin's approval, says the rest.
-        let identified = timed("proof", self.authorizers.prove(evidence)).await?;
+        let identified = timed("proof", self.authorizers.verify_proof(evidence)).await?;
         audit.machine = Some(identified.facts().id.clone());
         let identified = self.add_approval(identified).await?;
         let (machine, permit) = self.look_up(identified, evidence, audit).await?;
@@ -148,14 +148,14 @@ impl Admission {
 
     /// Why no join could succeed now, if that is so. The cloud is left out, because its outage would make every
     /// replica unready at once.
-    pub async fn unreadiness(&self) -> Option<&'static str> {
+    pub async fn not_ready_reason(&self) -> Option<&'static str> {
         if self.ledger.readiness().await.is_err() {
             return Some("the ledger is unavailable");
         }
         if self.clocks.check().is_err() {
             return Some("the clock is wrong");
         }
-        self.issuer.authority()?.unreadiness().await
+        self.issuer.authority()?.not_ready_reason().await
     }
 
     async fn add_approval<'a, How>(&self, machine: Identified<'a, How>) -> Result<Identified<'a, How>, Refusal> {

@@ -5,9 +5,9 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::clock::now_to_the_second;
-use crate::ledger::{Approvals, Asked, Ledger, Pending, StoreError};
+use crate::ledger::{Approvals, EnqueueResult, Ledger, Pending, StoreError};
 use crate::machine::{Approval, Evidence};
+use crate::system::time::now_to_the_second;
 use crate::wire::{Fingerprint, Reason, Refusal};
 
 /// How long a copy of the list is used. Anyone can make a key, so a request must not cost a read of its own.
@@ -64,14 +64,14 @@ impl ApprovalCache {
         };
         let in_advance = "but the admin can still approve it";
         let state = match self.change(ledger, |list| list.ask(fingerprint, &request)).await {
-            Ok(Asked::Listed) => "is waiting for the admin".to_owned(),
-            Ok(Asked::ListIsFull) => {
+            Ok(EnqueueResult::Listed) => "is waiting for the admin".to_owned(),
+            Ok(EnqueueResult::ListIsFull) => {
                 format!("is not listed, because the list of waiting machines is full, {in_advance}")
             }
-            Ok(Asked::AddressHasTooMany) => {
+            Ok(EnqueueResult::AddressHasTooMany) => {
                 format!("is not listed, because too many wait at its address, {in_advance}")
             }
-            Ok(Asked::Rejected) => return rejected(fingerprint),
+            Ok(EnqueueResult::Rejected) => return rejected(fingerprint),
             Err(error) => return error.into(),
         };
         let detail = format!("This machine {state}: node-authorizer nodes approve {fingerprint} --name NAME");

@@ -5,24 +5,18 @@
 
 mod authorizers;
 mod client;
-mod direct_http;
-mod duration;
-mod files;
+mod outbound;
 mod pki;
-mod retry;
+mod system;
 mod text;
 mod wire;
 
-#[cfg(feature = "server")]
-mod admin_socket;
 #[cfg(feature = "server")]
 mod admission;
 #[cfg(feature = "server")]
 mod approvals;
 #[cfg(feature = "server")]
 mod cli;
-#[cfg(feature = "server")]
-mod clock;
 #[cfg(feature = "server")]
 mod cloud;
 #[cfg(feature = "server")]
@@ -58,15 +52,13 @@ mod settings;
 #[cfg(feature = "server")]
 mod signers;
 #[cfg(feature = "server")]
-mod tasks;
-#[cfg(feature = "server")]
 mod telemetry;
 
-#[cfg(forbidden_calls)]
-mod forbidden_calls;
-#[cfg(fuzzing)]
-pub mod fuzzing;
+#[cfg(any(forbidden_calls, fuzzing))]
+mod checks;
 
+#[cfg(fuzzing)]
+pub use checks::fuzzing;
 #[cfg(feature = "server")]
 pub use cli::main as node_authorizer;
 pub use client::main as node_join;

@@ -8,12 +8,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::authorizers::Authorizers;
-use crate::clock::now_to_the_second;
 use crate::gates::Gates;
 use crate::ledger::{Event, Ledger, NameState, NodeJoin, NodeState, Owner, RecordError, Rejection, apply};
 use crate::machine::Presence;
 use crate::policy::{Judgement, Policy, RequestFacts, Terms};
 use crate::settings::GoDuration;
+use crate::system::time::now_to_the_second;
 use crate::wire::{NodeName, Reason, Refusal};
 
 /// The `lifecycle` block of the config file.

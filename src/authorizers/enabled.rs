@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 
 use super::cache::ReloadCache;
-use super::entry::{AuthorizerSettings, BuildContext, Built};
+use super::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::kube::Right;
 use crate::machine::{
     Authorizer, Catalog, Diagnosis, Evidence, Identified, Presence, Proved, Recalled, RuleValues, Simulated,
@@ -16,11 +16,11 @@ use crate::settings::Folder;
 use crate::wire::{JoinRequest, ProviderId, Reason, Refusal};
 
 /// The name and settings of each authorizer that is on.
-pub struct Given<'a>(pub(super) Vec<(&'static str, &'a dyn AuthorizerSettings)>);
+pub struct EnabledAuthorizers<'a>(pub(super) Vec<(&'static str, &'a dyn AuthorizerSettings)>);
 
 pub struct Authorizers(BTreeMap<&'static str, Authorizer>);
 
-impl Given<'_> {
+impl EnabledAuthorizers<'_> {
     /// Finds errors that can be seen without reading a file.
     pub fn check(&self, has_replicas: bool) -> Result<()> {
         let all = self.settings();
@@ -64,7 +64,7 @@ impl Given<'_> {
         ensure!(!self.0.is_empty(), "authorizers: none is on; turn one on with, say, `alwaysallow: {{}}`");
         let mut authorizers = BTreeMap::new();
         for &(name, settings) in &self.0 {
-            let Built { verifier, inventory } =
+            let AuthorizerParts { verifier, inventory } =
                 settings.build(context).with_context(|| format!("authorizers.{name}"))?;
             authorizers.insert(name, Authorizer { name, schema: settings.schema().into(), verifier, inventory });
         }
@@ -86,14 +86,14 @@ impl Authorizers {
     }
 
     /// Checks a request's proof.
-    pub async fn prove<'r>(&self, evidence: &'r Evidence) -> Result<Identified<'_, Proved<'r>>, Refusal> {
+    pub async fn verify_proof<'r>(&self, evidence: &'r Evidence) -> Result<Identified<'_, Proved<'r>>, Refusal> {
         let unknown = || {
             Refusal::malformed(format!(
                 "`authorizer` must be one that this server has on: {}.",
                 self.names().join(", ")
             ))
         };
-        self.get(&evidence.request.authorizer).ok_or_else(unknown)?.prove(evidence).await
+        self.get(&evidence.request.authorizer).ok_or_else(unknown)?.verify_proof(evidence).await
     }
 
     /// Checks a proof that the admin has, apart from any request. For some authorizers, it is only a fingerprint.
@@ -117,7 +117,7 @@ impl Authorizers {
             proof_format: None,
             mutual_tls: None,
         };
-        Ok(self.prove(&evidence).await?.simulated())
+        Ok(self.verify_proof(&evidence).await?.simulated())
     }
 
     /// A machine on record, with the facts that its proof showed at its latest join.

@@ -17,7 +17,7 @@ pub trait AuthorizerSettings: Sync {
     fn schema(&self) -> FactSchema;
 
     /// Reads its files, and makes its verifier. Nothing may be sent yet, so that an outage cannot stop the server.
-    fn build(&self, context: &BuildContext<'_>) -> Result<Built>;
+    fn build(&self, context: &BuildContext<'_>) -> Result<AuthorizerParts>;
 
     /// Finds errors that can be seen without reading a file. `all` are the settings of every authorizer that is on.
     fn check(&self, _all: &[&dyn AuthorizerSettings]) -> Result<()> {
@@ -56,7 +56,7 @@ pub struct BuildContext<'a> {
     pub admits: bool,
 }
 
-pub struct Built {
+pub struct AuthorizerParts {
     pub verifier: Arc<dyn Verifier>,
     /// Absent if there is no cloud to ask.
     pub inventory: Option<Arc<dyn Inventory>>,

@@ -5,8 +5,8 @@ use std::time::Duration;
 use ureq::Agent;
 use ureq::http::{Method, Request, StatusCode, Uri};
 
-use crate::direct_http;
-use crate::retry::{AttemptError, Deadline, Failure};
+use crate::outbound::direct_http;
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::text::{causes, printable, quoted};
 
 /// The service is on the same host, so it answers at once or not at all.

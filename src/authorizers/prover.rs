@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::{Arg, ArgMatches};
 
-use crate::retry::{AttemptError, Deadline, Failure};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::wire::{NodeName, Secret};
 
 /// An authorizer's entry in the client.

@@ -20,12 +20,12 @@ macro_rules! authorizers {
         #[cfg(feature = "server")]
         impl Settings {
             /// The authorizers that are on.
-            pub fn given(&self) -> enabled::Given<'_> {
+            pub fn given(&self) -> enabled::EnabledAuthorizers<'_> {
                 let all = [$(
                     #[cfg(feature = $feature)]
                     self.$module.as_ref().map(|settings| ($name, settings as &dyn entry::AuthorizerSettings)),
                 )*];
-                enabled::Given(all.into_iter().flatten().collect())
+                enabled::EnabledAuthorizers(all.into_iter().flatten().collect())
             }
         }
 

@@ -4,9 +4,9 @@ use anyhow::{Context, Result, ensure};
 use kube::Client;
 
 use super::cluster::Cluster;
-use crate::admin_socket::{AdminSocket, Request};
 use crate::config::Config;
 use crate::ledger::Ledger;
+use crate::ledger::socket::{AdminSocket, Request};
 use crate::telemetry::decision_log::{self, Log};
 
 /// The name under which a standalone server is listed among replicas.

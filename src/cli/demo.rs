@@ -14,10 +14,10 @@ use super::{nodes, status, why};
 use crate::client::files::NodeFiles;
 use crate::client::{self, keys};
 use crate::config::Origin;
-use crate::files::{self, PRIVATE, PUBLIC};
+use crate::outbound::retry::Failure;
 use crate::pki::{self, random};
-use crate::retry::Failure;
 use crate::server::Server;
+use crate::system::files::{self, PRIVATE, PUBLIC};
 use crate::telemetry::logging;
 use crate::text::shell_word;
 

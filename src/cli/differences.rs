@@ -6,8 +6,8 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::duration;
 use crate::policy::Terms;
+use crate::text::duration;
 
 /// One thing that changes. Null stands for "not set".
 #[derive(Serialize)]

@@ -15,10 +15,10 @@ use super::rules::Rules;
 use super::simulation::{Described, Request, result};
 use super::table::table;
 use crate::config::{self, Config};
-use crate::files;
 use crate::ledger::Owner;
 use crate::machine::{Identified, Machine, Provisioner, Simulated};
 use crate::policy::Policy;
+use crate::system::files;
 use crate::wire::{CredentialKind, ProviderId};
 
 #[derive(clap::Args)]

@@ -13,12 +13,12 @@ use super::output::{say, warn};
 use crate::client::files::{Layout, NodeFiles};
 use crate::client::{self, keys::Keys};
 use crate::config::{Config, Origin};
-use crate::duration;
 use crate::issuer::{Authority, Issuer, Profile};
 use crate::machine::HostName;
 use crate::pki::{self, Certificate};
 use crate::policy::Reserved;
 use crate::signers::local;
+use crate::text::duration;
 use crate::wire::{HttpsUrl, JoinReply, NodeName, ProviderId};
 
 #[derive(clap::Args)]

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::config::Origin;
-use crate::duration;
 use crate::net::Listen;
 use crate::protocols::kops_legacy::Authorizer;
+use crate::text::duration;
 use crate::text::quoted;
 
 const FEATURES: [&str; 4] = ["verify-registration", "verify-ip", "verify-signature", "verify-iam-profile"];

@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::duration;
 use crate::machine::{Catalog, Machine, Provisioner, Simulated, Voucher};
 use crate::policy::{Policy, RequestFacts};
+use crate::text::duration;
 use crate::wire::{CredentialKind, Reason, Refusal};
 
 /// A machine and its request, as the admin describes them.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::duration;
+use crate::text::duration;
 
 /// Such as `5m ago`, or nothing.
 pub fn ago(time: Option<Timestamp>) -> String {

@@ -11,8 +11,8 @@ use super::output::say;
 use crate::authorizers::aws::certificates::Form;
 use crate::authorizers::aws::schema::is_region;
 use crate::cloud::http;
-use crate::files;
 use crate::pki::{self, Certificate, sha256};
+use crate::system::files;
 
 const PAGE: &str = "https://docs.aws.amazon.com/AWSEC2/latest/UserGuide/regions-certs.md";
 const LARGEST_PAGE: usize = 8 << 20;

@@ -12,9 +12,9 @@ use super::options::Options;
 use super::origin::Origin;
 use super::restart;
 use super::transport::{Server, Servers};
-use crate::files::{self, PRIVATE, PUBLIC};
+use crate::outbound::retry::{AttemptError, Deadline};
 use crate::pki::{self, Certificate};
-use crate::retry::{AttemptError, Deadline};
+use crate::system::files::{self, PRIVATE, PUBLIC};
 use crate::wire::{HttpsUrl, Info};
 
 /// Returns whether anything changed. A kubeconfig that something else wrote, as on an adopted node, is left alone.

@@ -5,8 +5,8 @@ use jiff::Timestamp;
 use rcgen::{KeyPair, PublicKeyData};
 
 use super::keys::Keys;
+use crate::outbound::retry::AttemptError;
 use crate::pki::{self, Certificate};
-use crate::retry::AttemptError;
 use crate::wire::{HttpsUrl, JoinReply, Kubelet, NodeName, ProviderId, Secret};
 
 /// A reply that a kubelet can use.

@@ -5,7 +5,7 @@ use anyhow::anyhow;
 use super::files::NodeFiles;
 use super::options::Options;
 use super::transport::Servers;
-use crate::retry::{Deadline, Failure};
+use crate::outbound::retry::{Deadline, Failure};
 use crate::text::{printable, report};
 
 /// Asks each server once, sends no proof, and writes nothing.

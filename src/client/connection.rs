@@ -10,7 +10,7 @@ use ureq::tls::TlsConfig;
 use ureq::unversioned::resolver::DefaultResolver;
 use ureq::unversioned::transport::{ConnectionDetails, Connector, NextTimeout, RustlsConnector, TcpConnector};
 
-use crate::direct_http::agent_config;
+use crate::outbound::direct_http::agent_config;
 use crate::wire::LONGEST_WAIT;
 
 /// The time allowed for a name's look-up, and for a TCP connection. A host that is down costs no more than this.

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use jiff::{SignedDuration, Timestamp};
 
-use crate::files::{self, PRIVATE, PUBLIC};
 use crate::pki::{self, random};
+use crate::system::files::{self, PRIVATE, PUBLIC};
 use crate::wire::{JoinSecret, Kubelet, NodeName, ProviderId};
 
 pub const BIN_DIR: &str = "/usr/local/bin";

@@ -13,7 +13,7 @@ use super::files::NodeFiles;
 use super::join::join;
 use super::options::Options;
 use super::{installed_credentials, kubeadm};
-use crate::retry::Failure;
+use crate::outbound::retry::Failure;
 use crate::text::report;
 
 const PAUSE: Duration = Duration::from_secs(1);

@@ -14,7 +14,7 @@ use super::provers::Provers;
 use super::transport::{Server, Servers};
 use super::{check_reply, repair, restart, save_credentials, sync};
 use crate::authorizers::Attempt;
-use crate::retry::{self, AttemptError, Deadline, Failure};
+use crate::outbound::retry::{self, AttemptError, Deadline, Failure};
 use crate::text::report;
 use crate::wire::{
     BIND_PATH, Bound, Challenge, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, Reason,

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::check_reply::Checked;
 use super::files::{DROP_INS, NodeFiles, STATE};
 use super::kubelet_flags::{KubeletArg, KubeletFlags};
-use crate::files::{self, PRIVATE};
+use crate::system::files::{self, PRIVATE};
 
 /// The name of a kubeconfig that holds the token. kubeadm then needs no bootstrap signer, and also uses the file for
 /// the kubelet's CSR.

@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::files::{DROP_INS, NodeFiles};
-use crate::files::{self, PUBLIC};
+use crate::system::files::{self, PUBLIC};
 use crate::text::quoted;
 use crate::wire::Kubelet;
 

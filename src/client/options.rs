@@ -10,8 +10,8 @@ use super::files::{BIN_DIR, Layout};
 use super::kubelet_flags::KubeletFlags;
 use super::trust::Discovery;
 use crate::authorizers::PROVERS;
-use crate::duration;
-use crate::retry::Failure;
+use crate::outbound::retry::Failure;
+use crate::text::duration;
 use crate::wire::{CredentialKind, HttpsUrl, NodeName};
 
 /// The value of `--authorizer` that leaves the choice to `node-join`.

@@ -13,9 +13,9 @@ use super::installed_credentials::InstalledCertificate;
 use super::options::Options;
 use super::provers::Provers;
 use super::transport::Servers;
-use crate::files::{self, PUBLIC};
+use crate::outbound::retry::{Deadline, Failure};
 use crate::pki::{self, Certificate, sha256_hex};
-use crate::retry::{Deadline, Failure};
+use crate::system::files::{self, PUBLIC};
 use crate::text::{printable, report};
 use crate::wire::ProviderId;
 

@@ -6,7 +6,7 @@ use super::files::STATE;
 use super::options::{AUTO, Options};
 use super::transport::Server;
 use crate::authorizers::{PROVERS, Prover, ProverContext, ProverEntry};
-use crate::retry::{AttemptError, Failure};
+use crate::outbound::retry::{AttemptError, Failure};
 use crate::text::printable;
 
 /// The ways in which this machine can prove itself, in order of preference. There is at least one.
@@ -114,7 +114,7 @@ mod tests {
             ("sys_vendor", "Xen\n", ""),
         ] {
             let sys = tempfile::tempdir().unwrap();
-            crate::files::write(&sys.path().join("class/dmi/id").join(field), text, 0o644).unwrap();
+            crate::system::files::write(&sys.path().join("class/dmi/id").join(field), text, 0o644).unwrap();
             let names = Provers::on_machine(&options, sys.path()).map(|provers| provers.names()).unwrap_or_default();
             assert_eq!(names.join(" "), expected, "{text}");
         }

@@ -6,8 +6,8 @@ use super::files::NodeFiles;
 use super::installed_credentials::InstalledCertificate;
 use super::origin::Origin;
 use super::save_credentials::link_serving_pair;
-use crate::files::{self, PUBLIC};
 use crate::pki;
+use crate::system::files::{self, PUBLIC};
 use crate::wire::Kubelet;
 
 /// Whether the node lacks a file that only the server can give in full.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::files::NodeFiles;
 use super::options::Options;
-use crate::files::{self, PRIVATE};
+use crate::system::files::{self, PRIVATE};
 
 /// Notes that a restart is needed. Call this before the change, so that if this run is killed or the command fails, the
 /// next run restarts the kubelet.

@@ -9,7 +9,7 @@ use super::check_reply::{Checked, Credential};
 use super::files::{NodeFiles, OWN_SUFFIX};
 use super::kubelet_flags::KubeletFlags;
 use super::{kubeadm, sync};
-use crate::files::{self, PRIVATE, PUBLIC};
+use crate::system::files::{self, PRIVATE, PUBLIC};
 use crate::wire::{Secret, kubeconfig};
 
 /// The file that makes the credentials count as valid is written last, so a run that is cut short is simply repeated.

@@ -12,10 +12,10 @@ use super::files::NodeFiles;
 use super::options::Options;
 use super::transport::Servers;
 use super::{api_server, installed_credentials, restart};
-use crate::direct_http::agent_config;
-use crate::files::{self, PRIVATE};
+use crate::outbound::direct_http::agent_config;
+use crate::outbound::retry::{self, AttemptError, Deadline, Failure};
 use crate::pki::sha256_hex;
-use crate::retry::{self, AttemptError, Deadline, Failure};
+use crate::system::files::{self, PRIVATE};
 use crate::text::report;
 use crate::wire::{KUBELET_PATH, Kubelet};
 

@@ -16,8 +16,8 @@ use super::installed_credentials::InstalledCertificate;
 use super::options::Options;
 use super::trust::Discovery;
 use super::{connection, tls_failure};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::pki;
-use crate::retry::{AttemptError, Deadline, Failure};
 use crate::text::printable;
 use crate::wire::{HttpsUrl, INFO_PATH, Info, Outcome, Problem, Reason};
 

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
-use crate::files;
 use crate::pki::sha256_hex;
 use crate::pki::{self, Certificate};
+use crate::system::files;
 
 #[derive(Debug, clap::Args)]
 #[group(required = true, multiple = false)]

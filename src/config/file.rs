@@ -171,7 +171,7 @@ impl Config {
         Ok(all.into_iter().flatten().collect())
     }
 
-    pub fn signer(&self) -> Result<Option<signers::Chosen<'_>>> {
+    pub fn signer(&self) -> Result<Option<signers::SelectedSigner<'_>>> {
         self.signer.as_ref().map(signers::Settings::chosen).transpose()
     }
 
@@ -272,7 +272,7 @@ impl Config {
             has_mutual_tls: self.tls.client_ca_file.is_some(),
         };
         self.protocols(&[])?.iter().try_for_each(|protocol| protocol.check(&setup))?;
-        let has_ca_key = self.signer()?.is_some_and(signers::Chosen::has_key);
+        let has_ca_key = self.signer()?.is_some_and(signers::SelectedSigner::has_key);
         self.tls.check(has_ca_key)?;
         ensure!(has_ca_key || self.standalone.is_none(), "signer.kubernetes: it needs a running cluster");
         authorizers.check(self.standalone.is_none())

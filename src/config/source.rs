@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::yaml::from_yaml;
-use crate::files;
+use crate::system::files;
 
 /// The largest file that is read. A ConfigMap holds 1 MiB, and the chart's manifests are under 100 KiB more.
 const LARGEST_FILE: u64 = 4 << 20;

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use kube::api::PartialObjectMeta;
 use kube::{Client, ResourceExt};
 
-use crate::clock::{Clocks, NOTICEABLE};
+use crate::kube::clocks::{Clocks, NOTICEABLE};
 use crate::kube::watch::{self, Event};
 use crate::ledger::Ledger;
 use crate::telemetry::decision_log::{self, DecisionLog};

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use super::gate::{Applicant, Gate};
 use crate::kube::watch::{Event, follow_path};
 use crate::machine::{Provisioner, Voucher, Vouchers};
-use crate::tasks::supervised;
+use crate::system::tasks::supervised;
 use crate::telemetry::metrics::METRICS;
 use crate::wire::{ProviderId, Reason, Refusal};
 

@@ -56,7 +56,7 @@ impl Authority {
         let bundle = bundle.to_vec();
         let authority =
             Self { key, own, intermediates, expires_at, has_name_constraints, bundle, proven: OnceCell::new() };
-        match authority.prove().await {
+        match authority.self_test().await {
             Err(error) if error.is::<KeyOutage>() => {
                 tracing::warn!(%error, "the CA's key cannot be used yet, so joins are told to retry")
             }
@@ -67,11 +67,11 @@ impl Authority {
 
     /// Why nothing can be issued, if that is so. A key that has worked once counts as ready, because its outage would
     /// otherwise make every replica unready at once.
-    pub async fn unreadiness(&self) -> Option<&'static str> {
+    pub async fn not_ready_reason(&self) -> Option<&'static str> {
         if self.check_expiry(Timestamp::now()).is_err() {
             return Some("the CA has expired");
         }
-        self.prove().await.err().map(|_| "the CA's key has not worked yet")
+        self.self_test().await.err().map(|_| "the CA's key has not worked yet")
     }
 
     pub fn expires_at(&self) -> Timestamp {
@@ -89,7 +89,7 @@ impl Authority {
         key: &SubjectPublicKeyInfo,
         ttl: Duration,
     ) -> Result<Signed> {
-        self.prove().await?;
+        self.self_test().await?;
         let signed = self.sign_unproven(profile, key, ttl).await?;
         // No trial can show this in advance, since it depends on the SANs.
         if self.has_name_constraints && !matches!(profile, Profile::KubeletClient(_)) {
@@ -128,7 +128,7 @@ impl Authority {
     }
 
     /// Proves that what we issue chains, before any node depends on it.
-    async fn prove(&self) -> Result<()> {
+    async fn self_test(&self) -> Result<()> {
         let trial = async || {
             let name = "trial".parse().map_err(anyhow::Error::msg)?;
             let key = public_half(&pki::new_key()?)?;

@@ -1,4 +1,4 @@
-//! A join's two steps in the issuer: prepare [`Unreleased`] credentials, and release them with the ledger's [`Claim`].
+//! A join's two steps in the issuer: prepare [`SealedCredentials`] credentials, and release them with the ledger's [`Claim`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,17 +16,17 @@ use crate::kube::CallError;
 use crate::ledger::{CertificateEntry, Claim, Event, Issuance, Ledger, Lineage, Offer, RecordError, StoreError};
 use crate::pki::{self, Certificate, sha256};
 use crate::settings::Folder;
-use crate::signers::{Chosen, CsrSigner, Signer};
+use crate::signers::{CsrSigner, SelectedSigner, Signer};
 use crate::wire::{CredentialKind, JoinRequest, NodeName, Reason, Refusal, Secret};
 
 /// What a request asks for, checked for form.
-pub enum Wanted<'a> {
+pub enum CredentialRequest<'a> {
     Certificates { client: Box<Csr>, serving: Option<Csr> },
     Token,
     Relayed(&'a dyn Relay),
 }
 
-impl Wanted<'_> {
+impl CredentialRequest<'_> {
     pub fn of(request: &JoinRequest) -> Result<Self, Refusal> {
         if request.credential == CredentialKind::Token {
             return Ok(Self::Token);
@@ -42,7 +42,7 @@ impl Wanted<'_> {
 }
 
 /// Credentials that must not leave memory until the ledger has them. Only [`Issuer::release`] can read them.
-pub struct Unreleased<'a>(Contents<'a>);
+pub struct SealedCredentials<'a>(Contents<'a>);
 
 enum Contents<'a> {
     /// The client certificate, and then any serving certificate.
@@ -53,7 +53,7 @@ enum Contents<'a> {
     Relayed(Relayed),
 }
 
-impl Unreleased<'_> {
+impl SealedCredentials<'_> {
     /// What the ledger must record.
     pub fn issuance(&self) -> Issuance {
         match &self.0 {
@@ -68,7 +68,7 @@ impl Unreleased<'_> {
 }
 
 /// Credentials that are on record.
-pub struct Released {
+pub struct IssuedCredentials {
     pub name: NodeName,
     pub expires_at: Timestamp,
     pub client_certificate: Option<String>,
@@ -80,7 +80,7 @@ pub struct Released {
     pub identifiers: Vec<String>,
 }
 
-impl Released {
+impl IssuedCredentials {
     /// Describes these certificates, and holds no credential yet.
     fn listing<'a>(claim: &Claim, entries: impl Iterator<Item = &'a CertificateEntry> + Clone) -> Self {
         Self {
@@ -111,7 +111,7 @@ enum CertificateSource {
 impl Issuer {
     /// `bundle` is what nodes trust.
     pub async fn new(
-        signer: Option<Chosen<'_>>,
+        signer: Option<SelectedSigner<'_>>,
         client: Option<&kube::Client>,
         bundle: &[Certificate],
         folder: &Folder,
@@ -137,20 +137,26 @@ impl Issuer {
     }
 
     /// Makes the credentials, and hands none out. For a relayed join, this is when the other server is asked to sign.
-    pub async fn prepare<'a>(&'a self, offer: &Offer<'_>, wanted: &'a Wanted<'_>) -> Result<Unreleased<'a>, Refusal> {
+    pub async fn prepare<'a>(
+        &'a self,
+        offer: &Offer<'_>,
+        wanted: &'a CredentialRequest<'_>,
+    ) -> Result<SealedCredentials<'a>, Refusal> {
         let assessment = offer.grant().assessment();
         let name = offer.name();
         let (client, serving) = match wanted {
-            Wanted::Certificates { client, serving } => (client, serving),
-            Wanted::Token => {
+            CredentialRequest::Certificates { client, serving } => (client, serving),
+            CredentialRequest::Token => {
                 let token = NewToken::generate(assessment.lifetime(CredentialKind::Token)).map_err(unavailable)?;
-                return Ok(Unreleased(Contents::Token(token)));
+                return Ok(SealedCredentials(Contents::Token(token)));
             }
-            Wanted::Relayed(relay) => return Ok(Unreleased(Contents::Relayed(relay.fetch(offer).await?))),
+            CredentialRequest::Relayed(relay) => {
+                return Ok(SealedCredentials(Contents::Relayed(relay.fetch(offer).await?)));
+            }
         };
         let ttl = spread(assessment.lifetime(CredentialKind::Certificate), name);
         let serving = serving.as_ref().zip(assessment.serving_names(name));
-        Ok(Unreleased(match self.certificates.as_ref().ok_or_else(|| unavailable("there is no signer"))? {
+        Ok(SealedCredentials(match self.certificates.as_ref().ok_or_else(|| unavailable("there is no signer"))? {
             CertificateSource::Csr(signer) => Contents::Order(Order::new(signer.as_ref(), name, client, serving, ttl)?),
             CertificateSource::Authority(authority) => {
                 let mut wanted = vec![(Profile::KubeletClient(name), &**client)];
@@ -165,11 +171,11 @@ impl Issuer {
     /// Hands out credentials that the claim covers. A token's Secret is made only now, since others can read it.
     pub async fn release(
         &self,
-        unreleased: Unreleased<'_>,
+        sealed: SealedCredentials<'_>,
         claim: Claim,
         ledger: &Ledger,
-    ) -> Result<Released, Refusal> {
-        if !claim.covers(&unreleased.issuance()) {
+    ) -> Result<IssuedCredentials, Refusal> {
+        if !claim.covers(&sealed.issuance()) {
             let cause =
                 "the stored record lacks these credentials; check the NodeJoin definition and admission webhooks";
             return Err(Refusal::outage(Reason::LedgerUnavailable, cause));
@@ -179,19 +185,22 @@ impl Issuer {
         {
             tracing::warn!(%error, "a replaced token's Secret is left for the sweep; its requests are denied already");
         }
-        let signed = match unreleased.0 {
+        let signed = match sealed.0 {
             Contents::Certificates(signed) => signed,
             Contents::Order(order) => self.place(order, &claim, ledger).await?,
             Contents::Token(token) => return self.publish(&token, &claim, ledger).await,
             Contents::Relayed(Relayed { reply, entries }) => {
-                return Ok(Released { relayed_reply: Some(reply), ..Released::listing(&claim, entries.iter()) });
+                return Ok(IssuedCredentials {
+                    relayed_reply: Some(reply),
+                    ..IssuedCredentials::listing(&claim, entries.iter())
+                });
             }
         };
         let mut chains = signed.iter().map(|signed| pki::to_pem(&signed.chain));
-        Ok(Released {
+        Ok(IssuedCredentials {
             client_certificate: chains.next(),
             serving_certificate: chains.next(),
-            ..Released::listing(&claim, signed.iter().map(|signed| &signed.entry))
+            ..IssuedCredentials::listing(&claim, signed.iter().map(|signed| &signed.entry))
         })
     }
 
@@ -207,7 +216,7 @@ impl Issuer {
         if is_owners { Ok(signed) } else { Err(StoreError::Conflict.into()) }
     }
 
-    async fn publish(&self, token: &NewToken, claim: &Claim, ledger: &Ledger) -> Result<Released, Refusal> {
+    async fn publish(&self, token: &NewToken, claim: &Claim, ledger: &Ledger) -> Result<IssuedCredentials, Refusal> {
         let secrets = self.tokens.as_ref().ok_or_else(|| unavailable("a standalone server has no tokens"))?;
         let identifiers = vec![token.entry().id.clone()];
         let created = secrets.create(token, claim).await;
@@ -218,11 +227,11 @@ impl Issuer {
                 .await
                 .map_err(not_recorded)?;
         }
-        Ok(Released {
+        Ok(IssuedCredentials {
             expires_at: token.entry().expires_at,
             identifiers,
             token: Some(created.map_err(unavailable)?),
-            ..Released::listing(claim, std::iter::empty())
+            ..IssuedCredentials::listing(claim, std::iter::empty())
         })
     }
 }

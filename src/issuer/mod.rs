@@ -10,7 +10,7 @@ mod relay;
 mod tokens;
 
 pub use self::authority::Authority;
-pub use self::credentials::{Issuer, Released, Wanted};
+pub use self::credentials::{CredentialRequest, IssuedCredentials, Issuer};
 pub use self::csr::Csr;
 pub use self::profile::Profile;
 pub use self::relay::{Relay, Relayed};

@@ -8,11 +8,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, ObjectMeta, PostParams};
 use kube::{Api, Client, Resource};
 
-use crate::clock::now_to_the_second;
 use crate::kube::csr::TOKEN_GROUP;
 use crate::kube::{CallError, call};
 use crate::ledger::{Claim, TokenEntry};
 use crate::pki::random;
+use crate::system::time::now_to_the_second;
 use crate::wire::Secret;
 
 /// A token that has no Secret and is on no record yet.

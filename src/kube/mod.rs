@@ -3,6 +3,7 @@
 pub mod access;
 mod calls;
 mod client;
+pub mod clocks;
 pub mod csr;
 #[cfg(test)]
 pub mod definitions;

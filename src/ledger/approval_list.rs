@@ -75,7 +75,7 @@ pub struct Rejected {
 
 /// The answer to a machine that asks, and is not approved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Asked {
+pub enum EnqueueResult {
     Listed,
     Rejected,
     ListIsFull,
@@ -106,9 +106,9 @@ impl Approvals {
 
     /// Lists a machine as waiting. A full list refuses it and evicts no one, so that a flood cannot replace the entry
     /// that the admin is looking at.
-    pub fn ask(&mut self, fingerprint: &Fingerprint, request: &Pending) -> Asked {
+    pub fn ask(&mut self, fingerprint: &Fingerprint, request: &Pending) -> EnqueueResult {
         if self.rejected.contains_key(fingerprint) {
-            return Asked::Rejected;
+            return EnqueueResult::Rejected;
         }
         if let Some(entry) = self.pending.get_mut(fingerprint) {
             if request.last_asked_at.duration_since(entry.last_asked_at) >= REFRESH_INTERVAL {
@@ -117,13 +117,13 @@ impl Approvals {
         } else if self.approved.contains_key(fingerprint) {
             // It has just been approved, and its next request will find that.
         } else if self.pending.values().filter(|it| it.caller == request.caller).count() >= MOST_PENDING_PER_ADDRESS {
-            return Asked::AddressHasTooMany;
+            return EnqueueResult::AddressHasTooMany;
         } else if self.pending.len() >= MOST_PENDING {
-            return Asked::ListIsFull;
+            return EnqueueResult::ListIsFull;
         } else {
             self.pending.insert(fingerprint.clone(), request.clone());
         }
-        Asked::Listed
+        EnqueueResult::Listed
     }
 
     /// Returns the machine's request, if it was waiting.
@@ -181,7 +181,7 @@ mod tests {
         Timestamp::from_second(60 * minutes).unwrap()
     }
 
-    fn ask(list: &mut Approvals, key: u8, host: u8, minutes: i64) -> Asked {
+    fn ask(list: &mut Approvals, key: u8, host: u8, minutes: i64) -> EnqueueResult {
         let at = minute(minutes);
         let caller = [10, 0, 0, host].into();
         let request =
@@ -193,11 +193,14 @@ mod tests {
     #[test]
     fn a_full_list_keeps_those_who_still_ask_and_blocks_no_approval() {
         let mut list = Approvals::default();
-        assert!((0..64).all(|key| ask(&mut list, key, key, 0) == Asked::Listed));
-        assert_eq!([ask(&mut list, 99, 99, 9), ask(&mut list, 0, 0, 9)], [Asked::ListIsFull, Asked::Listed]);
+        assert!((0..64).all(|key| ask(&mut list, key, key, 0) == EnqueueResult::Listed));
+        assert_eq!(
+            [ask(&mut list, 99, 99, 9), ask(&mut list, 0, 0, 9)],
+            [EnqueueResult::ListIsFull, EnqueueResult::Listed]
+        );
         let approval = Approved { name: "a".parse().unwrap(), by: "admin".into(), until: minute(11) };
         assert_eq!(list.approve(&Fingerprint::of_key(&[98]), &approval).unwrap(), None);
-        assert_eq!(ask(&mut list, 99, 99, 10), Asked::Listed);
+        assert_eq!(ask(&mut list, 99, 99, 10), EnqueueResult::Listed);
         assert_eq!((list.pending.len(), list.approved.len(), list.at(minute(11)).approved.len()), (2, 1, 0));
     }
 

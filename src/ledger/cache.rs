@@ -8,7 +8,7 @@ use super::index::Index;
 use super::object::NodeJoin;
 use super::store::StoreError;
 use crate::kube::watch::{self as resource, Event};
-use crate::tasks::supervised;
+use crate::system::tasks::supervised;
 use crate::telemetry::metrics::METRICS;
 
 #[derive(Default)]

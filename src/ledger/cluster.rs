@@ -17,9 +17,9 @@ use super::object::NodeJoin;
 use super::packed::PackedRecord;
 use super::state::{Event, apply};
 use super::store::{ATTEMPTS, Store, StoreError};
-use crate::clock::now_to_the_second;
 use crate::kube::watch;
 use crate::kube::{self as api, call};
+use crate::system::time::now_to_the_second;
 
 const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
 

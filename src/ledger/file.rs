@@ -14,8 +14,8 @@ use super::approval_list::ApprovalList;
 use super::object::NodeJoin;
 use super::packed::PackedRecord;
 use super::store::{Store, StoreError};
-use crate::files;
 use crate::pki::random;
+use crate::system::files;
 
 /// Maps a node name to its record's JSON.
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");

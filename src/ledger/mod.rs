@@ -13,10 +13,11 @@ mod object;
 mod packed;
 mod records;
 mod remote;
+pub mod socket;
 mod state;
 mod store;
 
-pub use self::approval_list::{Approvals, Approved, Asked, MOST_PENDING, Pending};
+pub use self::approval_list::{Approvals, Approved, EnqueueResult, MOST_PENDING, Pending};
 pub use self::claim::{Claim, Offer, details_of};
 pub use self::nodes::{NodeState, Nodes, summarize};
 pub use self::object::NodeJoin;

@@ -14,8 +14,8 @@ use super::packed::Snapshot;
 use super::remote::{self, RemoteStore};
 use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Transition, apply};
 use super::store::{ATTEMPTS, Store, StoreError};
-use crate::admin_socket::AdminSocket;
-use crate::clock::now_to_the_second;
+use crate::ledger::socket::AdminSocket;
+use crate::system::time::now_to_the_second;
 use crate::wire::JoinSecret;
 
 pub struct Ledger {

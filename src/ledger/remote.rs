@@ -12,7 +12,7 @@ use super::approval_list::ApprovalList;
 use super::object::NodeJoin;
 use super::packed::PackedRecord;
 use super::store::{Store, StoreError};
-use crate::admin_socket::{AdminSocket, Request};
+use crate::ledger::socket::{AdminSocket, Request};
 
 /// How many records one call returns. It bounds the memory that a list costs the server.
 const PAGE: usize = 200;

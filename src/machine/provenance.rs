@@ -1,7 +1,7 @@
 //! Machines, each marked in its type with how we came to know of it.
 //!
 //! Policy can assess any machine, but grants only a `Machine<Proved>`. The fields here are private to this file, and
-//! [`Authorizer::prove`] is the only function that makes a [`Proved`].
+//! [`Authorizer::verify_proof`] is the only function that makes a [`Proved`].
 
 use std::sync::Arc;
 
@@ -47,7 +47,7 @@ pub struct Machine<How> {
 }
 
 impl Authorizer {
-    pub async fn prove<'r>(&self, evidence: &'r Evidence) -> Result<Identified<'_, Proved<'r>>, Refusal> {
+    pub async fn verify_proof<'r>(&self, evidence: &'r Evidence) -> Result<Identified<'_, Proved<'r>>, Refusal> {
         match self.verifier.verify(evidence).await? {
             Verification::Verified(facts) => Ok(Identified { authorizer: self, facts: *facts, how: Proved(evidence) }),
             Verification::Challenge(challenge) => Err(Refusal::challenge(challenge)),
@@ -199,11 +199,11 @@ mod tests {
             request_id: String::new(),
             mutual_tls: None,
         };
-        let refusal = authorizer.prove(&evidence).await.err().unwrap();
+        let refusal = authorizer.verify_proof(&evidence).await.err().unwrap();
         assert_eq!(refusal.reason, Reason::Challenge);
         let challenge = refusal.challenge.unwrap();
         evidence.request.proof = Some(challenge.data.into());
         evidence.request.challenge_state = Some(challenge.state);
-        assert_eq!(authorizer.prove(&evidence).await.unwrap().facts().id, "m");
+        assert_eq!(authorizer.verify_proof(&evidence).await.unwrap().facts().id, "m");
     }
 }

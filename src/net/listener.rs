@@ -11,7 +11,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 use super::connections::Service;
 use super::queue::ConnectionQueue;
-use crate::tasks::supervised;
+use crate::system::tasks::supervised;
 use crate::telemetry::metrics::METRICS;
 
 /// The kernel caps it at `net.core.somaxconn`.

@@ -124,11 +124,11 @@ impl ClientTrust {
     }
 
     /// Checks that `chain`, leaf first, leads to one of the CAs and is good for client authentication.
-    pub fn verify(&self, chain: &[Certificate], at: Timestamp) -> Result<(), Distrust> {
+    pub fn verify(&self, chain: &[Certificate], at: Timestamp) -> Result<(), ChainError> {
         use rustls::CertificateError::{NotValidYet, NotValidYetContext};
         let verified = (chain.split_first().ok_or(rustls::Error::NoCertificatesPresented))
             .and_then(|(leaf, intermediates)| self.0.verify_client_cert(leaf, intermediates, unix_time(at)));
-        verified.map(drop).map_err(|error| Distrust {
+        verified.map(drop).map_err(|error| ChainError {
             why: explain_distrust(chain, &error),
             is_not_valid_yet: matches!(
                 error,
@@ -140,7 +140,7 @@ impl ClientTrust {
 
 #[derive(Debug, thiserror::Error)]
 #[error("the certificate {why}")]
-pub struct Distrust {
+pub struct ChainError {
     /// The end of a sentence about the certificate.
     pub why: String,
     #[cfg_attr(not(feature = "server"), allow(dead_code))]

@@ -10,7 +10,7 @@ use rustls::sign::CertifiedKey;
 use x509_parser::prelude::X509Version;
 
 use super::certificates::{Certificate, parse, provider};
-use crate::files;
+use crate::system::files;
 
 /// The public web's whole list of CAs has about 200 KiB.
 const LARGEST_FILE: u64 = 4 << 20;

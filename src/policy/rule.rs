@@ -16,9 +16,9 @@ use super::expression::Expression;
 use super::kubelet::{self, KubeletSettings, KubeletTemplate};
 use super::matcher::{MatchSettings, Matcher};
 use super::variables::{RequestFacts, Variables};
-use crate::duration;
 use crate::machine::{Catalog, FactSchema, Machine, Provisioner};
 use crate::settings::{GoDuration, List, given, or_default, with_commas};
+use crate::text::duration;
 use crate::text::quoted;
 use crate::wire::{CredentialKind, Kubelet, Reason, Refusal};
 

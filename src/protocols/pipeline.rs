@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::TryFutureExt;
 
 use crate::admission::Admission;
-use crate::issuer::{Relay, Wanted};
+use crate::issuer::{CredentialRequest, Relay};
 use crate::machine::Evidence;
 use crate::net::{Activity, MutualTls, Peer};
 use crate::telemetry::audit::AuditFields;
@@ -29,7 +29,7 @@ impl Pipeline<'_> {
     pub async fn join(&mut self, request: JoinRequest) -> Result<JoinReply, Refusal> {
         self.audit.credential = Some(request.credential);
         let evidence = self.evidence(request.binding(self.cluster_name).into(), request)?;
-        let wanted = Wanted::of(&evidence.request)?;
+        let wanted = CredentialRequest::of(&evidence.request)?;
         let admit = self.admission.admit(&evidence, &wanted, self.audit);
         let (released, grant) = within(self.timeout, &self.peer.activity, admit).await?;
         self.audit.issued = released.identifiers;
@@ -49,7 +49,7 @@ impl Pipeline<'_> {
     /// Decides a join whose certificates another server signs. Returns that server's reply, once it is on record.
     pub async fn relay(&mut self, evidence: &Evidence, relay: &dyn Relay) -> Result<Vec<u8>, Refusal> {
         self.audit.credential = Some(evidence.request.credential);
-        let wanted = Wanted::Relayed(relay);
+        let wanted = CredentialRequest::Relayed(relay);
         let admit = self.admission.admit(evidence, &wanted, self.audit);
         let (released, _) = within(self.timeout, &self.peer.activity, admit).await?;
         self.audit.issued = released.identifiers;

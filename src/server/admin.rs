@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::app::Live;
-use crate::admin_socket::{AdminSocket, Listener, Request};
 use crate::config::Config;
+use crate::ledger::socket::{AdminSocket, Listener, Request};
 
 /// Opens the socket if the server is standalone. Joins do not need it, so a failure is only a warning.
 pub fn listen(config: &Config) -> Option<Listener> {

@@ -7,8 +7,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::authorizers::ReloadCache;
-use crate::clock::Clocks;
 use crate::config::Config;
+use crate::kube::clocks::Clocks;
 use crate::limits::ConcurrencyLimiter;
 use crate::net::Limits;
 use crate::protocols::Protocol;

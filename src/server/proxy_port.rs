@@ -36,10 +36,10 @@ impl Proxy {
     }
 
     /// Why a balancer should send this port's clients to another replica, if it should.
-    pub async fn unreadiness(&self, admission: &Admission) -> Option<&'static str> {
+    pub async fn not_ready_reason(&self, admission: &Admission) -> Option<&'static str> {
         if self.protocol.check_upstream().await.is_err() {
             return Some("the upstream server does not answer");
         }
-        admission.unreadiness().await.filter(|_| self.protocol.proxy_port().is_some_and(|port| !port.is_shadow))
+        admission.not_ready_reason().await.filter(|_| self.protocol.proxy_port().is_some_and(|port| !port.is_shadow))
     }
 }

@@ -44,7 +44,7 @@ async fn rebuild(origin: &Origin, files: &Arc<Folder>, started_with: &Config, cu
     let app = App::new(&config, &current.process, || Ok(Arc::clone(&current.admission.ledger))).await?;
     // A key that does not work yet is worth waiting for at the start, but must not replace one that does.
     if let Some(authority) = app.admission.issuer.authority()
-        && let Some(why) = authority.unreadiness().await
+        && let Some(why) = authority.not_ready_reason().await
     {
         anyhow::bail!("signer: {why}");
     }

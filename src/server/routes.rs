@@ -57,11 +57,11 @@ pub fn proxy(live: &Live, key: &'static str, path: &str) -> Router {
     };
     // The body names us, so that the admin can see that the port has been redirected.
     let health = async move |State(app): State<Arc<App>>, Extension(peer): Extension<Peer>| {
-        let unreadiness = match app.proxy(key) {
-            Some(proxy) => peer.activity.during(proxy.unreadiness(&app.admission)).await,
+        let not_ready_reason = match app.proxy(key) {
+            Some(proxy) => peer.activity.during(proxy.not_ready_reason(&app.admission)).await,
             None => Some("the protocol is off"),
         };
-        match unreadiness {
+        match not_ready_reason {
             None => (StatusCode::OK, "node-authorizer: ok\n".to_owned()),
             Some(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("node-authorizer: not ready: {why}\n")),
         }
@@ -87,7 +87,7 @@ async fn info(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>) -> 
 
 /// Anyone may ask, so the cause stays in the log.
 async fn ready(State(app): State<Arc<App>>) -> (StatusCode, String) {
-    match app.admission.unreadiness().await {
+    match app.admission.not_ready_reason().await {
         None => (StatusCode::OK, "ok\n".to_owned()),
         Some(part) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {part}\n")),
     }

@@ -18,7 +18,7 @@ use crate::config::{Config, Origin};
 use crate::controller;
 use crate::ledger::Ledger;
 use crate::net::{self, AcceptRuntime};
-use crate::tasks::{self, supervised};
+use crate::system::tasks::{self, supervised};
 use crate::telemetry::{decision_log, events};
 
 /// This lets a join finish, and is within a pod's default grace period.

@@ -47,11 +47,11 @@ impl Reporter {
         }
         notices.sort_by_key(|notice| notice.kind);
         notices.truncate(MOST_NOTICES);
-        let unreadiness = app.admission.unreadiness().await;
+        let not_ready_reason = app.admission.not_ready_reason().await;
         app.process.audit.decisions.set_status(ReplicaStatus {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            is_unready: unreadiness.is_some(),
-            problems: unreadiness.map(str::to_owned).into_iter().chain(other_problems(app)).collect(),
+            is_unready: not_ready_reason.is_some(),
+            problems: not_ready_reason.map(str::to_owned).into_iter().chain(other_problems(app)).collect(),
             webhook_is_called: self.webhook_called_at.is_some_and(|at| at.elapsed() < WEBHOOK_MEMORY),
             expiries: app.expiries().into_iter().filter_map(|(name, at)| Some((name.to_owned(), at?))).collect(),
             notices,

@@ -9,7 +9,7 @@ mod remote;
 mod signer;
 mod vault;
 
-pub use self::signer::{CaKey, Chosen, CsrSigner, KeyOutage, OwnCa, Signer};
+pub use self::signer::{CaKey, CsrSigner, KeyOutage, OwnCa, SelectedSigner, Signer};
 
 // Each signer's key in the config file, its module, and the feature that it needs.
 registry::signers! {

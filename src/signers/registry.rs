@@ -16,12 +16,12 @@ macro_rules! signers {
         }
 
         impl Settings {
-            pub fn chosen(&self) -> anyhow::Result<signer::Chosen<'_>> {
+            pub fn chosen(&self) -> anyhow::Result<signer::SelectedSigner<'_>> {
                 let all = [$(
                     #[cfg(feature = $feature)]
                     ($name, self.$module.as_ref().map(|settings| settings as &dyn signer::SignerSettings)),
                 )*];
-                signer::Chosen::among(&all)
+                signer::SelectedSigner::among(&all)
             }
         }
     };

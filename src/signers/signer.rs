@@ -61,12 +61,12 @@ pub struct KeyOutage(pub String);
 
 /// The one signer that a config names.
 #[derive(Clone, Copy)]
-pub struct Chosen<'a> {
+pub struct SelectedSigner<'a> {
     pub name: &'static str,
     pub settings: &'a dyn SignerSettings,
 }
 
-impl<'a> Chosen<'a> {
+impl<'a> SelectedSigner<'a> {
     pub(super) fn among(all: &[(&'static str, Option<&'a dyn SignerSettings>)]) -> Result<Self> {
         let mut given = all.iter().filter_map(|&(name, settings)| Some(Self { name, settings: settings? }));
         match (given.next(), given.next()) {

@@ -16,8 +16,9 @@ use tokio::sync::{Notify, broadcast};
 use tokio_util::sync::CancellationToken;
 
 use super::replica_status::ReplicaStatus;
-use crate::clock::{Clocks, now_to_the_second};
+use crate::kube::clocks::Clocks;
 use crate::kube::{CallError, call};
+use crate::system::time::now_to_the_second;
 use crate::wire::NodeName;
 
 /// How many decisions of each [`Class`] are kept, so that a flood of one cannot evict the others.

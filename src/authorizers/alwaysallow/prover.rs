@@ -1,7 +1,7 @@
 //! There is no proof. The machine only says which name it wants.
 
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
-use crate::retry::{AttemptError, Deadline, Failure};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::wire::{NodeName, Secret};
 
 /// `auto` never chooses it, because it proves nothing.

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::machine::{Evidence, FactSchema, Facts, HostName, Verification, Verifier};
 use crate::wire::{NodeName, Refusal};
 
@@ -25,12 +25,12 @@ impl AuthorizerSettings for Settings {
         schema()
     }
 
-    fn build(&self, _: &BuildContext<'_>) -> anyhow::Result<Built> {
+    fn build(&self, _: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
         tracing::warn!(
             "INSECURE: the alwaysallow authorizer is on. It checks no identity: whoever can reach this port, and pass \
              any mutual TLS and sourceAddress that you set, can become a node under any free name"
         );
-        Ok(Built { verifier: Arc::new(AlwaysAllow), inventory: None })
+        Ok(AuthorizerParts { verifier: Arc::new(AlwaysAllow), inventory: None })
     }
 }
 

@@ -10,9 +10,9 @@ use rcgen::{KeyPair, PublicKeyData, SigningKey};
 use super::proof::Proof;
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
 use crate::authorizers::self_description;
-use crate::files::{self, PRIVATE};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::pki;
-use crate::retry::{AttemptError, Deadline, Failure};
+use crate::system::files::{self, PRIVATE};
 use crate::text::report;
 use crate::wire::{Fingerprint, Secret};
 

@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::proof::Proof;
-use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::authorizers::self_description;
 use crate::machine::{APPROVED_NAME, Evidence, FactSchema, Facts, Key, Verification, Verifier};
 use crate::wire::{Fingerprint, Reason, Refusal};
@@ -38,8 +38,8 @@ impl AuthorizerSettings for Settings {
         schema()
     }
 
-    fn build(&self, _: &BuildContext<'_>) -> anyhow::Result<Built> {
-        Ok(Built { verifier: Arc::new(OwnKeys), inventory: None })
+    fn build(&self, _: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
+        Ok(AuthorizerParts { verifier: Arc::new(OwnKeys), inventory: None })
     }
 }
 

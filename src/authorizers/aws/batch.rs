@@ -8,7 +8,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::ec2::Ec2;
 use super::instance::Instance;
-use crate::tasks::supervised;
+use crate::system::tasks::supervised;
 use crate::wire::{Reason, Refusal};
 
 /// The most values that an EC2 filter takes.

@@ -117,7 +117,7 @@ impl RegionKeys {
         let mut known = HashMap::new();
         for entry in entries {
             if let Some(region) = entry.file_name().to_str().and_then(|name| name.strip_suffix(".pem")) {
-                let key = form.key_of(&crate::files::read_text(&entry.path())?);
+                let key = form.key_of(&crate::system::files::read_text(&entry.path())?);
                 known.insert(region.to_owned(), Arc::new(key.with_context(|| entry.path().display().to_string())?));
             }
         }

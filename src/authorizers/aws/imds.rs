@@ -4,7 +4,7 @@ use ureq::http::{Method, StatusCode};
 
 use crate::authorizers::metadata::{Fault, Metadata};
 use crate::authorizers::prover::ProverContext;
-use crate::retry::{AttemptError, Deadline, Failure};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::text::printable;
 
 /// Whether the firmware says that this machine is an EC2 instance. On Xen, it has a version such as 4.11.amazon.

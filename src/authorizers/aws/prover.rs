@@ -2,7 +2,7 @@
 
 use super::imds::{Imds, is_on_ec2};
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
-use crate::retry::{AttemptError, Deadline, Failure};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::wire::Secret;
 
 pub const PROVER: ProverEntry = ProverEntry { fits: is_on_ec2, flags: Vec::new, build };

@@ -13,7 +13,7 @@ use super::certificates::{Form, RegionKeys};
 use super::document;
 use super::inventory::{Ec2Inventory, no_region_to_check, regions_in_use};
 use super::schema::schema;
-use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::machine::{Diagnosis, Evidence, FactSchema, RuleValues, Verification, Verifier};
 use crate::settings::ConfigPath;
 use crate::wire::Refusal;
@@ -47,7 +47,7 @@ impl AuthorizerSettings for Settings {
         Some(&self.accounts)
     }
 
-    fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<Built> {
+    fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
         let folder = self.certificates.at(context.folder);
         let advice = |form: Form| format!("add one with `{}`", form.command("REGION", folder.display()));
         let needs_dsa = context.proof_formats.contains(&Form::Dsa.served_as());
@@ -66,7 +66,7 @@ impl AuthorizerSettings for Settings {
             tracing::warn!("there is no AWS certificate yet, so no instance can join; {}", advice(needed.form));
         }
         let inventory = Ec2Inventory::shared(context)?;
-        Ok(Built {
+        Ok(AuthorizerParts {
             verifier: Arc::new(Documents { rsa, dsa, inventory: Arc::clone(&inventory) }),
             inventory: Some(inventory),
         })

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use super::signed_call::{BODY, DATE_FORMAT, Proof};
 use crate::authorizers::aws::imds::{Imds, is_on_ec2};
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::pki::sha256_hex;
-use crate::retry::{AttemptError, Deadline, Failure};
 use crate::wire::Secret;
 
 pub const PROVER: ProverEntry = ProverEntry { fits: is_on_ec2, flags, build };

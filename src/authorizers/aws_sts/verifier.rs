@@ -14,7 +14,7 @@ use super::sts::Sts;
 use crate::authorizers::aws::accounts::{self, Accounts};
 use crate::authorizers::aws::inventory::{Ec2Inventory, no_region_to_check, regions_in_use};
 use crate::authorizers::aws::schema::schema;
-use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::machine::{Diagnosis, Evidence, FactSchema, NODEUP_FORMAT, RuleValues, Verification, Verifier};
 use crate::wire::Refusal;
 
@@ -43,10 +43,10 @@ impl AuthorizerSettings for Settings {
         Some(&self.accounts)
     }
 
-    fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<Built> {
+    fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
         let sts = context.cache.get_or_build(&(), Sts::from_environment)?;
         let inventory = Ec2Inventory::shared(context)?;
-        Ok(Built {
+        Ok(AuthorizerParts {
             verifier: Arc::new(SignedCalls { sts, inventory: Arc::clone(&inventory) }),
             inventory: Some(inventory),
         })

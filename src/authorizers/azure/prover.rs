@@ -8,7 +8,7 @@ use ureq::http::Method;
 use super::proof::{Proof, is_guid, nonce_for};
 use crate::authorizers::metadata::{Fault, Metadata};
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
-use crate::retry::{AttemptError, Deadline, Failure};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::wire::Secret;
 
 pub const PROVER: ProverEntry =

@@ -16,7 +16,7 @@ use super::issuers::Issuers;
 use super::proof::{Proof, nonce_for};
 use super::resource::{Group, VmPath};
 use super::schema::schema;
-use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::cloud::http;
 use crate::machine::{Diagnosis, Evidence, FactSchema, RuleValues, Verification, Verifier};
 use crate::pki;
@@ -65,7 +65,7 @@ impl AuthorizerSettings for Settings {
     }
 
     /// A reload keeps the CAs that have been fetched, and the pace of the calls to ARM.
-    fn build(&self, context: &BuildContext<'_>) -> Result<Built> {
+    fn build(&self, context: &BuildContext<'_>) -> Result<AuthorizerParts> {
         let (domain, arm) = match self.cloud {
             Cloud::Public => ("metadata.azure.com", "https://management.azure.com/"),
             Cloud::UsGovernment => ("metadata.azure.us", "https://management.usgovcloudapi.net/"),
@@ -84,7 +84,7 @@ impl AuthorizerSettings for Settings {
         })?;
         let documents =
             Documents { domain, issuers, resources: Arc::clone(&resources), has_no_ca_file: extra.is_empty() };
-        Ok(Built { verifier: Arc::new(documents), inventory: Some(resources) })
+        Ok(AuthorizerParts { verifier: Arc::new(documents), inventory: Some(resources) })
     }
 }
 

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Arg;
 
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
-use crate::files;
-use crate::retry::{AttemptError, Deadline, Failure};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
+use crate::system::files;
 use crate::wire::Secret;
 
 pub const PROVER: ProverEntry = ProverEntry { fits: |_| false, flags, build };

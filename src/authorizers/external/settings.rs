@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::plugin::Plugin;
 use super::reply::{Declaration, NAMING};
 use super::verifier;
-use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::cloud::http;
 use crate::machine::{FactSchema, Key};
 use crate::pki;
@@ -79,7 +79,7 @@ impl AuthorizerSettings for Settings {
         self.check_declaration().context("authorizers.external")
     }
 
-    fn build(&self, context: &BuildContext<'_>) -> Result<Built> {
+    fn build(&self, context: &BuildContext<'_>) -> Result<AuthorizerParts> {
         let declaration =
             Declaration { name: self.name.clone(), scheme: self.provider_id_scheme.clone(), schema: self.schema() };
         Ok(verifier::build(self.connect(context.folder)?, declaration))

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::plugin::{Plugin, fault};
 use super::reply::{Declaration, Found, RefusalReason, Verified};
-use crate::authorizers::entry::Built;
+use crate::authorizers::entry::AuthorizerParts;
 use crate::machine::{Diagnosis, Evidence, Facts, Inventory, Presence, RuleValues, Verification, Verifier};
 use crate::text::printable;
 use crate::wire::{ProviderId, Reason, Refusal};
@@ -19,10 +19,10 @@ struct External {
     declaration: Declaration,
 }
 
-pub fn build(plugin: Plugin, declaration: Declaration) -> Built {
+pub fn build(plugin: Plugin, declaration: Declaration) -> AuthorizerParts {
     let looks_up = declaration.scheme.is_some();
     let external = Arc::new(External { plugin, declaration });
-    Built { inventory: looks_up.then(|| Arc::clone(&external) as _), verifier: external }
+    AuthorizerParts { inventory: looks_up.then(|| Arc::clone(&external) as _), verifier: external }
 }
 
 #[async_trait]

@@ -15,7 +15,7 @@ use super::api::Compute;
 use super::keys::Keys;
 use super::schema::schema;
 use super::{instance, nodeup, token};
-use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::cloud::http;
 use crate::limits::BadProofBudget;
 use crate::machine::{
@@ -47,9 +47,9 @@ impl AuthorizerSettings for Settings {
     }
 
     /// A reload keeps Google's last good keys, which may be all that we have while Google cannot be reached.
-    fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<Built> {
+    fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
         let gce = context.cache.get_or_build(self, || connect(self))?;
-        Ok(Built { verifier: Arc::<Gce>::clone(&gce), inventory: Some(gce) })
+        Ok(AuthorizerParts { verifier: Arc::<Gce>::clone(&gce), inventory: Some(gce) })
     }
 }
 

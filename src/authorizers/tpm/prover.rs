@@ -14,10 +14,11 @@ use super::proof::{self, CREDENTIAL_HEADER, MOST_CERTIFICATES, Proof};
 use super::public::Public;
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
 use crate::authorizers::self_description;
-use crate::retry::{AttemptError, Deadline, Failure};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
+use crate::pki;
+use crate::system::files;
 use crate::text::report;
 use crate::wire::{Fingerprint, Secret};
-use crate::{files, pki};
 
 /// `auto` does not choose it for having a TPM, since most cloud VMs have one too.
 pub const PROVER: ProverEntry = ProverEntry { fits: |_| false, flags, build };

@@ -15,13 +15,14 @@ use super::challenge::{Answer, ChallengeKey, Subject};
 use super::marshal::Reader;
 use super::proof::{MOST_CERTIFICATES, Proof};
 use super::public::{DECRYPT, Public, SIGN, TPM_ONLY};
-use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::authorizers::self_description;
 use crate::machine::{APPROVED_NAME, Diagnosis, Evidence, FactSchema, Facts, Key, RuleValues, Verification, Verifier};
+use crate::pki;
 use crate::settings::{ConfigPath, or_default};
+use crate::system::files;
 use crate::text::quoted;
 use crate::wire::{NodeName, Refusal};
-use crate::{files, pki};
 
 const CERTIFICATE_STATES: [&str; 5] = ["trusted", "none", "untrusted", "expired", "wrong-usage"];
 
@@ -95,7 +96,7 @@ impl AuthorizerSettings for Settings {
         Ok(())
     }
 
-    fn build(&self, context: &BuildContext<'_>) -> Result<Built> {
+    fn build(&self, context: &BuildContext<'_>) -> Result<AuthorizerParts> {
         let read = |file: &Option<ConfigPath>| {
             let certificates = file.as_ref().map(|file| pki::read_certificates(&file.at(context.folder)));
             certificates.transpose().map(Option::unwrap_or_default)
@@ -109,7 +110,7 @@ impl AuthorizerSettings for Settings {
             None => context.cache.get_or_build(&(), ChallengeKey::random)?,
         };
         let authorities = Authorities::new(&read(&self.ca_file)?, &read(&self.maker_ca_file)?)?;
-        Ok(Built {
+        Ok(AuthorizerParts {
             verifier: Arc::new(Tpms { challenge_key, authorities, names: self.names.clone() }),
             inventory: None,
         })

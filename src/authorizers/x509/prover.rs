@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use crate::authorizers::prover::{Attempt, Prover, ProverContext, ProverEntry};
+use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::pki;
-use crate::retry::{AttemptError, Deadline, Failure};
 use crate::wire::Secret;
 
 pub const PROVER: ProverEntry =

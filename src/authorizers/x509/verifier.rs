@@ -10,7 +10,7 @@ use serde::Deserialize;
 use x509_parser::objects::{oid_registry, oid2abbrev};
 use x509_parser::prelude::{AttributeTypeAndValue, GeneralName, X509Certificate, X509Name};
 
-use crate::authorizers::entry::{AuthorizerSettings, BuildContext, Built};
+use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::machine::{Evidence, FactSchema, Facts, HostName, Key, Verification, Verifier};
 use crate::pki::sha256_hex;
 use crate::pki::{self, ClientTrust};
@@ -69,8 +69,8 @@ impl AuthorizerSettings for Settings {
         schema()
     }
 
-    fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<Built> {
-        Ok(Built { verifier: Arc::new(read_device_cas(self, context)?), inventory: None })
+    fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
+        Ok(AuthorizerParts { verifier: Arc::new(read_device_cas(self, context)?), inventory: None })
     }
 }
 

@@ -13,8 +13,9 @@ use crate::config::{self, Config};
 use crate::machine::Voucher;
 use crate::policy::{Labels, Taints};
 use crate::settings::List;
+use crate::system::files;
+use crate::text::duration;
 use crate::text::suggest;
-use crate::{duration, files};
 
 const FIELDS: [&str; 8] =
     ["outcome", "reason", "rule", "nodeName", "credential", "lifetime", "servingNames", "kubelet"];

@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use serde_json::{Value, json};
 
-use crate::admin_socket::Request;
 use crate::cli::config_source::Installation;
 use crate::cli::connection::Connection;
 use crate::cli::differences::Difference;
@@ -16,6 +15,7 @@ use crate::cli::table::table;
 use crate::cli::terminal::progress;
 use crate::config::Config;
 use crate::deny_brake::DenyBrake;
+use crate::ledger::socket::Request;
 use crate::ledger::{Ledger, NodeJoin, Owner};
 use crate::lifecycle::{latest_request, terms_of};
 use crate::net::MutualTls;

@@ -11,9 +11,9 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::findings::Findings;
-use crate::clock::NOTICEABLE;
 use crate::controller::renewals;
 use crate::kube::access::Subject;
+use crate::kube::clocks::NOTICEABLE;
 use crate::kube::csr::{self, TOKEN_USER};
 use crate::kube::{Right, call};
 use crate::ledger::{NodeJoin, Nodes};

@@ -13,7 +13,7 @@ use super::findings::Findings;
 use crate::config::Config;
 use crate::issuer::{Issuer, Profile};
 use crate::pki;
-use crate::signers::Chosen;
+use crate::signers::SelectedSigner;
 
 const SOON: SignedDuration = SignedDuration::from_hours(24 * 30);
 
@@ -58,7 +58,7 @@ fn first_expiry(path: &std::path::Path) -> Result<(String, Timestamp)> {
 }
 
 /// Signs a certificate for a minute, for a node that does not exist, and shows it to the API server.
-async fn trust(config: &Config, signer: Chosen<'_>, admin: Option<kube::Config>) -> Result<Option<String>> {
+async fn trust(config: &Config, signer: SelectedSigner<'_>, admin: Option<kube::Config>) -> Result<Option<String>> {
     let bundle = pki::read_certificates(&config.cluster.ca_file.at(&config.folder))?;
     let issuer = Issuer::new(Some(signer), None, &bundle, &config.folder).await?;
     let name = "node-authorizer-doctor".parse().map_err(anyhow::Error::msg)?;

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::questions::Questions;
 use crate::cli::output::warn;
-use crate::files::{self, PUBLIC};
+use crate::system::files::{self, PUBLIC};
 
 pub const CLUSTER_API_FILE: &str = "kubeadm-config-template.yaml";
 pub const KARPENTER_FILE: &str = "karpenter.yaml";

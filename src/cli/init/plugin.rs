@@ -7,8 +7,10 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::authorizers;
+use crate::config;
 use crate::machine::FactSchema;
-use crate::{authorizers, config, files};
+use crate::system::files;
 
 pub struct Plugin {
     /// The block `authorizers.external`.

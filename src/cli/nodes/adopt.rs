@@ -14,10 +14,10 @@ use super::session::{Session, check_not_control_plane};
 use crate::cli::rules::{IN_FLIGHT, Rules};
 use crate::cli::terminal::progress;
 use crate::config::Config;
-use crate::files;
 use crate::ledger::{Action, Change, Event, Nodes, RecordError, details_of, summarize};
 use crate::machine::{Approval, Facts, Identified, Machine, Simulated};
 use crate::policy::{Assessment, RequestFacts};
+use crate::system::files;
 use crate::text::quoted;
 use crate::wire::{NodeName, ProviderId, Reason, Refusal};
 

@@ -9,9 +9,9 @@ use super::session::Session;
 use crate::cli::output::warn;
 use crate::cli::table::table;
 use crate::cli::times::{ago, parse_span, until};
-use crate::clock::now_to_the_second;
 use crate::ledger::{Approved, MOST_PENDING, Owner};
 use crate::policy::LONGEST_NEW_NAME;
+use crate::system::time::now_to_the_second;
 use crate::wire::{Fingerprint, NodeName};
 
 #[derive(clap::Args)]

@@ -11,8 +11,8 @@ use super::session::{Session, check_not_control_plane};
 use super::view;
 use crate::cli::output::warn;
 use crate::config::Config;
-use crate::duration;
 use crate::ledger::{Action, Event, Recorded, Release};
+use crate::text::duration;
 
 /// A heartbeat counts as recent for this long. It is the node controller's default for calling a node unreachable.
 const RECENT_HEARTBEAT: SignedDuration = SignedDuration::from_secs(50);

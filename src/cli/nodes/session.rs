@@ -11,8 +11,8 @@ use serde_json::Value;
 use super::identify::Identifier;
 use crate::cli::connection::Connection;
 use crate::cli::output::Output;
-use crate::clock::now_to_the_second;
 use crate::ledger::{Action, Change, NameState, NodeSummary};
+use crate::system::time::now_to_the_second;
 use crate::text::printable;
 use crate::wire::NodeName;
 

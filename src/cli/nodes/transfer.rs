@@ -11,8 +11,8 @@ use super::session::Session;
 use crate::cli::output::{say, say_json_array};
 use crate::cli::table::table;
 use crate::cli::terminal::progress;
-use crate::files;
 use crate::ledger::{Action, Change, Event, NameState, NodeJoin, NodeSummary, apply};
+use crate::system::files;
 use crate::wire::NodeName;
 
 /// Prints every record, in the same form as `kubectl get nodejoins -o json`.

@@ -17,7 +17,7 @@ use super::connection::Connection;
 use super::output::Output;
 use super::table::table;
 use super::times::{ago, parse_span};
-use crate::clock::NOTICEABLE;
+use crate::kube::clocks::NOTICEABLE;
 use crate::telemetry::decision_log::{Decision, Log};
 use crate::telemetry::replica_status::merged_notices;
 use crate::text::printable;

@@ -11,11 +11,11 @@ use kube::ResourceExt;
 
 use super::recent::{answer, cause, to_json};
 use super::subject::Subject;
-use crate::admin_socket::{AdminSocket, Request};
 use crate::cli::connection::{Connection, STANDALONE};
 use crate::cli::output::{Output, warn};
 use crate::cli::terminal::GAP;
 use crate::kube::watch::{self, Event};
+use crate::ledger::socket::{AdminSocket, Request};
 use crate::telemetry::decision_log::{Decision, DecisionLog, Log};
 use crate::text::{printable, report};
 

@@ -18,8 +18,8 @@ use super::kubelet_flags::CgroupDriver;
 use super::options::{AUTO, Options};
 use super::provers::Provers;
 use super::transport::Servers;
-use crate::files::{self, PROGRAM};
-use crate::retry::Failure;
+use crate::outbound::retry::Failure;
+use crate::system::files::{self, PROGRAM};
 use crate::text::report;
 
 /// Everything is checked before anything is written. A second run changes only what differs.

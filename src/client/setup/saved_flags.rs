@@ -8,9 +8,9 @@ use clap::{ArgMatches, CommandFactory};
 
 use crate::client::files::{Layout, under};
 use crate::client::options::Options;
-use crate::files::{self, PUBLIC};
+use crate::outbound::retry::Failure;
 use crate::pki;
-use crate::retry::Failure;
+use crate::system::files::{self, PUBLIC};
 use crate::text::{quoted, shell_word};
 
 const ENVIRONMENT_FILE: &str = "/etc/node-authorizer/node-join.env";

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::client::files::{BIN_DIR, Layout, NodeFiles, under};
-use crate::files::{self, PUBLIC};
+use crate::system::files::{self, PUBLIC};
 
 pub const JOIN: &str = "node-join.service";
 pub const FINISH: &str = "node-join-finish.service";

@@ -10,10 +10,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::messages::{Authorizer, PATH, Registration, Request};
 use crate::authorizers::aws::imds::Imds;
 use crate::client::transport::Servers;
-use crate::retry::{AttemptError, Deadline};
+use crate::outbound::retry::{AttemptError, Deadline};
+use crate::pki;
+use crate::system::files;
+use crate::text::duration;
 use crate::text::{printable, report};
 use crate::wire::{HttpsUrl, NodeName, Secret, kubeconfig};
-use crate::{duration, files, pki};
 
 #[derive(clap::Args)]
 pub struct Options {

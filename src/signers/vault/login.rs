@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
 use super::api::{Api, LoginRefused, VaultPath};
-use crate::files;
 use crate::settings::{ConfigPath, Folder};
+use crate::system::files;
 use crate::wire::Secret;
 
 /// The least time between two logins with one secret. Vault keeps a token for each.

@@ -10,7 +10,7 @@ use crate::authorizers::aws::document;
 use crate::authorizers::aws_sts::{self, call, signed_call, sts};
 use crate::authorizers::tpm::public::Public;
 use crate::authorizers::{approval, azure, external, gce, tpm};
-use crate::issuer::{Csr, Wanted};
+use crate::issuer::{CredentialRequest, Csr};
 use crate::machine::{FactSchema, Facts, Key};
 use crate::pki;
 use crate::protocols::{Call, kops_legacy, kubeconfig, nodeup, v1};
@@ -76,7 +76,7 @@ pub fn request(data: &[u8]) {
         let Ok((head, body)) = request.map(Request::into_parts) else { continue };
         let call = || Call { caller: [127, 0, 0, 1].into(), head: head.clone(), body: body.to_owned() };
         for request in [v1::read(call()), kubeconfig::read(call()), kops.read(&call())].into_iter().flatten() {
-            let _ = Wanted::of(&request);
+            let _ = CredentialRequest::of(&request);
             request.binding("prod");
         }
     }

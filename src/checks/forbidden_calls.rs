@@ -4,7 +4,7 @@
 use jiff::Timestamp;
 
 use crate::gates::GatesPassed;
-use crate::issuer::{Authority, Issuer, Profile, Wanted};
+use crate::issuer::{Authority, CredentialRequest, Issuer, Profile};
 use crate::ledger::{Claim, Event, Ledger, NameState, Offer};
 use crate::machine::{Evidence, Machine, Proved, Recalled, Simulated};
 use crate::policy::{Assessment, Grant, Policy};
@@ -49,7 +49,7 @@ fn make_a_claim() -> Claim {
     Claim::default() // E0599
 }
 
-async fn read_credentials_with_no_claim(issuer: &Issuer, offer: &Offer<'_>, wanted: &Wanted) {
+async fn read_credentials_with_no_claim(issuer: &Issuer, offer: &Offer<'_>, wanted: &CredentialRequest) {
     issuer.prepare(offer, wanted).await.unwrap().0; // E0616
 }
 

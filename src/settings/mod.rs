@@ -20,9 +20,9 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 use tempfile::TempDir;
 
-use crate::duration;
-use crate::files;
 use crate::pki::sha256_hex;
+use crate::system::files;
+use crate::text::duration;
 use crate::text::quoted;
 
 /// How much of a file is hashed to detect a change. It is more than any file that a config can use.

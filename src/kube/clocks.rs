@@ -20,12 +20,6 @@ const HARMFUL: SignedDuration = SignedDuration::from_mins(3);
 /// A replica reports its time once a minute, so one that has been silent for this long has stopped.
 const READING_LIFETIME: Duration = Duration::from_mins(3);
 
-/// The present time, to the second, which is how Kubernetes and X.509 keep it.
-pub fn now_to_the_second() -> Timestamp {
-    let now = Timestamp::now();
-    Timestamp::from_second(now.as_second()).unwrap_or(now)
-}
-
 #[derive(Default)]
 pub struct Clocks(Mutex<Readings>);
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 
-use crate::text::quoted;
+use super::escape::quoted;
 
 /// The longest duration that is accepted: ten years, so that adding it to the present cannot overflow.
 const LONGEST: SignedDuration = SignedDuration::from_hours(87_600);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 
-use crate::duration;
+use crate::text::duration;
 use crate::text::report;
 use crate::wire::{Challenge, ExpectedCsr, Reason};
 

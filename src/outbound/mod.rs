@@ -1,0 +1,4 @@
+//! How `node-join` calls a server or a metadata service, and tries again.
+
+pub mod direct_http;
+pub mod retry;

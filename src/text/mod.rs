@@ -1,0 +1,6 @@
+//! Text that people read and write: safe messages, and durations.
+
+pub mod duration;
+mod escape;
+
+pub use self::escape::*;
