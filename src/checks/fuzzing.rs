@@ -134,5 +134,5 @@ pub fn json_proofs(data: &[u8]) {
 }
 
 pub fn config(data: &[u8]) {
-    crate::config::review(&String::from_utf8_lossy(data));
+    crate::config::findings(&String::from_utf8_lossy(data));
 }

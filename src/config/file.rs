@@ -4,20 +4,20 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::helm::{self, Deployed};
+use super::helm::{self, HelmConfig};
 use super::source;
-use super::yaml::{self, YamlError, from_yaml};
+use super::yaml::{from_generated, from_yaml};
 use crate::gates::{self, ClusterApiSettings, TokenSettings};
 use crate::machine::HostName;
 use crate::net::{Limits, Listen, TlsSettings};
 use crate::policy::{KubeletSettings, Policy, Reserved, RuleSettings};
 use crate::protocols::{Protocol, ServerSetup, kops_legacy, kubeconfig, nodeup, v1};
-use crate::settings::{ConfigPath, Folder, List, cidrs, or_default, with_commas};
+use crate::settings::{AtKey, ConfigPath, Folder, List, SettingProblem, cidrs, ensure_at, or_default, with_commas};
 use crate::wire::{CredentialKind, HttpsUrl};
 use crate::{authorizers, lifecycle, pki, signers};
 
@@ -136,19 +136,15 @@ pub fn is_cluster_name(name: &str) -> bool {
 impl Config {
     /// For the admin's commands, which also take the chart's values or manifests. `path` is where `text` came from.
     pub fn from_any_form(text: &str, path: &Path) -> Result<Self> {
-        let Some(deployed) = Deployed::find_in(text)? else {
+        let Some(helm) = HelmConfig::find_in(text)? else {
             return Ok(Self { folder: Folder::of(path), ..Self::parse(text)? });
         };
-        Ok(Self { folder: Folder::in_pod(helm::POD_FOLDER, &deployed.files)?, ..Self::parse_deployed(&deployed)? })
+        Ok(Self { folder: Folder::in_pod(helm::POD_FOLDER, &helm.files)?, ..Self::parse_helm(&helm)? })
     }
 
-    pub(super) fn parse_deployed(deployed: &Deployed) -> Result<Self> {
-        Self::parse(&deployed.config).map_err(|error| match error.downcast_ref::<YamlError>() {
-            Some(YamlError { message, .. }) if deployed.is_generated => {
-                anyhow!(yaml::with_keys_for_place::<Self>(message, &deployed.config))
-            }
-            _ => error,
-        })
+    pub(super) fn parse_helm(helm: &HelmConfig) -> Result<Self> {
+        let text = &helm.config;
+        if helm.is_generated { from_generated::<Self>(text)?.checked(text) } else { Self::parse(text) }
     }
 
     /// Makes its relative paths start where those of `other` do.
@@ -201,7 +197,7 @@ impl Config {
             self.standalone.is_none().then_some(CredentialKind::Token),
         ];
         let offered: Vec<_> = offered.into_iter().flatten().collect();
-        let kubelet = self.kubelet.over(&crate::policy::kubelet_defaults(&cluster.service_cidr)).context("kubelet")?;
+        let kubelet = self.kubelet.over(&crate::policy::kubelet_defaults(&cluster.service_cidr)).at_key("kubelet")?;
         let policy = Policy::new(
             &self.rules,
             &self.authorizers.given().catalog(),
@@ -214,12 +210,11 @@ impl Config {
     }
 
     /// The protocols' settings that the admin should not leave as they are.
-    pub fn protocol_warnings(&self) -> Vec<String> {
+    pub fn protocol_warnings(&self) -> Vec<SettingProblem> {
         let protocols = self.protocols(&[]).unwrap_or_default();
         let shadows = protocols.iter().filter_map(|protocol| protocol.proxy_port()).filter(|port| port.is_shadow);
-        shadows
-            .map(|port| format!("{}.shadow: it is on, so machines that we refuse can still join", port.key))
-            .collect()
+        let message = "it is on, so machines that we refuse can still join";
+        shadows.map(|port| SettingProblem::new(&format!("{}.shadow", port.key), message)).collect()
     }
 
     /// What the gates are built from. `client` is for the server's own cluster.
@@ -243,27 +238,33 @@ impl Config {
 
     pub fn parse(text: &str) -> Result<Self> {
         ensure!(!text.lines().any(|line| line.starts_with("-----BEGIN")), "it holds PEM, and is not a config file");
-        let config: Self = from_yaml(&source::our_document(text)?)?;
-        config.check()?;
-        Ok(Self { text: text.to_owned(), ..config })
+        from_yaml::<Self>(&source::our_document(text)?)?.checked(text)
+    }
+
+    fn checked(self, text: &str) -> Result<Self> {
+        self.check()?;
+        Ok(Self { text: text.to_owned(), ..self })
     }
 
     fn check(&self) -> Result<()> {
-        ensure!(
+        ensure_at!(
             is_cluster_name(&self.cluster.name),
-            "cluster.name: use 1 to 253 letters, digits, dots, dashes and underscores"
+            "cluster.name",
+            "use 1 to 253 letters, digits, dots, dashes and underscores"
         );
         for name in self.cluster.reserved_names.iter() {
             let host = name.strip_prefix("*.").unwrap_or(name).trim_end_matches('.').to_ascii_lowercase();
-            ensure!(
+            ensure_at!(
                 host.parse::<HostName>().is_ok(),
-                "cluster.reservedNames: {name:?} is not a DNS name or an address"
+                "cluster.reservedNames",
+                "{name:?} is not a DNS name or an address"
             );
         }
         ensure!(self.kubernetes.is_none() || self.standalone.is_none(), "give `kubernetes` or `standalone`, not both");
-        ensure!(
+        ensure_at!(
             self.signer.is_some() || self.standalone.is_none(),
-            "signer: a standalone server needs one, as it has no tokens"
+            "signer",
+            "a standalone server needs one, as it has no tokens"
         );
         let authorizers = self.authorizers.given();
         let setup = ServerSetup {
@@ -273,8 +274,8 @@ impl Config {
         };
         self.protocols(&[])?.iter().try_for_each(|protocol| protocol.check(&setup))?;
         let has_ca_key = self.signer()?.is_some_and(signers::SelectedSigner::has_key);
-        self.tls.check(has_ca_key)?;
-        ensure!(has_ca_key || self.standalone.is_none(), "signer.kubernetes: it needs a running cluster");
+        self.tls.check(has_ca_key).at_key("tls")?;
+        ensure_at!(has_ca_key || self.standalone.is_none(), "signer.kubernetes", "it needs a running cluster");
         authorizers.check(self.standalone.is_none())
     }
 }

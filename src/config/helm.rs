@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::yaml::from_yaml;
+use crate::settings::{AtKey, SettingProblem};
 use crate::text::{quoted, suggest};
 
 /// The name of the chart's ConfigMap. Those with the AWS certificates append `-aws-` and their form to it.
@@ -19,7 +20,7 @@ const POD_AWS_FOLDER: &str = "/aws-certificates";
 pub(super) const VALUES_SCHEMA: &str = include_str!("../../charts/node-authorizer/values.schema.json");
 
 /// What the chart puts in the pod.
-pub struct Deployed {
+pub struct HelmConfig {
     pub config: String,
     /// Whether `config` was generated, so that its line numbers mean nothing to the user.
     pub is_generated: bool,
@@ -27,7 +28,7 @@ pub struct Deployed {
     pub files: BTreeMap<String, String>,
 }
 
-impl Deployed {
+impl HelmConfig {
     /// Finds the config in Helm values or manifests. Returns `None` if the text is neither, and the config's own parser
     /// then says what is wrong with it.
     pub fn find_in(text: &str) -> Result<Option<Self>> {
@@ -44,7 +45,7 @@ impl Deployed {
             [Value::Object(values)] if values.contains_key("config") && !values.contains_key("apiVersion") => {
                 Self::from_values(values.clone(), text).map(Some)
             }
-            all => Ok(Self::from_objects(all)?.map(|deployed| deployed.placed_as_in(text))),
+            all => Ok(Self::from_objects(all)?.map(|helm| helm.placed_as_in(text))),
         }
     }
 
@@ -57,27 +58,27 @@ impl Deployed {
             named.next()?.get("data")
         };
         let Some(config) = data(CONFIG_MAP).and_then(|data| data.get("config.yaml")?.as_str()) else { return Ok(None) };
-        let mut deployed = Self { config: config.to_owned(), is_generated: false, files: BTreeMap::new() };
-        deployed.add_files(POD_FOLDER, data(CONFIG_MAP), "")?;
+        let mut helm = Self { config: config.to_owned(), is_generated: false, files: BTreeMap::new() };
+        helm.add_files(POD_FOLDER, data(CONFIG_MAP), "")?;
         for form in AWS_FORMS {
-            deployed.add_files(&format!("{POD_AWS_FOLDER}/{form}"), data(&format!("{CONFIG_MAP}-aws-{form}")), "")?;
+            helm.add_files(&format!("{POD_AWS_FOLDER}/{form}"), data(&format!("{CONFIG_MAP}-aws-{form}")), "")?;
         }
-        Ok(Some(deployed))
+        Ok(Some(helm))
     }
 
     fn from_values(mut values: Map<String, Value>, text: &str) -> Result<Self> {
         let config = values.remove("config").unwrap_or_default();
         let values = Value::Object(values);
         refuse_leading_zeros(from_yaml::<Value>(text)?.get("config"), &config, "config")?;
-        refuse_unknown_keys(&values, &serde_json::from_str(VALUES_SCHEMA)?, "")?;
+        refuse_unknown_keys(&values, &serde_json::from_str(VALUES_SCHEMA)?)?;
         let config = with_defaults(config.as_object().cloned().unwrap_or_default(), &values)?;
-        let mut deployed = Self { config: format!("{config:#}"), is_generated: true, files: BTreeMap::new() };
-        deployed.add_files(POD_FOLDER, values.get("files"), "")?;
+        let mut helm = Self { config: format!("{config:#}"), is_generated: true, files: BTreeMap::new() };
+        helm.add_files(POD_FOLDER, values.get("files"), "")?;
         for form in AWS_FORMS {
             let by_region = values.pointer(&format!("/awsCertificates/{form}"));
-            deployed.add_files(&format!("{POD_AWS_FOLDER}/{form}"), by_region, ".pem")?;
+            helm.add_files(&format!("{POD_AWS_FOLDER}/{form}"), by_region, ".pem")?;
         }
-        Ok(deployed)
+        Ok(helm)
     }
 
     fn add_files(&mut self, folder: &str, entries: Option<&Value>, extension: &str) -> Result<()> {
@@ -183,13 +184,15 @@ fn fill_in(value: &mut Value, path: &[&str], default: Value) {
 }
 
 /// Refuses keys that are not in the chart's schema, as Helm would.
-fn refuse_unknown_keys(value: &Value, schema: &Value, prefix: &str) -> Result<()> {
+fn refuse_unknown_keys(value: &Value, schema: &Value) -> Result<()> {
     let Some(known) = schema.get("properties").and_then(Value::as_object) else { return Ok(()) };
     for (key, inner) in value.as_object().into_iter().flatten() {
         let Some(inner_schema) = known.get(key) else {
-            bail!("{prefix}unknown key {}{}", quoted(key), suggest(key, known.keys()));
+            bail!(
+                SettingProblem::from(format!("unknown key {}{}", quoted(key), suggest(key, known.keys()))).under(key)
+            );
         };
-        refuse_unknown_keys(inner, inner_schema, &format!("{prefix}{key}: "))?;
+        refuse_unknown_keys(inner, inner_schema).at_key(key)?;
     }
     Ok(())
 }
@@ -199,7 +202,7 @@ fn refuse_unknown_keys(value: &Value, schema: &Value, prefix: &str) -> Result<()
 fn refuse_leading_zeros(as_text: Option<&Value>, as_helm: &Value, key: &str) -> Result<()> {
     match (as_text, as_helm) {
         (Some(Value::String(digits)), Value::Number(_)) if digits.starts_with('0') => {
-            bail!("{key}: Helm reads {digits} as a number and changes it; put it in quotes")
+            bail!(SettingProblem::new(key, format!("Helm reads {digits} as a number and changes it; put it in quotes")))
         }
         (Some(fields), Value::Object(others)) => {
             others.iter().try_for_each(|(key, other)| refuse_leading_zeros(fields.get(key), other, key))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 
 use super::file::Config;
-use super::helm::Deployed;
+use super::helm::HelmConfig;
 use super::source::read_file;
 use crate::settings::Folder;
 
@@ -29,7 +29,7 @@ impl Origin {
         let mut config = match self {
             Self::File(path) => {
                 let text = read_file(path)?;
-                let config = Config::parse(&text).map_err(|error| match Deployed::find_in(&text) {
+                let config = Config::parse(&text).map_err(|error| match HelmConfig::find_in(&text) {
                     Ok(None) => error,
                     _ => anyhow!("it holds the chart's values or manifests, and this command needs a config file"),
                 });

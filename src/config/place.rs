@@ -1,10 +1,13 @@
-//! Finds the line and column that a message is about, from the spans that the YAML parser gives.
+//! Finds the line and column of a setting, from the spans that the YAML parser gives.
 
 use std::collections::VecDeque;
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_saphyr::Spanned;
+use serde_saphyr::{Location, Spanned};
+
+use super::yaml::line_and_column;
+use crate::settings::{PathStep, SettingProblem};
 
 /// A YAML value, with the place of each part.
 pub enum Node {
@@ -15,32 +18,22 @@ pub enum Node {
     Scalar(String),
 }
 
-/// The place of a message such as `rule "a": match: vpc: …` or `cluster.name: …`. It follows the message's keys through
-/// the document for as long as they are there.
-pub fn of_message(root: &Node, message: &str) -> Option<(usize, usize)> {
-    let mut node = root;
-    let mut place = None;
-    for step in steps(message) {
-        let found = match step {
-            Step::Key(key) => node.find(key),
-            Step::Rule(name) => node.find_rule(name),
-        };
-        let Some((at, next)) = found else { break };
-        place = Some(at);
-        node = next;
-    }
-    place.and_then(line_and_column)
+/// The line and column of a setting. It follows the path through the document for as long as its keys are there.
+pub fn of_path(root: &Node, path: &[PathStep]) -> Option<(usize, usize)> {
+    let follow = |node: &mut _, step: &PathStep| {
+        let (at, next) = match step {
+            PathStep::Key(key) => Node::follow(*node, key),
+            PathStep::Rule(name) => Node::find_rule(*node, name),
+        }?;
+        *node = next;
+        Some(at)
+    };
+    path.iter().scan(root, follow).last().and_then(line_and_column)
 }
 
-/// A value under a rule's `match` that YAML reads as a number, and so spells in another way than it was typed.
-pub struct Respelled {
-    pub typed: String,
-    pub read: String,
-    pub place: Option<(usize, usize)>,
-}
-
-/// Finds values such as `+15550100` and `0x1f`, which no fact that is spelled in that way could match.
-pub fn respelled_numbers(root: &Node, document: &str) -> Vec<Respelled> {
+/// Warns of values under a rule's `match` that YAML reads as numbers and spells in another way, such as `+15550100` and
+/// `0x1f`. Each comes with its line and column.
+pub fn respelled_numbers(root: &Node, document: &str) -> Vec<(SettingProblem, Option<(usize, usize)>)> {
     let rules: Vec<&Node> = match root.find("rules") {
         Some((_, Node::List(rules))) => rules.iter().map(|rule| &rule.value).collect(),
         single => single.map(|(_, rule)| rule).into_iter().collect(),
@@ -57,32 +50,11 @@ pub fn respelled_numbers(root: &Node, document: &str) -> Vec<Respelled> {
             lines.get(line.saturating_sub(1)).into_iter().flat_map(|line| line.chars().skip(column.saturating_sub(1)));
         let typed: String = rest.take_while(|c| c.is_ascii_alphanumeric() || "+-".contains(*c)).collect();
         if !typed.is_empty() && typed != *read {
-            found.push(Respelled { typed, read: read.clone(), place });
+            let message = format!("{typed} could never match, since YAML reads it as {read}; put it in quotes");
+            found.push((message.into(), place));
         }
     }
     found
-}
-
-fn line_and_column(at: serde_saphyr::Location) -> Option<(usize, usize)> {
-    usize::try_from(at.line()).ok().zip(usize::try_from(at.column()).ok())
-}
-
-enum Step<'a> {
-    Key(&'a str),
-    Rule(&'a str),
-}
-
-fn steps(message: &str) -> Vec<Step<'_>> {
-    let mut steps = Vec::new();
-    for part in message.split(": ") {
-        match part.split('"').nth(1) {
-            Some(name) if part.starts_with("rule ") => steps.extend([Step::Key("rules"), Step::Rule(name)]),
-            Some(key) if part.starts_with("unknown key ") => steps.push(Step::Key(key)),
-            _ if part.contains(' ') => break,
-            _ => steps.extend(part.split('.').map(Step::Key)),
-        }
-    }
-    steps
 }
 
 impl Node {
@@ -94,9 +66,17 @@ impl Node {
         }
     }
 
-    /// The place and the value of the nearest key of this name. A message may leave levels out, as it does the `config`
+    /// The place and the value of a key, or of the last one that is there among several with dots between them.
+    fn follow(&self, keys: &str) -> Option<(Location, &Self)> {
+        self.find(keys).or_else(|| {
+            let (first, rest) = keys.split_once('.')?;
+            self.find(first).map(|found| found.1.follow(rest).unwrap_or(found))
+        })
+    }
+
+    /// The place and the value of the nearest key of this name. A path may leave levels out, as it does the `config`
     /// of the chart's values.
-    fn find(&self, wanted: &str) -> Option<(serde_saphyr::Location, &Self)> {
+    fn find(&self, wanted: &str) -> Option<(Location, &Self)> {
         let mut queue = VecDeque::from([self]);
         while let Some(node) = queue.pop_front() {
             match node {
@@ -112,7 +92,7 @@ impl Node {
     }
 
     /// The place of a rule's name, and the rule. `self` is the list of rules, or a single rule.
-    fn find_rule(&self, wanted: &str) -> Option<(serde_saphyr::Location, &Self)> {
+    fn find_rule(&self, wanted: &str) -> Option<(Location, &Self)> {
         match self {
             Self::List(rules) => rules.iter().find_map(|rule| rule.value.find_rule(wanted)),
             Self::Map(entries) => {
@@ -180,13 +160,15 @@ mod tests {
     #[test]
     fn follows_keys_and_not_comments_values_or_other_rules() {
         let document = "# rules: b match\nrules:\n- {name: a, match: {vpc: b}, when: ~, n: 1.5, t: true}\n- match:\n    vpc: 7\n  name: b\n";
-        for (message, place) in [
-            ("rule \"b\": match: vpc: it is no VPC", Some((5, 5))),
-            ("rule \"b\": tokenTtl: it is missing", Some((6, 9))),
-            ("rule \"a\": match: unknown key \"vpc\"", Some((3, 21))),
-            ("cluster.name: it is missing", None),
+        let root = crate::config::yaml::from_yaml(document).unwrap();
+        let at = |key| SettingProblem::new(key, "name: it is wrong");
+        for (problem, place) in [
+            (at("match.vpc").in_rule("b"), Some((5, 5))),
+            (at("tokenTtl").in_rule("b"), Some((6, 9))),
+            (at("vpc").at_key("match").in_rule("a"), Some((3, 21))),
+            (at("cluster.name"), None),
         ] {
-            assert_eq!(of_message(&crate::config::yaml::from_yaml(document).unwrap(), message), place, "{message}");
+            assert_eq!(of_path(&root, &problem.path), place, "{problem}");
         }
     }
 }

@@ -4,8 +4,10 @@ use anyhow::{Result, anyhow};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_path_to_error::{Segment, Track};
+use serde_saphyr::{Location, MessageFormatter, UserMessageFormatter};
 
-use crate::text::suggest;
+use crate::settings::{AtKey, SettingProblem};
+use crate::text::{printable, suggest};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -30,10 +32,39 @@ pub fn yaml_options() -> serde_saphyr::Options {
 
 pub fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
     serde_saphyr::from_str_with_options(text, yaml_options()).map_err(|error| {
-        let place =
-            error.location().and_then(|at| usize::try_from(at.line()).ok().zip(usize::try_from(at.column()).ok()));
-        anyhow!(YamlError { message: with_suggestion(&in_users_terms(&error)), place })
+        let message = in_users_terms(&error.render_with_formatter(&UserMessageFormatter));
+        anyhow!(YamlError { message, place: error.location().and_then(line_and_column) })
     })
+}
+
+/// Parses a config that was generated as JSON. Its lines mean nothing to the user, so an error has keys in their place.
+pub fn from_generated<T: DeserializeOwned>(json: &str) -> Result<T> {
+    let mut track = Track::new();
+    let outcome = serde_saphyr::with_deserializer_from_str_with_options(json, yaml_options(), |deserializer| {
+        T::deserialize(serde_path_to_error::Deserializer::new(deserializer, &mut track))
+    });
+    outcome.map_err(|error| {
+        let config: Value = serde_json::from_str(json).unwrap_or_default();
+        let path = track.path();
+        let segments: Vec<&Segment> = path.iter().collect();
+        let (rule, keys) = match segments.as_slice() {
+            [Segment::Map { key }, Segment::Seq { index }, rest @ ..] if key == "rules" => {
+                let name = config.pointer(&format!("/rules/{index}/name")).and_then(Value::as_str);
+                (name, if name.is_some() { rest } else { &segments })
+            }
+            all => (None, all),
+        };
+        let message = in_users_terms(&printable(&UserMessageFormatter.format_message(&error)));
+        let problem = keys.iter().rfold(SettingProblem::from(message), |problem, segment| match segment {
+            Segment::Map { key } => problem.at_key(key),
+            _ => problem,
+        });
+        rule.into_iter().fold(problem, SettingProblem::in_rule).into()
+    })
+}
+
+pub fn line_and_column(at: Location) -> Option<(usize, usize)> {
+    usize::try_from(at.line()).ok().zip(usize::try_from(at.column()).ok())
 }
 
 /// A parser's message, with a likely spelling added if it is about an unknown key.
@@ -45,34 +76,8 @@ fn with_suggestion(message: &str) -> String {
     format!("{message}{}", hint.unwrap_or_default())
 }
 
-/// Rewrites a parser's message about a config that was generated as JSON. It replaces the line and column with the
-/// keys that lead there, in the form that `place::of_message` follows.
-pub fn with_keys_for_place<T: DeserializeOwned>(message: &str, generated: &str) -> String {
-    let mut track = Track::new();
-    let _ = serde_saphyr::with_deserializer_from_str_with_options(generated, yaml_options(), |deserializer| {
-        T::deserialize(serde_path_to_error::Deserializer::new(deserializer, &mut track))
-    });
-    let config: Value = serde_json::from_str(generated).unwrap_or_default();
-    let mut parts: Vec<String> = Vec::new();
-    for segment in &track.path() {
-        match segment {
-            Segment::Map { key } => parts.push(key.clone()),
-            Segment::Seq { index } if parts == ["rules"] => {
-                if let Some(name) = config.pointer(&format!("/rules/{index}/name")) {
-                    parts = vec![format!("rule {name}")];
-                }
-            }
-            _ => {}
-        }
-    }
-    let (cause, rest) = message.rsplit_once(" at line ").unwrap_or((message, ""));
-    let suggestion = rest.trim_start_matches(|c: char| c != ';');
-    parts.push(format!("{cause}{suggestion}"));
-    parts.join(": ")
-}
-
 /// The parser's message, with the names of Rust's types put into words.
-fn in_users_terms(error: &serde_saphyr::Error) -> String {
+fn in_users_terms(message: &str) -> String {
     const WORDS: [(&str, &str); 7] = [
         ("unknown variant", "unknown value"),
         ("externally tagged enum expected scalar or mapping", "expected a single word"),
@@ -82,6 +87,5 @@ fn in_users_terms(error: &serde_saphyr::Error) -> String {
         ("mapping start", "a block of keys and values"),
         ("sequence start", "a list"),
     ];
-    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-    WORDS.iter().fold(message, |message, (rust, words)| message.replace(rust, words))
+    with_suggestion(&WORDS.iter().fold(message.to_owned(), |message, (rust, words)| message.replace(rust, words)))
 }

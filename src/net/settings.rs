@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::machine::HostName;
-use crate::settings::{ConfigPath, GoDuration, List};
+use crate::settings::{ConfigPath, GoDuration, List, ensure_at};
 use crate::text::quoted;
 
 /// The `tls` block of the config file.
@@ -64,21 +64,20 @@ impl TlsSettings {
         let by_files =
             files.iter().all(|file| file.is_some()) && self.names.is_empty() && self.certificate_ttl.is_none();
         let by_signer = files.iter().all(|file| file.is_none()) && !self.names.is_empty();
-        ensure!(
-            by_files || by_signer,
-            "tls: give certFile and keyFile, or else names (and, if you like, certificateTtl)"
-        );
-        ensure!(
+        ensure!(by_files || by_signer, "give certFile and keyFile, or else names (and, if you like, certificateTtl)");
+        ensure_at!(
             by_files || has_ca_key,
-            "tls: names: this needs the signer `local` or `awsKms`; otherwise give certFile and keyFile"
+            "names",
+            "this needs the signer `local` or `awsKms`; otherwise give certFile and keyFile"
         );
-        ensure!(
+        ensure_at!(
             self.certificate_ttl.is_none_or(|ttl| ttl.0 >= Duration::from_secs(10)),
-            "tls: certificateTtl: the least is 10s"
+            "certificateTtl",
+            "the least is 10s"
         );
         if let Some(names) = &self.client_common_name {
-            ensure!(self.client_ca_file.is_some(), "tls.clientCommonName needs tls.clientCaFile");
-            ensure!(!names.is_empty(), "tls.clientCommonName: the list is empty");
+            ensure_at!(self.client_ca_file.is_some(), "clientCommonName", "it needs tls.clientCaFile");
+            ensure_at!(!names.is_empty(), "clientCommonName", "the list is empty");
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use super::rule::{Action, Rule, SourceAddress};
 use super::rules::Policy;
 use super::variables::RequestFacts;
 use crate::machine::Machine;
+use crate::settings::SettingProblem;
 
 #[derive(Serialize)]
 pub struct RuleReport {
@@ -19,7 +20,7 @@ pub struct RuleReport {
 }
 
 /// A rule's name, and what is amiss with it.
-pub type Warning = (String, String);
+pub type Warning = (String, SettingProblem);
 
 impl Policy {
     /// Evaluates every condition of every rule for the machine's authorizer, without stopping at the first failure.
@@ -55,7 +56,8 @@ impl Policy {
         let rules = &self.with_shadows().unwrap_or(self).rules;
         let mut warnings = Vec::new();
         for (index, rule) in rules.iter().enumerate() {
-            let mut warn = |text: String| warnings.push((rule.name.clone(), text));
+            let about_keys = rule.matcher.doubts().chain(super::kubelet_fields::unknown(&rule.kubelet.config));
+            let mut warn = |text: String| warnings.push((rule.name.clone(), text.into()));
             match rule.action {
                 Action::Allow => too_wide(rule, has_mutual_tls).for_each(&mut warn),
                 Action::Deny => {
@@ -65,8 +67,8 @@ impl Policy {
                     }
                 }
             }
-            rule.matcher.doubts().for_each(&mut warn);
-            super::kubelet_fields::unknown(&rule.kubelet.config).for_each(&mut warn);
+            warnings.extend(about_keys.map(|problem| (rule.name.clone(), problem)));
+            let mut warn = |text: String| warnings.push((rule.name.clone(), text.into()));
             let covers = |earlier: &&std::sync::Arc<Rule>| {
                 !earlier.is_shadow
                     && earlier.when.is_none()

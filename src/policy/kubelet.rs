@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::labels_and_taints::{Labels, Taints};
-use crate::settings::{List, or_default};
+use crate::settings::{AtKey, List, SettingProblem, ensure_at, or_default};
 use crate::text::quoted;
 use crate::wire::{Kubelet, NodeName, Taint};
 
@@ -53,10 +53,10 @@ impl KubeletSettings {
     pub fn over(&self, base: &KubeletTemplate) -> Result<KubeletTemplate> {
         let KubeletTemplate { fixed: mut merged, mut labels_from } = base.clone();
         for own in ["apiVersion", "kind", "registerWithTaints"] {
-            ensure!(!self.config.contains_key(own), "config: leave out {own}, which is filled in");
+            ensure_at!(!self.config.contains_key(own), "config", "leave out {own}, which is filled in");
         }
-        merge(&mut merged.config, &self.config).context("config")?;
-        super::kubelet_fields::check(&mut merged.config).context("config")?;
+        merge(&mut merged.config, &self.config).at_key("config")?;
+        super::kubelet_fields::check(&mut merged.config).at_key("config")?;
         for (key, value) in &self.labels.0 {
             check("labels", key, value)?;
             merged.labels.insert(key.clone(), value.clone());
@@ -65,21 +65,22 @@ impl KubeletSettings {
         for (key, source) in &self.labels_from {
             check("labelsFrom", key, "")?;
             let Some(source) = source else {
-                ensure!(
+                ensure_at!(
                     base.labels_from.contains_key(key),
-                    "labelsFrom: {key} has no expression, and there is no such entry for it to remove"
+                    "labelsFrom",
+                    "{key} has no expression, and there is no such entry for it to remove"
                 );
                 labels_from.remove(key);
                 continue;
             };
-            ensure!(!self.labels.0.contains_key(key), "labelsFrom: {key} is under `labels` too");
+            ensure_at!(!self.labels.0.contains_key(key), "labelsFrom", "{key} is under `labels` too");
             merged.labels.remove(key);
             labels_from.insert(key.clone(), source.clone());
         }
         for Taint { key, value, effect } in self.taints.iter().flat_map(|taints| &taints.0) {
             check("taints", key, value)?;
             let effects = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
-            ensure!(effects.contains(&effect.as_str()), "taints: an effect is one of {}", effects.join(", "));
+            ensure_at!(effects.contains(&effect.as_str()), "taints", "an effect is one of {}", effects.join(", "));
             merged.taints.retain(|taint| taint.key != *key || taint.effect != *effect);
             merged.taints.push(Taint { key: key.clone(), value: value.clone(), effect: effect.clone() });
         }
@@ -98,11 +99,11 @@ fn merge(base: &mut Map<String, Value>, changes: &Map<String, Value>) -> Result<
         match (base.remove(key), change) {
             (_, Value::Null) => {}
             (_, Value::String(text)) if is_misread(text) => {
-                bail!("{key}: {text:?} would be text; write true, false or plain digits")
+                bail!(SettingProblem::new(key, format!("{text:?} would be text; write true, false or plain digits")))
             }
             (old, Value::Object(changes)) => {
                 let mut merged = if let Some(Value::Object(old)) = old { old } else { Map::new() };
-                merge(&mut merged, changes).with_context(|| key.clone())?;
+                merge(&mut merged, changes).at_key(key)?;
                 base.insert(key.clone(), merged.into());
             }
             _ => drop(base.insert(key.clone(), change.clone())),
@@ -123,9 +124,10 @@ pub(super) fn check(block: &str, key: &str, value: &str) -> Result<()> {
     let is_key = key
         .split_once('/')
         .map_or_else(|| is_word(key), |(domain, name)| domain.parse::<NodeName>().is_ok() && is_word(name));
-    ensure!(
+    ensure_at!(
         is_key && (value.is_empty() || is_word(value)),
-        "{block}: Kubernetes would not take {key:?} with the value {}",
+        block,
+        "Kubernetes would not take {key:?} with the value {}",
         quoted(value)
     );
     Ok(())

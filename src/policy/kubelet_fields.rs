@@ -3,9 +3,10 @@
 //! A kubelet exits on a value of the wrong type, so that is an error here. It ignores a field that it does not know,
 //! and a later kubelet may know more than this list, so that is only a warning.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::{Map, Value};
 
+use crate::settings::{SettingProblem, ensure_at};
 use crate::text::{quoted, suggest};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,16 +80,17 @@ pub fn check(config: &mut Map<String, Value>) -> Result<()> {
         if kind == Kind::Texts && value.is_string() {
             *value = Value::Array(vec![value.take()]);
         }
-        ensure!(kind.fits(value), "{name}: a kubelet would not start with {value}; it takes {}", kind.description());
+        ensure_at!(kind.fits(value), name, "a kubelet would not start with {value}; it takes {}", kind.description());
     }
     Ok(())
 }
 
 /// A warning for each field that a kubelet would ignore.
-pub fn unknown(config: &Map<String, Value>) -> impl Iterator<Item = String> {
+pub fn unknown(config: &Map<String, Value>) -> impl Iterator<Item = SettingProblem> {
     config.keys().filter(|name| kind_of(name).is_none()).map(|name| {
         let known = FIELDS.iter().flat_map(|(_, names)| names.split_whitespace());
-        format!("kubelet.config: a kubelet of 1.34 has no field {}{}", quoted(name), suggest(name, known))
+        let message = format!("a kubelet of 1.34 has no field {}{}", quoted(name), suggest(name, known));
+        SettingProblem::new("kubelet.config", message)
     })
 }
 

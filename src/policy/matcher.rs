@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::{FactSchema, Facts, Key};
-use crate::settings::{List, ListVisitor};
+use crate::settings::{AtKey, List, ListVisitor, SettingProblem, ensure_at};
 use crate::text::{is_hidden, quoted, suggest};
 
 const CURLY_QUOTES: [char; 5] = ['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}', '\u{201e}'];
@@ -73,11 +73,9 @@ impl Matcher {
             let key = schema.key(name).ok_or_else(|| {
                 let known: Vec<&str> = schema.keys.iter().map(|key| key.name.as_str()).collect();
                 let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
-                anyhow!(
-                    "unknown key {} (this authorizer's are {known}){}",
-                    quoted(name),
-                    suggest(name, schema.keys.iter().map(|key| &key.name))
-                )
+                let hint = suggest(name, schema.keys.iter().map(|key| &key.name));
+                SettingProblem::from(format!("unknown key {} (this authorizer's are {known}){hint}", quoted(name)))
+                    .under(name)
             })?;
             match (expected, key.is_map) {
                 (Expected::Values(values), false) => conditions.push(Condition::new(key, None, values)?),
@@ -86,7 +84,7 @@ impl Matcher {
                         conditions.push(Condition::new(key, Some(entry.clone()), values)?);
                     }
                 }
-                _ => bail!("{name}: write it like {}", key.example),
+                _ => bail!(SettingProblem::new(name, format!("write it like {}", key.example))),
             }
         }
         Ok(Self(conditions))
@@ -145,7 +143,7 @@ impl Matcher {
     }
 
     /// Describes each value that could never match, or that looks like a slip of the keyboard.
-    pub fn doubts(&self) -> impl Iterator<Item = String> {
+    pub fn doubts(&self) -> impl Iterator<Item = SettingProblem> {
         self.0.iter().flat_map(|condition| {
             condition.allowed.iter().chain(&condition.entry).filter_map(move |value| {
                 let is_value = condition.allowed.contains(value);
@@ -160,7 +158,8 @@ impl Matcher {
                 } else {
                     return None;
                 };
-                Some(format!("match: {condition}: {} could never match: {why}", quoted(value)))
+                let message = format!("{} could never match: {why}", quoted(value));
+                Some(SettingProblem::new(&condition.to_string(), message).at_key("match"))
             })
         })
     }
@@ -182,9 +181,16 @@ impl Matcher {
 impl Condition {
     fn new(key: &Key, entry: Option<String>, allowed: &[String]) -> Result<Self> {
         let condition = Self { key: key.clone(), entry, allowed: allowed.to_vec() };
-        ensure!(!allowed.is_empty(), "{condition}: the list is empty, so nothing could match");
-        if let Some(bad) = allowed.iter().find(|value| !(key.accepts)(value)) {
-            bail!("{condition}: {} could never match; it should look like {}", quoted(bad), key.example);
+        let path = &condition.to_string();
+        ensure_at!(!allowed.is_empty(), path, "the list is empty, so nothing could match");
+        for value in allowed {
+            ensure_at!(
+                (key.accepts)(value),
+                path,
+                "{} could never match; it should look like {}",
+                quoted(value),
+                key.example
+            );
         }
         Ok(condition)
     }

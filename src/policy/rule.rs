@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -17,7 +17,7 @@ use super::kubelet::{self, KubeletSettings, KubeletTemplate};
 use super::matcher::{MatchSettings, Matcher};
 use super::variables::{RequestFacts, Variables};
 use crate::machine::{Catalog, FactSchema, Machine, Provisioner};
-use crate::settings::{GoDuration, List, given, or_default, with_commas};
+use crate::settings::{AtKey, GoDuration, List, SettingProblem, ensure_at, given, or_default, with_commas};
 use crate::text::duration;
 use crate::text::quoted;
 use crate::wire::{CredentialKind, Kubelet, Reason, Refusal};
@@ -170,48 +170,53 @@ impl Rule {
         offered: &[CredentialKind],
         kubelet: &KubeletTemplate,
     ) -> Result<Self> {
-        ensure!(!settings.name.trim().is_empty(), "name: it is empty");
+        ensure_at!(!settings.name.trim().is_empty(), "name", "it is empty");
         let covered = authorizers.covered_by(&settings.authorizer);
         let (_, schema) = covered.first().ok_or_else(|| {
             let on = authorizers.names().join(", ");
-            anyhow!("authorizer: {} is not on; those under `authorizers` are: {on}", quoted(&settings.authorizer))
+            let name = quoted(&settings.authorizer);
+            SettingProblem::new("authorizer", format!("{name} is not on; those under `authorizers` are: {on}"))
         })?;
 
         let action = settings.action.unwrap_or_default();
         check_keys_fit_action(settings, action)?;
-        ensure!(
+        ensure_at!(
             schema.has_cloud || settings.vouched_by.is_none(),
-            "vouchedBy: with {}, no cloud gives the provider ID by which a provisioner names a machine",
+            "vouchedBy",
+            "with {}, no cloud gives the provider ID by which a provisioner names a machine",
             settings.authorizer
         );
         let (matcher, template) = match action {
             Action::Allow => (Matcher::for_admitting(&settings.conditions, schema), settings.kubelet.over(kubelet)),
             Action::Deny => (Matcher::exactly(&settings.conditions, schema), Ok(KubeletTemplate::default())),
         };
-        let matcher = matcher.context("match")?;
-        let template = template.context("kubelet")?;
+        let matcher = matcher.at_key("match")?;
+        let template = template.at_key("kubelet")?;
 
         let mut credentials = settings.credentials.as_deref().unwrap_or(offered).to_vec();
-        ensure!(!credentials.is_empty(), "credentials: the list is empty");
+        ensure_at!(!credentials.is_empty(), "credentials", "the list is empty");
         credentials.retain(|kind| offered.contains(kind));
-        ensure!(
+        ensure_at!(
             !credentials.is_empty(),
-            "credentials: certificates need a `signer`, and a standalone server has no tokens"
+            "credentials",
+            "certificates need a `signer`, and a standalone server has no tokens"
         );
 
         let certificate_ttl = settings.certificate_ttl.map_or(Duration::from_hours(720), |ttl| ttl.0);
-        ensure!(certificate_ttl >= Duration::from_mins(1), "certificateTtl: the least is 1m");
+        ensure_at!(certificate_ttl >= Duration::from_mins(1), "certificateTtl", "the least is 1m");
         let token_ttl = settings.token_ttl.map_or(Duration::from_mins(5), |ttl| ttl.0);
-        ensure!(
+        ensure_at!(
             (Duration::from_secs(1)..=Duration::from_hours(24)).contains(&token_ttl),
-            "tokenTtl: it must be 1s to 24h"
+            "tokenTtl",
+            "it must be 1s to 24h"
         );
 
         let needs_approval =
             action == Action::Allow && schema.needs_approval(|key| matcher.keys().any(|own| own == key));
-        ensure!(
+        ensure_at!(
             schema.outlives_disk || !settings.new_secret_after_reinstall,
-            "newSecretAfterReinstall: it is for tpm only, since any other proof could have been copied"
+            "newSecretAfterReinstall",
+            "it is for tpm only, since any other proof could have been copied"
         );
 
         let when = settings.when.as_deref().map(|source| Expression::condition(source, schema));
@@ -224,8 +229,8 @@ impl Rule {
             matcher,
             schema: Arc::clone(schema),
             is_shadow: settings.shadow,
-            when: when.transpose().context("when")?,
-            labels_from: compile_labels(&template, schema).context("kubelet: labelsFrom")?,
+            when: when.transpose().at_key("when")?,
+            labels_from: compile_labels(&template, schema).at_key("labelsFrom").at_key("kubelet")?,
             kubelet: template.fixed,
             naming: naming(settings, schema)?,
             source_address: source_address(settings, schema, needs_approval)?,
@@ -238,9 +243,10 @@ impl Rule {
             certificate_ttl,
             token_ttl,
         };
-        ensure!(
+        ensure_at!(
             rule.vouched_by.is_some() || !rule.reads_provisioner(),
-            "vouchedBy: only a rule that has it can read `provisioner`"
+            "vouchedBy",
+            "only a rule that has it can read `provisioner`"
         );
         Ok(rule)
     }
@@ -249,7 +255,7 @@ impl Rule {
 /// Refuses a key that would do nothing, since the admin may think that it narrows the rule.
 fn check_keys_fit_action(settings: &RuleSettings, action: Action) -> Result<()> {
     if action == Action::Allow {
-        ensure!(settings.max_nodes.is_none(), "maxNodes: it is for a rule with `action: deny`");
+        ensure_at!(settings.max_nodes.is_none(), "maxNodes", "it is for a rule with `action: deny`");
         return Ok(());
     }
     let for_admitting = [
@@ -265,38 +271,40 @@ fn check_keys_fit_action(settings: &RuleSettings, action: Action) -> Result<()> 
         ("certificateTtl", settings.certificate_ttl.is_some()),
         ("tokenTtl", settings.token_ttl.is_some()),
     ];
-    if let Some((key, _)) = for_admitting.iter().find(|(_, is_given)| *is_given) {
-        bail!("{key}: a deny rule cannot have it, and picks its machines by `match` and `when` alone");
+    for (key, is_given) in for_admitting {
+        ensure_at!(!is_given, key, "a deny rule cannot have it, and picks its machines by `match` and `when` alone");
     }
     Ok(())
 }
 
 fn compile_labels(template: &KubeletTemplate, schema: &FactSchema) -> Result<BTreeMap<String, Expression>> {
-    let compile = |(key, source): (&String, &String)| {
-        Ok((key.clone(), Expression::label(source, schema).with_context(|| key.clone())?))
-    };
+    let compile = |(key, source): (&String, &String)| Ok((key.clone(), Expression::label(source, schema).at_key(key)?));
     template.labels_from.iter().map(compile).collect()
 }
 
 fn naming(settings: &RuleSettings, schema: &FactSchema) -> Result<&'static str> {
     let wanted = settings.node_name.as_deref();
     let found = schema.namings.iter().copied().find(|naming| wanted.is_none_or(|wanted| wanted == *naming));
-    found.ok_or_else(|| anyhow!("nodeName: with {}, it is {}", settings.authorizer, schema.namings.join(" or ")))
+    found
+        .with_context(|| format!("with {}, it is {}", settings.authorizer, schema.namings.join(" or ")))
+        .at_key("nodeName")
 }
 
 fn source_address(settings: &RuleSettings, schema: &FactSchema, needs_approval: bool) -> Result<Vec<SourceAddress>> {
     let default = [if schema.has_cloud { SourceAddress::Instance } else { SourceAddress::Any }];
     let sources = settings.source_address.as_deref().unwrap_or(&default);
-    ensure!(!sources.is_empty(), "sourceAddress: the list is empty");
-    ensure!(
+    ensure_at!(!sources.is_empty(), "sourceAddress", "the list is empty");
+    ensure_at!(
         schema.has_cloud || !sources.contains(&SourceAddress::Instance),
-        "sourceAddress: with {}, no cloud gives the instance's addresses; use `any` or CIDRs",
+        "sourceAddress",
+        "with {}, no cloud gives the instance's addresses; use `any` or CIDRs",
         settings.authorizer
     );
     let instead = schema.approval_unless.filter(|keys| !keys.is_empty());
-    ensure!(
+    ensure_at!(
         !needs_approval || !sources.contains(&SourceAddress::Any),
-        "sourceAddress: this rule's machines wait for approval, so give the CIDRs from which they may ask{}",
+        "sourceAddress",
+        "this rule's machines wait for approval, so give the CIDRs from which they may ask{}",
         instead.map(|keys| format!(", or match on {}", keys.join(" or "))).unwrap_or_default()
     );
     Ok(sources.to_vec())
@@ -305,14 +313,16 @@ fn source_address(settings: &RuleSettings, schema: &FactSchema, needs_approval: 
 fn join_window(settings: &RuleSettings, schema: &FactSchema) -> Result<Option<Duration>> {
     let default = schema.has_cloud.then_some(Duration::from_hours(1));
     let window = settings.join_window.as_ref().map_or(default, |window| window.0);
-    ensure!(
+    ensure_at!(
         schema.has_cloud || window.is_none(),
-        "joinWindow: with {}, no cloud says when the machine started",
+        "joinWindow",
+        "with {}, no cloud says when the machine started",
         settings.authorizer
     );
-    ensure!(
+    ensure_at!(
         window.is_some() || !settings.new_secret_after_restart,
-        "newSecretAfterRestart: it needs a cloud and a joinWindow, which is how long after a start it applies"
+        "newSecretAfterRestart",
+        "it needs a cloud and a joinWindow, which is how long after a start it applies"
     );
     Ok(window)
 }

@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-
 use super::kubelet::KubeletTemplate;
 use super::reserved::Reserved;
 use super::rule::{Action, ComputedLabels, Rule, RuleSettings};
 use crate::machine::{Catalog, Identified, Provisioner};
+use crate::settings::{SettingProblem, ensure_at};
 use crate::text::printable;
 use crate::wire::{CredentialKind, Kubelet, Reason, Refusal};
 
@@ -44,15 +43,17 @@ impl Policy {
         let mut all = Vec::new();
         let reserved = Arc::new(reserved);
         for rule in settings {
-            ensure!(names.insert(&rule.name), "rules: two are named {:?}", rule.name);
+            ensure_at!(names.insert(&rule.name), "rules", "two are named {:?}", rule.name);
             all.push(Arc::new(
-                Rule::new(rule, catalog, offered, kubelet).with_context(|| format!("rule {:?}", rule.name))?,
+                Rule::new(rule, catalog, offered, kubelet)
+                    .map_err(|error| SettingProblem::from(error).in_rule(&rule.name))?,
             ));
         }
         let rules: Vec<_> = all.iter().filter(|rule| !rule.is_shadow).cloned().collect();
-        ensure!(
+        ensure_at!(
             rules.iter().any(|rule| rule.action == Action::Allow),
-            "rules: there is none that decides to admit, so every machine would be denied"
+            "rules",
+            "there is none that decides to admit, so every machine would be denied"
         );
         let shadowed = (rules.len() < all.len())
             .then(|| Box::new(Self { rules: all, reserved: Arc::clone(&reserved), shadowed: None }));

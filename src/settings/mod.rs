@@ -1,4 +1,6 @@
-//! Kinds of value that recur in the config file.
+//! Kinds of value that recur in the config file, and errors that say which key they are about.
+
+mod problem;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,6 +22,8 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, Deserializer, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 use tempfile::TempDir;
 
+pub(crate) use self::problem::ensure_at;
+pub use self::problem::{AtKey, PathStep, SettingProblem};
 use crate::pki::sha256_hex;
 use crate::system::files;
 use crate::text::duration;

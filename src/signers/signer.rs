@@ -9,7 +9,7 @@ use rcgen::PublicKeyData;
 
 use crate::kube::Right;
 use crate::pki::Certificate;
-use crate::settings::{ConfigPath, Folder};
+use crate::settings::{ConfigPath, Folder, SettingProblem};
 
 /// Implemented by the type of a signer's block in the config file.
 #[async_trait]
@@ -73,7 +73,9 @@ impl<'a> SelectedSigner<'a> {
             (Some(chosen), None) => Ok(chosen),
             _ => {
                 let names: Vec<String> = all.iter().map(|(name, _)| format!("`{name}`")).collect();
-                bail!("signer: give one of {}; one that has no settings is written `NAME: {{}}`", names.join(", "))
+                let advice =
+                    format!("give one of {}; one that has no settings is written `NAME: {{}}`", names.join(", "));
+                bail!(SettingProblem::new("signer", advice))
             }
         }
     }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::schema::is_account;
 use crate::authorizers::entry::AuthorizerSettings;
+use crate::settings::ensure_at;
 
 pub type Accounts = BTreeMap<String, Access>;
 
@@ -22,16 +23,18 @@ pub struct Access {
 pub fn combine(all: &[&dyn AuthorizerSettings]) -> Result<Accounts> {
     let mut accounts = Accounts::new();
     for (account, access) in all.iter().filter_map(|settings| settings.shared()?.downcast_ref::<Accounts>()).flatten() {
-        ensure!(
+        ensure_at!(
             is_account(account)
                 && access.role_arn.starts_with("arn:")
                 && access.role_arn.contains(&format!(":iam::{account}:role/")),
-            "authorizers: accounts: {account:?} must be twelve digits, and its roleArn a role in that account"
+            "accounts",
+            "{account:?} must be twelve digits, and its roleArn a role in that account"
         );
         let earlier = accounts.insert(account.clone(), access.clone());
-        ensure!(
+        ensure_at!(
             earlier.is_none_or(|earlier| earlier == *access),
-            "authorizers: aws and aws-sts differ on the account {account}"
+            "accounts",
+            "aws and aws-sts differ on the account {account}"
         );
     }
     Ok(accounts)

@@ -15,7 +15,7 @@ use super::inventory::{Ec2Inventory, no_region_to_check, regions_in_use};
 use super::schema::schema;
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::machine::{Diagnosis, Evidence, FactSchema, RuleValues, Verification, Verifier};
-use crate::settings::ConfigPath;
+use crate::settings::{AtKey, ConfigPath};
 use crate::wire::Refusal;
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -40,7 +40,7 @@ impl AuthorizerSettings for Settings {
     }
 
     fn check(&self, all: &[&dyn AuthorizerSettings]) -> anyhow::Result<()> {
-        accounts::combine(all).map(drop)
+        accounts::combine(all).map(drop).at_key("authorizers")
     }
 
     fn shared(&self) -> Option<&dyn Any> {

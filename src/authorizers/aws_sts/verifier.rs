@@ -16,6 +16,7 @@ use crate::authorizers::aws::inventory::{Ec2Inventory, no_region_to_check, regio
 use crate::authorizers::aws::schema::schema;
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::machine::{Diagnosis, Evidence, FactSchema, NODEUP_FORMAT, RuleValues, Verification, Verifier};
+use crate::settings::AtKey;
 use crate::wire::Refusal;
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -36,7 +37,7 @@ impl AuthorizerSettings for Settings {
     }
 
     fn check(&self, all: &[&dyn AuthorizerSettings]) -> anyhow::Result<()> {
-        accounts::combine(all).map(drop)
+        accounts::combine(all).map(drop).at_key("authorizers")
     }
 
     fn shared(&self) -> Option<&dyn Any> {

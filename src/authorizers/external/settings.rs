@@ -14,7 +14,7 @@ use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContex
 use crate::cloud::http;
 use crate::machine::{FactSchema, Key};
 use crate::pki;
-use crate::settings::{ConfigPath, Folder, GoDuration, List, or_default};
+use crate::settings::{AtKey, ConfigPath, Folder, GoDuration, List, ensure_at, or_default};
 use crate::text::quoted;
 
 /// The schemes of the other authorizers' provider IDs.
@@ -76,7 +76,7 @@ impl AuthorizerSettings for Settings {
     }
 
     fn check(&self, _: &[&dyn AuthorizerSettings]) -> Result<()> {
-        self.check_declaration().context("authorizers.external")
+        self.check_declaration().at_key("authorizers.external")
     }
 
     fn build(&self, context: &BuildContext<'_>) -> Result<AuthorizerParts> {
@@ -94,20 +94,26 @@ impl Settings {
                 && text.chars().all(|c| c.is_ascii_alphanumeric())
         };
         let form = "use up to 32 letters and digits, starting with a lower-case letter";
-        ensure!(is_word(&self.name), "name: {form}");
+        ensure_at!(is_word(&self.name), "name", "{form}");
         ensure!(self.socket.is_some() != self.https.is_some(), "give one of socket and https");
         if let Some(scheme) = &self.provider_id_scheme {
-            ensure!(is_word(scheme), "providerIdScheme: {form}, and leave out the ://");
-            ensure!(
+            ensure_at!(is_word(scheme), "providerIdScheme", "{form}, and leave out the ://");
+            ensure_at!(
                 !TAKEN_SCHEMES.contains(&scheme.to_ascii_lowercase().as_str()),
-                "providerIdScheme: {scheme} is another authorizer's"
+                "providerIdScheme",
+                "{scheme} is another authorizer's"
             );
         }
-        ensure!(!self.required_facts.is_empty(), "requiredFacts: name at least one, which says whose a machine is");
+        ensure_at!(
+            !self.required_facts.is_empty(),
+            "requiredFacts",
+            "name at least one, which says whose a machine is"
+        );
         // A record does not keep maps, so a renewal would find them empty.
-        ensure!(
+        ensure_at!(
             self.maps.is_empty() || self.provider_id_scheme.is_some(),
-            "maps: they need a plug-in that looks machines up; set providerIdScheme"
+            "maps",
+            "they need a plug-in that looks machines up; set providerIdScheme"
         );
         let mut taken: Vec<String> = TAKEN_FACTS.map(str::to_owned).into();
         for Key { name, .. } in self.schema().keys {
@@ -123,9 +129,10 @@ impl Settings {
         let (client, base) = match (&self.socket, &self.https) {
             (Some(socket), _) => (client.unix_socket(socket.unwatched(folder)), "http://plugin"),
             (_, Some(https)) => {
-                ensure!(
+                ensure_at!(
                     https.url.parse().is_ok_and(|url: Url| url.scheme() == "https"),
-                    "https.url: it must be an https:// URL"
+                    "https.url",
+                    "it must be an https:// URL"
                 );
                 let key_file = https.key_file.at(folder);
                 let chain = pki::read_identity(&https.cert_file.at(folder), &key_file).context("https")?.cert;

@@ -19,7 +19,7 @@ use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContex
 use crate::authorizers::self_description;
 use crate::machine::{APPROVED_NAME, Diagnosis, Evidence, FactSchema, Facts, Key, RuleValues, Verification, Verifier};
 use crate::pki;
-use crate::settings::{ConfigPath, or_default};
+use crate::settings::{ConfigPath, ensure_at, or_default};
 use crate::system::files;
 use crate::text::quoted;
 use crate::wire::{NodeName, Refusal};
@@ -82,16 +82,17 @@ impl AuthorizerSettings for Settings {
     fn check(&self, _: &[&dyn AuthorizerSettings]) -> Result<()> {
         let mut hashes: BTreeMap<&NodeName, &String> = BTreeMap::new();
         for (hash, name) in &self.names {
-            ensure!(is_hash(hash), "authorizers.tpm.names: {} is not 64 lower-case hex digits", quoted(hash));
-            ensure!(hashes.insert(name, hash).is_none(), "authorizers.tpm.names: two keys have the name {name}");
+            ensure_at!(is_hash(hash), "authorizers.tpm.names", "{} is not 64 lower-case hex digits", quoted(hash));
+            ensure_at!(hashes.insert(name, hash).is_none(), "authorizers.tpm.names", "two keys have the name {name}");
         }
         Ok(())
     }
 
     fn check_for_replicas(&self) -> Result<()> {
-        ensure!(
+        ensure_at!(
             self.challenge_key_file.is_some(),
-            "authorizers.tpm.challengeKeyFile: replicas need the same key, so give each a copy of `openssl rand -hex 32`"
+            "authorizers.tpm.challengeKeyFile",
+            "replicas need the same key, so give each a copy of `openssl rand -hex 32`"
         );
         Ok(())
     }

@@ -76,7 +76,7 @@ pub async fn run(Options { command, installation, output }: Options) -> Result<(
 }
 
 fn check(source: &config_source::Source, strict: bool, output: Output) -> Result<()> {
-    let findings = config::review(&source.text);
+    let findings = config::findings(&source.text);
     let line = |finding: &config::Finding| {
         let place =
             finding.line.zip(finding.column).map(|(line, column)| format!(":{line}:{column}")).unwrap_or_default();

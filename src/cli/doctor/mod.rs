@@ -42,10 +42,15 @@ pub async fn run(options: Options) -> Result<()> {
     let policy = config.policy(&config.own_names())?;
     let mut findings = Findings::default();
     for (rule, warning) in policy.warnings(config.tls.client_ca_file.is_some()) {
-        findings.add(&format!("rule {rule}"), "warning", Ok(Some(warning)), "See `node-authorizer config check`.");
+        findings.add(
+            &format!("rule {rule}"),
+            "warning",
+            Ok(Some(warning.message)),
+            "See `node-authorizer config check`.",
+        );
     }
     for warning in config.protocol_warnings() {
-        findings.add("the protocols", "warning", Ok(Some(warning)), "See `node-authorizer config check`.");
+        findings.add("the protocols", "warning", Ok(Some(warning.message)), "See `node-authorizer config check`.");
     }
     let mut admin = None;
     let mut provider_ids = Vec::new();

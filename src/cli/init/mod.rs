@@ -37,7 +37,7 @@ pub async fn run(options: Options) -> Result<()> {
     checks::warn_of_doubts(&plan);
 
     let values = values::render(&plan);
-    for finding in config::review(&values) {
+    for finding in config::findings(&values) {
         if finding.level == "error" {
             bail!("these settings would not work: {}", finding.message);
         }

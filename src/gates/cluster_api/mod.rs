@@ -1,13 +1,14 @@
 //! `vouchedBy: clusterApi`: a Machine or MachinePool of this cluster must name the machine. Those objects can be in a
 //! management cluster.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::gate::{BuildContext, ClusterApiSettings, Gate};
 use super::vouching::{Listing, Metadata, Resource, VouchingGate};
 use crate::kube::{Right, connect_with};
 use crate::machine::{Provisioner, Voucher};
+use crate::settings::{AtKey, ensure_at};
 use crate::text::quoted;
 use crate::wire::NodeName;
 
@@ -17,7 +18,7 @@ const VERSIONS: [&str; 2] = ["v1beta2", "v1beta1"];
 /// Machines come first, since a pool's own Machine says more about one machine than the pool does.
 const KINDS: [(&str, &str); 2] = [("Machine", "machines"), ("MachinePool", "machinepools")];
 
-const NEEDS_A_KUBECONFIG: &str = "clusterApi.kubeconfig: a standalone server needs it, to find the Machines";
+const NEEDS_A_KUBECONFIG: &str = "a standalone server needs it, to find the Machines";
 
 /// A Machine or a MachinePool.
 #[derive(Default, Deserialize)]
@@ -56,7 +57,7 @@ pub async fn build(context: &BuildContext<'_>) -> Result<Option<Box<dyn Gate>>> 
     let settings = settings(context)?;
     let client = match &settings.kubeconfig {
         Some(file) => connect_with(&file.at(context.folder)).await.context("clusterApi.kubeconfig")?,
-        None => context.client.context(NEEDS_A_KUBECONFIG)?.clone(),
+        None => context.client.context(NEEDS_A_KUBECONFIG).at_key("clusterApi.kubeconfig")?.clone(),
     };
     let mut gate = VouchingGate::new(Provisioner::ClusterApi, client, is_read);
     for (kind, name) in KINDS {
@@ -73,12 +74,13 @@ pub fn check(context: &BuildContext<'_>, is_standalone: bool) -> Result<()> {
         return Ok(());
     }
     let ClusterApiSettings { namespace, kubeconfig, .. } = settings(context)?;
-    ensure!(
+    ensure_at!(
         namespace.parse::<NodeName>().is_ok() && !namespace.contains('.'),
-        "clusterApi.namespace: {} is not the name of a namespace",
+        "clusterApi.namespace",
+        "{} is not the name of a namespace",
         quoted(namespace)
     );
-    ensure!(!is_standalone || kubeconfig.is_some(), NEEDS_A_KUBECONFIG);
+    ensure_at!(!is_standalone || kubeconfig.is_some(), "clusterApi.kubeconfig", "{NEEDS_A_KUBECONFIG}");
     Ok(())
 }
 
@@ -92,7 +94,10 @@ pub fn rights(context: &BuildContext<'_>) -> Vec<Right> {
 }
 
 fn settings<'a>(context: &BuildContext<'a>) -> Result<&'a ClusterApiSettings> {
-    context.cluster_api.context("vouchedBy: clusterApi needs `clusterApi.namespace`, which is that of the Cluster")
+    context
+        .cluster_api
+        .context("clusterApi needs `clusterApi.namespace`, which is that of the Cluster")
+        .at_key("vouchedBy")
 }
 
 fn read(kind: &str, cluster: &str, Object { metadata, spec, status }: Object) -> Listing {

@@ -1,14 +1,15 @@
 //! `vouchedBy: karpenter`: a NodeClaim in this cluster must name the machine.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::gate::{BuildContext, Gate};
 use super::vouching::{Listing, Metadata, Resource, VouchingGate};
 use crate::kube::Right;
 use crate::machine::{Provisioner, Voucher};
+use crate::settings::{AtKey, ensure_at};
 
-const NEEDS_A_CLUSTER: &str = "vouchedBy: karpenter needs a cluster, and this server is standalone";
+const NEEDS_A_CLUSTER: &str = "karpenter needs a cluster, and this server is standalone";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -40,13 +41,13 @@ struct Status {
 
 pub fn build(context: &BuildContext<'_>) -> Result<Option<Box<dyn Gate>>> {
     let Some(&is_read) = context.provisioners.get(&Provisioner::Karpenter) else { return Ok(None) };
-    let client = context.client.context(NEEDS_A_CLUSTER)?.clone();
+    let client = context.client.context(NEEDS_A_CLUSTER).at_key("vouchedBy")?.clone();
     let claims = Resource { name: "nodeclaims", paths: vec!["/apis/karpenter.sh/v1/nodeclaims".to_owned()] };
     Ok(Some(Box::new(VouchingGate::new(Provisioner::Karpenter, client, is_read).following(claims, read))))
 }
 
 pub fn check(context: &BuildContext<'_>, is_standalone: bool) -> Result<()> {
-    ensure!(!is_standalone || !is_on(context), NEEDS_A_CLUSTER);
+    ensure_at!(!is_standalone || !is_on(context), "vouchedBy", "{NEEDS_A_CLUSTER}");
     Ok(())
 }
 

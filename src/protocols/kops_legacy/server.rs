@@ -2,7 +2,6 @@
 
 use std::sync::LazyLock;
 
-use anyhow::ensure;
 use async_trait::async_trait;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -17,6 +16,7 @@ use serde::Deserialize;
 use super::messages::{Authorizer, Registration, Request, Spec, Status};
 use crate::protocols::pipeline::{Pipeline, unwritable};
 use crate::protocols::protocol::{Call, Protocol, ServerSetup};
+use crate::settings::ensure_at;
 use crate::telemetry::metrics::{Labels, METRICS};
 use crate::wire::{CredentialKind, JoinRequest, Refusal, Secret};
 
@@ -74,8 +74,8 @@ impl Protocol for Settings {
 
     fn check(&self, setup: &ServerSetup<'_>) -> anyhow::Result<()> {
         let name = self.authorizer.as_str();
-        ensure!(setup.authorizers.contains(&name), "kops.authorizer: {name} is not on");
-        ensure!(!setup.is_standalone, "kops: its client takes tokens, and a standalone server has none");
+        ensure_at!(setup.authorizers.contains(&name), "kops.authorizer", "{name} is not on");
+        ensure_at!(!setup.is_standalone, "kops", "its client takes tokens, and a standalone server has none");
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -10,6 +10,7 @@ use crate::authorizers::nodeup_token::SCHEMES;
 use crate::machine::HostName;
 use crate::net::{CertificateFiles, Listen};
 use crate::protocols::protocol::ServerSetup;
+use crate::settings::{AtKey, ensure_at};
 use crate::wire::HttpsUrl;
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -37,25 +38,33 @@ impl Settings {
         let Some(url) = &self.upstream else { return Ok(([127, 0, 0, 1], 3988).into()) };
         // On another control-plane node, the hook would send the request back to a replica of ours.
         let address = url.host().parse().ok().filter(IpAddr::is_loopback);
-        let address = address.context("nodeup.upstream: it must be on loopback, such as https://127.0.0.1:3988")?;
+        let address =
+            address.context("it must be on loopback, such as https://127.0.0.1:3988").at_key("nodeup.upstream")?;
         Ok((address, url.port()).into())
     }
 
     pub(super) fn check(&self, setup: &ServerSetup<'_>) -> Result<()> {
-        ensure!(
+        ensure_at!(
             matches!(self.server_name.parse(), Ok(HostName::Dns(_))),
-            "nodeup.serverName: it must be a DNS name, such as kops-controller.internal.prod.example"
+            "nodeup.serverName",
+            "it must be a DNS name, such as kops-controller.internal.prod.example"
         );
-        ensure!(
+        ensure_at!(
             self.upstream()?.port() != self.listen.0.port(),
-            "nodeup.listen: kops-controller keeps its port, so give another, and have the hook redirect to that"
+            "nodeup.listen",
+            "kops-controller keeps its port, so give another, and have the hook redirect to that"
         );
-        ensure!(
+        ensure_at!(
             SCHEMES.iter().any(|(_, authorizer)| setup.authorizers.contains(authorizer)),
-            "nodeup: it needs the authorizer aws-sts or gce"
+            "nodeup",
+            "it needs the authorizer aws-sts or gce"
         );
-        ensure!(!setup.is_standalone, "nodeup: it needs a cluster, to see which Nodes have registered");
-        ensure!(!setup.has_mutual_tls, "nodeup: it has no client certificate, so tls.clientCaFile would refuse it");
+        ensure_at!(!setup.is_standalone, "nodeup", "it needs a cluster, to see which Nodes have registered");
+        ensure_at!(
+            !setup.has_mutual_tls,
+            "nodeup",
+            "it has no client certificate, so tls.clientCaFile would refuse it"
+        );
         Ok(())
     }
 }

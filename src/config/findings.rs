@@ -1,0 +1,46 @@
+//! Finds the errors and warnings in a config's text, with the place of each, for `config check`.
+
+use super::file::Config;
+use super::helm::HelmConfig;
+use super::yaml::{YamlError, from_yaml};
+use super::{place, source};
+use crate::settings::SettingProblem;
+
+/// An error or a warning about a config file.
+#[derive(serde::Serialize)]
+pub struct Finding {
+    /// `error` or `warning`.
+    pub level: &'static str,
+    pub line: Option<usize>,
+    pub column: Option<usize>,
+    pub message: String,
+}
+
+/// The first error in the text of a config file, of the chart's values or of its manifests; or else its warnings. No
+/// other file is read.
+pub fn findings(text: &str) -> Vec<Finding> {
+    let (config, document) = match HelmConfig::find_in(text) {
+        Ok(None) => (Config::parse(text), source::our_document(text).unwrap_or_default()),
+        Ok(Some(helm)) if helm.is_generated => (Config::parse_helm(&helm), text.to_owned()),
+        Ok(Some(helm)) => (Config::parse_helm(&helm), helm.config),
+        Err(error) => (Err(error), text.to_owned()),
+    };
+    let root: Option<place::Node> = from_yaml(&document).ok();
+    let finding = |level: &'static str, problem: SettingProblem, place: Option<(usize, usize)>| {
+        let (line, column) = place.or_else(|| place::of_path(root.as_ref()?, &problem.path)).unzip();
+        Finding { level, line, column, message: problem.message }
+    };
+    match config.and_then(|config| Ok((config.policy(&[])?, config))) {
+        Ok((policy, config)) => {
+            let of_rules = policy.warnings(config.tls.client_ca_file.is_some()).into_iter();
+            let problems = of_rules.map(|(rule, problem)| problem.in_rule(&rule)).chain(config.protocol_warnings());
+            let numbers = root.iter().flat_map(|root| place::respelled_numbers(root, &document));
+            let all = problems.map(|problem| (problem, None)).chain(numbers);
+            all.map(|(problem, place)| finding("warning", problem, place)).collect()
+        }
+        Err(error) => {
+            let place = error.downcast_ref().and_then(|error: &YamlError| error.place);
+            vec![finding("error", error.into(), place)]
+        }
+    }
+}
