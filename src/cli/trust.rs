@@ -88,7 +88,7 @@ async fn fetch(url: &str) -> Result<String> {
     let client = http::client().redirect(redirects).timeout(Duration::from_secs(30)).build()?;
     let response = client.get(url).send().await?;
     ensure!(response.status().is_success(), "HTTP {}", response.status());
-    http::text(response, LARGEST_PAGE).await
+    files::to_text(http::bytes(response, LARGEST_PAGE).await?)
 }
 
 /// Finds a region's certificate. The page has a heading `## Place — region` for each region, and under that a heading
@@ -97,7 +97,7 @@ fn find(page: &str, region: &str, form: Form) -> Result<Certificate> {
     let mut listed = Vec::new();
     let mut section = (None, false);
     let mut text = String::new();
-    for line in page.trim_start_matches('\u{feff}').lines().map(str::trim) {
+    for line in page.lines().map(str::trim) {
         if let Some(heading) = line.strip_prefix("## ") {
             let mut words = heading.split(|c: char| !c.is_ascii_alphanumeric() && c != '-');
             section = (words.rfind(|word| is_region(word)), false);

@@ -34,7 +34,7 @@ pub fn our_document(text: &str) -> Result<String> {
     // Each document, with the number of lines that come before it.
     let mut documents = Vec::new();
     let mut current = (0, String::new());
-    for (number, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+    for (number, line) in text.lines().enumerate() {
         if line.strip_prefix("---").is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', '\t'])) {
             documents.push(std::mem::replace(&mut current, (number, String::new())));
         }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::facts::{Facts, Presence};
 use crate::pki::Certificate;
+use crate::text::without_bom;
 use crate::wire::{Challenge, JoinRequest, ProviderId, Refusal, Secret};
 
 /// The [`Evidence::proof_format`] of kops's nodeup. The proof is the request's `Authorization` header, and the binding
@@ -45,7 +46,8 @@ pub struct TlsClient {
 
 impl Evidence {
     pub fn proof(&self) -> Result<&str, Refusal> {
-        let proof = self.request.proof.as_ref().map(|proof| proof.expose()).filter(|proof| !proof.trim().is_empty());
+        let proof = self.request.proof.as_ref().map(|proof| without_bom(proof.expose()));
+        let proof = proof.filter(|proof| !proof.trim().is_empty());
         proof.ok_or_else(|| Refusal::malformed("`proof` is missing or empty. Send what the metadata service served."))
     }
 }

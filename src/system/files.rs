@@ -8,6 +8,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use tempfile::TempPath;
 
+use crate::text::without_bom;
+
 pub const PRIVATE: u32 = 0o600;
 pub const PUBLIC: u32 = 0o644;
 pub const PROGRAM: u32 = 0o755;
@@ -18,11 +20,11 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 pub fn to_text(bytes: Vec<u8>) -> Result<String> {
-    let text = String::from_utf8(bytes).ok().context(
+    let text = str::from_utf8(&bytes).ok().context(
         "it must be text in UTF-8. A binary file, such as DER, needs converting, and so does UTF-16, which PowerShell \
          writes: `iconv -f UTF-16 -t UTF-8 FILE`",
     )?;
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+    Ok(without_bom(text).to_owned())
 }
 
 /// Reads up to `limit` bytes, and fails if there are more.

@@ -1,6 +1,11 @@
-//! Text that people read and write: safe messages, and durations.
+//! Text that people read and write: safe messages, durations and byte-order marks.
 
 pub mod duration;
 mod escape;
 
 pub use self::escape::*;
+
+/// Takes off the byte-order mark with which Windows programs start a UTF-8 file.
+pub fn without_bom(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}')
+}

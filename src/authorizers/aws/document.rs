@@ -50,7 +50,7 @@ fn decode(proof: &str) -> Result<Vec<u8>, &'static str> {
     if proof.len() > LARGEST {
         return Err("it is far too long");
     }
-    let mut text: String = proof.chars().filter(|c| !c.is_ascii_whitespace() && *c != '\u{feff}').collect();
+    let mut text: String = proof.chars().filter(|c| !c.is_ascii_whitespace()).collect();
     if let ["", begin, body, end, ""] = text.split("-----").collect::<Vec<_>>().as_slice()
         && begin.starts_with("BEGIN")
         && end.starts_with("END")

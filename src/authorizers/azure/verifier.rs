@@ -90,7 +90,7 @@ impl AuthorizerSettings for Settings {
 
 impl Documents {
     fn read(&self, proof: &str) -> Result<(Signed, VmPath), Refusal> {
-        let proof: Proof = serde_json::from_str(proof.trim_start_matches('\u{feff}'))
+        let proof: Proof = serde_json::from_str(proof)
             .map_err(|_| Refusal::invalid_proof("it must be JSON with document and resourceId"))?;
         let path = VmPath::parse(proof.resource_id.trim());
         let path = path.ok_or_else(|| {

@@ -39,7 +39,7 @@ struct ComputeEngine {
 }
 
 pub async fn verify(proof: &str, binding: &str, keys: &Keys) -> Result<Facts, Refusal> {
-    let proof = proof.trim_start_matches('\u{feff}').trim();
+    let proof = proof.trim();
     let header = (proof.len() <= LARGEST).then(|| jsonwebtoken::decode_header(proof).ok()).flatten();
     let key_id = header.filter(|header| header.alg == Algorithm::RS256).and_then(|header| header.kid);
     let key_id = key_id.ok_or_else(|| Refusal::invalid_proof("it is not an RS256 token with a key ID"))?;

@@ -84,8 +84,7 @@ fn read(path: &Path) -> Result<Vec<(NodeName, NameState)>> {
     }
 
     let text = files::read_text(path)?;
-    let list: List =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).context("it is not the output of `nodes export`")?;
+    let list: List = serde_json::from_str(&text).context("it is not the output of `nodes export`")?;
     let check = |item: NodeJoin| {
         ensure!(item.has_our_kind(), "{:?} is not a nodeauthorizer.dev/v1 NodeJoin", item.name());
         Ok((item.name().parse().map_err(anyhow::Error::msg)?, item.state().clone()))

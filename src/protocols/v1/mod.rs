@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use super::pipeline::Pipeline;
 use super::protocol::{Call, Protocol};
+use crate::text::without_bom;
 use crate::wire::{CredentialKind, JOIN_PATH, JoinRequest, JoinSecret, Refusal};
 
 pub struct V1;
@@ -49,14 +50,13 @@ pub fn secret_from_json(body: &str) -> Result<JoinSecret, Refusal> {
 
 /// Takes the string fields of a JSON object by name.
 fn fields(body: &str) -> Result<impl FnMut(&str) -> Result<Option<String>, Refusal>, Refusal> {
-    let mut fields: Map<String, Value> =
-        serde_json::from_str(body.trim_start_matches('\u{feff}')).map_err(|error| {
-            Refusal::malformed(format!(
-                "The body is not a JSON object: see line {}, column {}.",
-                error.line(),
-                error.column()
-            ))
-        })?;
+    let mut fields: Map<String, Value> = serde_json::from_str(without_bom(body)).map_err(|error| {
+        Refusal::malformed(format!(
+            "The body is not a JSON object: see line {}, column {}.",
+            error.line(),
+            error.column()
+        ))
+    })?;
     Ok(move |name: &str| match fields.remove(name) {
         None | Some(Value::Null) => Ok(None),
         Some(Value::String(text)) => Ok(Some(text).filter(|text| !text.is_empty())),
