@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 
-use super::cache::ReloadCache;
 use super::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
+use super::reload::ReloadCache;
 use crate::kube::Right;
 use crate::machine::{
     Authorizer, Catalog, Diagnosis, Evidence, Identified, Presence, Proved, Recalled, RuleValues, Simulated,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::cache::ReloadCache;
+use super::reload::ReloadCache;
 use crate::kube::Right;
 use crate::machine::{FactSchema, Inventory, Verifier};
 use crate::pki::Certificate;

@@ -13,8 +13,6 @@ pub mod tpm;
 mod x509;
 
 #[cfg(feature = "server")]
-mod cache;
-#[cfg(feature = "server")]
 mod enabled;
 #[cfg(feature = "server")]
 mod entry;
@@ -23,11 +21,13 @@ mod metadata;
 pub mod nodeup_token;
 mod prover;
 mod registry;
+#[cfg(feature = "server")]
+mod reload;
 mod self_description;
 
 pub use self::prover::{Attempt, Prover, ProverContext, ProverEntry};
 #[cfg(feature = "server")]
-pub use self::{cache::ReloadCache, enabled::Authorizers};
+pub use self::{enabled::Authorizers, reload::ReloadCache};
 
 // Each authorizer's name, its module, and the feature that its verifier needs. `auto` prefers the earlier ones.
 registry::authorizers! {

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use reqwest::{Client, Url};
+use futures::TryFutureExt;
+use reqwest::{Client, RequestBuilder, Url};
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::Mutex;
-use tokio::time::Instant;
 
+use super::cache::Cache;
 use super::http;
 use crate::wire::Secret;
 
@@ -22,12 +22,12 @@ pub struct HostToken {
     client: Client,
     url: Url,
     header: (&'static str, &'static str),
-    /// The token, and the time until which it is used.
-    cached: Mutex<Option<(Secret, Instant)>>,
+    /// The token, and how long it is used.
+    cache: Cache<Result<(Secret, Duration), String>>,
 }
 
 #[derive(Deserialize)]
-struct Grant {
+struct TokenReply {
     access_token: Secret,
     /// Google gives a number, and Azure the same as text.
     expires_in: Value,
@@ -48,29 +48,29 @@ impl HostToken {
         for (name, value) in query {
             url.query_pairs_mut().append_pair(name, value);
         }
-        Ok(Self { client: http::client().no_proxy().build()?, url, header, cached: Mutex::default() })
+        Ok(Self { client: http::client().no_proxy().build()?, url, header, cache: Cache::new(Duration::ZERO) })
     }
 
     pub async fn get(&self) -> Result<Secret> {
-        let mut cached = self.cached.lock().await;
-        if let Some((token, _)) = cached.as_ref().filter(|(_, until)| Instant::now() < *until) {
-            return Ok(token.clone());
-        }
-        let fresh = self.fetch().await.context("cannot get an access token from the metadata server")?;
-        Ok(cached.insert(fresh).0.clone())
+        let is_usable = |token: &Result<_, _>, age| token.as_ref().is_ok_and(|(_, lifetime)| age < *lifetime);
+        let start = || {
+            fetch(self.client.get(self.url.clone()).header(self.header.0, self.header.1))
+                .map_err(|error| format!("cannot get an access token from the metadata server: {error:#}"))
+        };
+        Ok(self.cache.get(is_usable, start).await.map_err(anyhow::Error::msg)?.0)
     }
 
     /// Drops a token that the cloud has refused.
-    pub async fn forget(&self) {
-        self.cached.lock().await.take();
+    pub fn forget(&self) {
+        self.cache.clear();
     }
+}
 
-    async fn fetch(&self) -> Result<(Secret, Instant)> {
-        let response = self.client.get(self.url.clone()).header(self.header.0, self.header.1).send().await?;
-        ensure!(response.status().is_success(), "HTTP {}", response.status());
-        let grant = serde_json::from_str(&http::text(response, LARGEST_REPLY).await?).ok();
-        let Grant { access_token, expires_in } = grant.context("the reply is not a token")?;
-        let seconds: u32 = expires_in.to_string().trim_matches('"').parse().context("the token has no lifetime")?;
-        Ok((access_token, Instant::now() + Duration::from_secs(u64::from(seconds).saturating_sub(MARGIN))))
-    }
+async fn fetch(request: RequestBuilder) -> Result<(Secret, Duration)> {
+    let response = request.send().await?;
+    ensure!(response.status().is_success(), "HTTP {}", response.status());
+    let reply = serde_json::from_str(&http::text(response, LARGEST_REPLY).await?).ok();
+    let TokenReply { access_token, expires_in } = reply.context("the reply is not a token")?;
+    let seconds: u32 = expires_in.to_string().trim_matches('"').parse().context("the token has no lifetime")?;
+    Ok((access_token, Duration::from_secs(u64::from(seconds).saturating_sub(MARGIN))))
 }

@@ -17,12 +17,12 @@ use aws_sdk_ec2::types::{self, Filter};
 use aws_smithy_types::body::SdkBody;
 use http_body_util::Limited;
 use jiff::Timestamp;
-use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::accounts::Access;
 use super::instance::Instance;
 use crate::cloud::aws;
+use crate::cloud::cache::Cache;
 use crate::limits::RateLimiter;
 
 /// The time allowed for one batch, including all of its pages and fall-back calls.
@@ -48,8 +48,8 @@ type Error = Box<SdkError<DescribeInstancesError>>;
 pub struct Ec2 {
     client: Client,
     sts: aws_sdk_sts::Client,
-    /// The account that the credentials are for, and when STS said so.
-    account: Mutex<Option<(Result<String, String>, Instant)>>,
+    /// The account that the credentials are for.
+    account: Cache<Result<String, String>>,
     /// Limits how often a failed batch is split in two, since each split costs more calls.
     splits: RateLimiter,
     region: String,
@@ -74,20 +74,23 @@ impl Ec2 {
             aws_sdk_ec2::config::Builder::from(&for_ec2).interceptor(aws::Meter("ec2")).interceptor(WholeReply).build();
         let client = Client::from_conf(for_ec2);
         let sts = aws_sdk_sts::Client::new(&for_sts);
-        Self { client, sts, account: Mutex::default(), splits: RateLimiter::new(1, 20), region: region.to_owned() }
+        Self {
+            client,
+            sts,
+            account: Cache::new(Duration::ZERO),
+            splits: RateLimiter::new(1, 20),
+            region: region.to_owned(),
+        }
     }
 
     /// The account whose instances this can see.
     pub async fn account(&self) -> Result<String, String> {
-        let mut known = self.account.lock().await;
-        if let Some((account, _)) = known.as_ref().filter(|(_, at)| at.elapsed() < ACCOUNT_LIFETIME) {
-            return account.clone();
-        }
-        let identity = self.sts.get_caller_identity().send().await.map_err(|error| aws::explain(&error));
-        let account = identity.and_then(|identity| identity.account.ok_or_else(|| "it gave no account".to_owned()));
-        let account = account.map_err(|cause| format!("sts:GetCallerIdentity: {cause}"));
-        *known = Some((account.clone(), Instant::now()));
-        account
+        let ask = |sts: aws_sdk_sts::Client| async move {
+            let identity = sts.get_caller_identity().send().await.map_err(|error| aws::explain(&error))?;
+            identity.account.ok_or_else(|| "it gave no account".to_owned())
+        };
+        let account = self.account.get(|_, age| age < ACCOUNT_LIFETIME, || ask(self.sts.clone())).await;
+        account.map_err(|cause| format!("sts:GetCallerIdentity: {cause}"))
     }
 
     /// Asks about all of `ids`, and has an answer for each.

@@ -119,7 +119,7 @@ impl Arm {
             StatusCode::OK => {
                 return serde_json::from_str(&body).ok().map(Some).context("the reply is not what ARM documents");
             }
-            StatusCode::UNAUTHORIZED => self.token.forget().await,
+            StatusCode::UNAUTHORIZED => self.token.forget(),
             StatusCode::TOO_MANY_REQUESTS => {
                 let seconds = headers.get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
                 *self.paused_until.lock() =

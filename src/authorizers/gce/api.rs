@@ -50,7 +50,7 @@ impl Compute {
             return serde_json::from_str(&body).ok().map(Some).context("the reply is not what the API documents");
         }
         if status == StatusCode::UNAUTHORIZED {
-            self.token.forget().await;
+            self.token.forget();
         }
         // A 404 from a proxy or a wrong endpoint says nothing about the resource.
         let error: Value = serde_json::from_str(&body).unwrap_or_default();

@@ -1,15 +1,16 @@
 //! Gets a Vault token. Neither way needs Kubernetes, so both work while its API server is down.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
 
 use super::api::{Api, LoginRefused, VaultPath};
+use crate::cloud::cache::Cache;
 use crate::settings::{ConfigPath, Folder};
 use crate::system::files;
 use crate::wire::Secret;
@@ -34,14 +35,15 @@ pub struct Login {
     secret_file: PathBuf,
     /// The role's ID, and the path at which to log in.
     app_role: Option<(String, String)>,
-    latest: Mutex<Option<Attempt>>,
+    cache: Cache<Attempt>,
 }
 
+#[derive(Clone)]
 struct Attempt {
     secret: Secret,
     outcome: Result<Secret, String>,
-    /// The same secret is not sent again before this.
-    stands_until: Instant,
+    /// The same secret is not sent again for this long.
+    pause: Duration,
 }
 
 impl Login {
@@ -54,46 +56,38 @@ impl Login {
             }
             _ => bail!("give one of tokenFile and appRole"),
         };
-        Ok(Self { secret_file: secret_file.unwatched(folder), app_role, latest: Mutex::default() })
+        Ok(Self { secret_file: secret_file.unwatched(folder), app_role, cache: Cache::new(Duration::ZERO) })
     }
 
     /// The latest token, or a new one if that is the one that Vault has `refused`.
-    pub async fn token(&self, api: &Api, refused: Option<&Secret>) -> Result<Secret> {
-        let mut latest = self.latest.lock().await;
-        if let Some(Attempt { outcome: Ok(token), .. }) = &*latest
+    pub async fn token(&self, api: &Arc<Api>, refused: Option<&Secret>) -> Result<Secret> {
+        if let Some(Attempt { outcome: Ok(token), .. }) = self.cache.latest()
             && refused.is_none_or(|refused| refused.expose() != token.expose())
         {
-            return Ok(token.clone());
+            return Ok(token);
         }
         let secret = read_secret(&self.secret_file)?;
-        let standing =
-            latest.take().filter(|it| it.secret.expose() == secret.expose() && Instant::now() < it.stands_until);
-        let attempt = match standing {
-            Some(attempt) => attempt,
-            None => self.attempt(api, secret).await,
-        };
-        latest.insert(attempt).outcome.clone().map_err(|cause| anyhow!(cause))
+        let stands = |latest: &Attempt, age| latest.secret.expose() == secret.expose() && age < latest.pause;
+        let start = || attempt(Arc::clone(api), self.app_role.clone(), secret.clone());
+        self.cache.get(stands, start).await.outcome.map_err(|cause| anyhow!(cause))
     }
+}
 
-    async fn attempt(&self, api: &Api, secret: Secret) -> Attempt {
-        let outcome = self.log_in(api, &secret).await;
-        let (pause, advice) = match &outcome {
-            Err(error) if error.is::<LoginRefused>() => (
-                PAUSE_AFTER_REFUSAL,
-                "; it is tried again in 16 minutes, or once its file changes or the server restarts",
-            ),
-            _ => (PAUSE, ""),
-        };
-        let outcome = outcome.map_err(|error| format!("cannot log in: {error:#}{advice}"));
-        Attempt { secret, outcome, stands_until: Instant::now() + pause }
-    }
-
-    async fn log_in(&self, api: &Api, secret: &Secret) -> Result<Secret> {
-        let Some((role_id, path)) = &self.app_role else { return Ok(secret.clone()) };
+async fn attempt(api: Arc<Api>, app_role: Option<(String, String)>, secret: Secret) -> Attempt {
+    let log_in = async {
+        let Some((role_id, path)) = &app_role else { return Ok(secret.clone()) };
         let reply = api.post(path, None, &json!({ "role_id": role_id, "secret_id": secret })).await?;
         let token = reply.pointer("/auth/client_token").and_then(Value::as_str).context("its reply has no token")?;
-        Ok(token.to_owned().into())
-    }
+        anyhow::Ok(token.to_owned().into())
+    };
+    let outcome = log_in.await;
+    let (pause, advice) = match &outcome {
+        Err(error) if error.is::<LoginRefused>() => {
+            (PAUSE_AFTER_REFUSAL, "; it is tried again in 16 minutes, or once its file changes or the server restarts")
+        }
+        _ => (PAUSE, ""),
+    };
+    Attempt { secret, outcome: outcome.map_err(|error| format!("cannot log in: {error:#}{advice}")), pause }
 }
 
 fn read_secret(path: &Path) -> Result<Secret> {

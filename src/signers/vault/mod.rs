@@ -4,6 +4,7 @@ mod api;
 mod login;
 
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -40,7 +41,7 @@ pub struct Settings {
 }
 
 struct TransitKey {
-    api: Api,
+    api: Arc<Api>,
     login: Login,
     path: String,
     version: u32,
@@ -51,7 +52,7 @@ impl SignerSettings for Settings {
     async fn build(&self, folder: &Folder, _: Option<&kube::Client>) -> Result<Signer> {
         let ca_file = self.ca_file.as_ref().map(|file| file.at(folder));
         let key = TransitKey {
-            api: Api::new(&self.address, ca_file.as_deref(), self.namespace.clone())?,
+            api: Api::new(&self.address, ca_file.as_deref(), self.namespace.clone())?.into(),
             login: Login::new(self.token_file.as_ref(), self.app_role.as_ref(), folder)?,
             path: format!("{}/sign/{}", self.mount.as_ref().map_or("transit", VaultPath::as_str), self.key.as_str()),
             version: self.key_version.map_or(1, NonZeroU32::get),
