@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use super::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use super::reload::ReloadCache;
 use crate::kube::Right;
+use crate::limits::{BackEndLimiter, BackEndLimits};
 use crate::machine::{
     Authorizer, Catalog, Diagnosis, Evidence, Identified, Presence, Proved, Recalled, RuleValues, Simulated,
     StoredMachine,
@@ -43,8 +44,10 @@ impl EnabledAuthorizers<'_> {
         other_cas: &[Certificate],
         proof_formats: &[&'static str],
         cache: &ReloadCache,
+        limits: BackEndLimits,
     ) -> Result<Authorizers> {
-        self.build_in(&BuildContext { folder, other_cas, proof_formats, cache, all: &self.settings(), admits: true })
+        let all = &self.settings();
+        self.build_in(&BuildContext { folder, other_cas, proof_formats, cache, limits, all, admits: true })
     }
 
     /// Builds the authorizers for an admin's command, which asks clouds about machines but admits none.
@@ -55,6 +58,7 @@ impl EnabledAuthorizers<'_> {
             other_cas: &[],
             proof_formats: &[],
             cache,
+            limits: BackEndLimits::NONE,
             all: &self.settings(),
             admits: false,
         })
@@ -66,7 +70,9 @@ impl EnabledAuthorizers<'_> {
         for &(name, settings) in &self.0 {
             let AuthorizerParts { verifier, inventory } =
                 settings.build(context).with_context(|| format!("authorizers.{name}"))?;
-            authorizers.insert(name, Authorizer { name, schema: settings.schema().into(), verifier, inventory });
+            let [proofs, look_ups] = [(); 2].map(|()| BackEndLimiter::new(settings.back_end(), context.limits));
+            let schema = settings.schema().into();
+            authorizers.insert(name, Authorizer { name, schema, verifier, inventory, proofs, look_ups });
         }
         Ok(Authorizers(authorizers))
     }

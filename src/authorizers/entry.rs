@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::reload::ReloadCache;
 use crate::kube::Right;
+use crate::limits::{BackEnd, BackEndLimits};
 use crate::machine::{FactSchema, Inventory, Verifier};
 use crate::pki::Certificate;
 use crate::settings::Folder;
@@ -27,6 +28,11 @@ pub trait AuthorizerSettings: Sync {
     /// Finds settings that would do for one standalone server, but not for several replicas.
     fn check_for_replicas(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// The service that it calls, if any, while a request waits.
+    fn back_end(&self) -> BackEnd {
+        BackEnd::CLOUD
     }
 
     /// Settings that the other authorizers of its family use too.
@@ -50,6 +56,7 @@ pub struct BuildContext<'a> {
     /// The formats, beyond the usual one, in which this server's protocols send proofs.
     pub proof_formats: &'a [&'static str],
     pub cache: &'a ReloadCache,
+    pub limits: BackEndLimits,
     /// The settings of every authorizer that is on.
     pub all: &'a [&'a dyn AuthorizerSettings],
     /// False for an admin's command, which need not have the server's secrets.

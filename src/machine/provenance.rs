@@ -9,6 +9,7 @@ use super::facts::{APPROVED_BY, APPROVED_NAME, Approval, Facts, Presence, Proven
 use super::schema::FactSchema;
 use super::verifier::{Evidence, Inventory, RuleValues, Verification, Verifier};
 use super::voucher::{Provisioner, Voucher, Vouchers};
+use crate::limits::BackEndLimiter;
 use crate::wire::{ProviderId, Refusal};
 
 /// The machine proved itself with this evidence. It borrows the request, so it cannot be kept for a later one.
@@ -27,6 +28,9 @@ pub struct Authorizer {
     pub verifier: Arc<dyn Verifier>,
     /// Absent if there is no cloud to ask.
     pub inventory: Option<Arc<dyn Inventory>>,
+    /// The verifier and the inventory have a limiter each, because they may call different services.
+    pub proofs: BackEndLimiter,
+    pub look_ups: BackEndLimiter,
 }
 
 /// A machine whose identity is known, before its cloud has been asked about it.
@@ -48,7 +52,7 @@ pub struct Machine<How> {
 
 impl Authorizer {
     pub async fn verify_proof<'r>(&self, evidence: &'r Evidence) -> Result<Identified<'_, Proved<'r>>, Refusal> {
-        match self.verifier.verify(evidence).await? {
+        match self.proofs.run(self.verifier.verify(evidence)).await? {
             Verification::Verified(facts) => Ok(Identified { authorizer: self, facts: *facts, how: Proved(evidence) }),
             Verification::Challenge(challenge) => Err(Refusal::challenge(challenge)),
         }
@@ -117,7 +121,7 @@ impl<'a, How> Identified<'a, How> {
         let Self { authorizer, facts, how } = self;
         let proven = ProvenFacts::of(&facts);
         let facts = match &authorizer.inventory {
-            Some(inventory) => inventory.look_up(facts, wanted).await?,
+            Some(inventory) => authorizer.look_ups.run(inventory.look_up(facts, wanted)).await?,
             None => facts,
         };
         let schema = Arc::clone(&authorizer.schema);
@@ -171,6 +175,7 @@ mod tests {
     use async_trait::async_trait;
 
     use super::*;
+    use crate::limits::{BackEnd, BackEndLimits};
     use crate::wire::{Challenge, JoinRequest, Reason};
 
     /// Accepts a proof that repeats the challenge which it sent.
@@ -188,8 +193,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_challenge_proves_nothing_until_it_is_answered() {
+        let [proofs, look_ups] = [(); 2].map(|()| BackEndLimiter::new(BackEnd::CLOUD, BackEndLimits::NONE));
+        let verifier = Arc::new(TwoRounds);
         let authorizer =
-            Authorizer { name: "two", schema: Arc::default(), verifier: Arc::new(TwoRounds), inventory: None };
+            Authorizer { name: "two", schema: Arc::default(), verifier, inventory: None, proofs, look_ups };
         let mut evidence = Evidence {
             request: JoinRequest::default(),
             caller: [127, 0, 0, 1].into(),

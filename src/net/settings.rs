@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::limits::BackEndLimits;
 use crate::machine::HostName;
 use crate::settings::{ConfigPath, GoDuration, List, ensure_at};
 use crate::text::quoted;
@@ -54,6 +55,15 @@ impl Default for Limits {
     fn default() -> Self {
         let [read_timeout, join_timeout] = [10, 20].map(|seconds| GoDuration(Duration::from_secs(seconds)));
         Self { max_connections: NonZeroU16::MIN.saturating_add(255), read_timeout, join_timeout }
+    }
+}
+
+impl Limits {
+    /// A back end that has fallen behind keeps an eighth of the slots. Its calls end before the join's own time does, so
+    /// that the caller hears which service is at fault.
+    pub fn for_back_ends(&self) -> BackEndLimits {
+        let share = usize::from(self.max_connections.get() / 8).max(2);
+        BackEndLimits { share, timeout: self.join_timeout.0 / 10 * 9 }
     }
 }
 

@@ -52,7 +52,9 @@ impl App {
         let client_cas = mutual_tls.iter().flat_map(|mutual| &mutual.cas);
         let other_cas: &Vec<_> = &bundle.iter().chain(client_cas).cloned().collect();
         let proof_formats: Vec<_> = process.protocols.iter().filter_map(|protocol| protocol.proof_format()).collect();
-        let authorizers = config.authorizers.given().build(folder, other_cas, &proof_formats, &process.cache)?;
+        let limits = process.limits.for_back_ends();
+        let authorizers =
+            config.authorizers.given().build(folder, other_cas, &proof_formats, &process.cache, limits)?;
         let issuer = Issuer::new(config.signer()?, process.client.as_ref(), &bundle, folder).await?;
         let identity = Arc::new(Identity::new(&config.tls, issuer.authority(), folder).await.context("tls")?);
         let tls = Tls::new(Arc::clone(&identity)).context("tls")?;

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::support::double::Double;
+use crate::support::double::{Double, RUNTIME};
 use crate::support::pki::{ANY_CSR, CA, CLIENT, Pair, spec};
+use crate::support::storm::{AttemptError, Target};
 use crate::support::*;
 
 const PROOF: &str = "a-proof-that-is-a-secret";
@@ -124,6 +125,37 @@ fn a_plugin_that_answers_nonsense_hangs_or_is_down_means_retry() {
     plugin.script.lock().unwrap().hangs = false;
     drop(plugin.double);
     assert_has!(world.admin("doctor --config admin.yaml").stdout, "error    the plug-in lab");
+}
+
+#[test]
+fn a_plugin_that_hangs_leaves_most_slots_to_the_other_authorizers() {
+    const MACHINES: usize = 100;
+    const SHARE: usize = 2;
+    let mut world = World::standalone();
+    let aws_rule = world.config["rules"][0].clone();
+    let plugin = Plugin::serve(&mut world, json!({"timeout": "10m"}));
+    // No call times out, so only the limit can free a slot.
+    let limits = json!({"maxConnections": 8 * SHARE, "joinTimeout": "10m"});
+    let rules = json!([world.config["rules"][0], aws_rule]);
+    let server = world.configure(json!({"limits": limits, "rules": rules})).start();
+    plugin.script.lock().unwrap().hangs = true;
+    let send = |_| {
+        let target = Target::new(&server.url, &server.world.ca);
+        RUNTIME.spawn(async move { target.join("127.66.0.1", &request()).await })
+    };
+    let mut calls: Vec<_> = (0..MACHINES).map(send).collect();
+    until("the refusals", || calls.iter().filter(|call| !call.is_finished()).count() == SHARE);
+    server.join_as(&server.world.launch(|_| {})).send().ok();
+
+    for call in calls.extract_if(.., |call| call.is_finished()) {
+        let outcome = RUNTIME.block_on(call).unwrap();
+        assert!(matches!(&outcome, Err(AttemptError::Retry(why, _)) if why == "plugin-unavailable"), "{outcome:?}");
+    }
+    assert_eq!(calls.len(), SHARE);
+    plugin.script.lock().unwrap().hangs = false;
+    for call in calls {
+        RUNTIME.block_on(call).unwrap().unwrap();
+    }
 }
 
 #[test]

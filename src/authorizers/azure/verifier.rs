@@ -1,6 +1,7 @@
 //! The settings of `azure`, and its verifier.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -18,6 +19,7 @@ use super::resource::{Group, VmPath};
 use super::schema::schema;
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::cloud::http;
+use crate::limits::BackEnd;
 use crate::machine::{Diagnosis, Evidence, FactSchema, RuleValues, Verification, Verifier};
 use crate::pki;
 use crate::settings::ConfigPath;
@@ -62,6 +64,11 @@ struct Documents {
 impl AuthorizerSettings for Settings {
     fn schema(&self) -> FactSchema {
         schema()
+    }
+
+    /// A new VM may have to wait for the next reading of three lists in turn.
+    fn back_end(&self) -> BackEnd {
+        BackEnd { longest_silence: Duration::from_secs(8), ..BackEnd::CLOUD }
     }
 
     /// A reload keeps the CAs that have been fetched, and the pace of the calls to ARM.

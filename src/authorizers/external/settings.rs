@@ -12,10 +12,12 @@ use super::reply::{Declaration, NAMING};
 use super::verifier;
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::cloud::http;
+use crate::limits::BackEnd;
 use crate::machine::{FactSchema, Key};
 use crate::pki;
 use crate::settings::{AtKey, ConfigPath, Folder, GoDuration, List, ensure_at, or_default};
 use crate::text::quoted;
+use crate::wire::Reason;
 
 /// The schemes of the other authorizers' provider IDs.
 const TAKEN_SCHEMES: [&str; 3] = ["aws", "azure", "gce"];
@@ -77,6 +79,10 @@ impl AuthorizerSettings for Settings {
 
     fn check(&self, _: &[&dyn AuthorizerSettings]) -> Result<()> {
         self.check_declaration().at_key("authorizers.external")
+    }
+
+    fn back_end(&self) -> BackEnd {
+        BackEnd { outage: Reason::PluginUnavailable, longest_silence: Duration::from_secs(2) }
     }
 
     fn build(&self, context: &BuildContext<'_>) -> Result<AuthorizerParts> {

@@ -15,6 +15,7 @@ use super::config_source::Installation;
 use super::output::Output;
 use crate::authorizers::ReloadCache;
 use crate::config::Config;
+use crate::limits::BackEndLimits;
 use crate::pki;
 use crate::policy::Policy;
 use crate::server::rights;
@@ -94,7 +95,13 @@ async fn check_clouds(
     findings: &mut Findings,
 ) -> Result<()> {
     let proof_formats: Vec<_> = config.protocols(&[])?.iter().filter_map(|protocol| protocol.proof_format()).collect();
-    match config.authorizers.given().build(&config.folder, &[], &proof_formats, &ReloadCache::default()) {
+    match config.authorizers.given().build(
+        &config.folder,
+        &[],
+        &proof_formats,
+        &ReloadCache::default(),
+        BackEndLimits::NONE,
+    ) {
         Ok(authorizers) => {
             for diagnosis in authorizers.diagnose(provider_ids, &|key| policy.values_of(key)).await {
                 findings.add(&diagnosis.check, "error", Ok(diagnosis.problem), &diagnosis.fix);
