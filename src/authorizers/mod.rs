@@ -24,6 +24,8 @@ mod registry;
 #[cfg(feature = "server")]
 mod reload;
 mod self_description;
+#[cfg(feature = "server")]
+pub mod setup;
 
 pub use self::prover::{Attempt, Prover, ProverContext, ProverEntry};
 #[cfg(feature = "server")]

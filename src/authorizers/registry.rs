@@ -1,9 +1,12 @@
-//! Turns the list of authorizers into the client's table of provers, and the config's `authorizers` block.
+//! Turns the list of authorizers into the client's table of provers, `init`'s table, and the config's `authorizers` block.
 
-/// Each module must have a `PROVER` and, with its feature, a `Settings` type and a `schema` function.
+/// Each module must have a `PROVER` and, with its feature, a `SETUP`, a `Settings` type and a `schema` function.
 macro_rules! authorizers {
     ($($name:literal => $module:ident if $feature:literal,)*) => {
         pub const PROVERS: &[(&str, prover::ProverEntry)] = &[$(($name, $module::PROVER),)*];
+
+        #[cfg(feature = "server")]
+        pub const SETUPS: &[(&str, setup::Setup)] = &[$(#[cfg(feature = $feature)] ($name, $module::SETUP),)*];
 
         /// The `authorizers` block of the config file. An authorizer is on if it is there.
         #[cfg(feature = "server")]

@@ -6,4 +6,4 @@ mod verifier;
 
 pub use self::prover::PROVER;
 #[cfg(feature = "server")]
-pub use self::verifier::{Settings, schema};
+pub use self::verifier::{SETUP, Settings, schema};

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
+use crate::authorizers::setup::Setup;
 use crate::machine::{Evidence, FactSchema, Facts, HostName, Verification, Verifier};
 use crate::wire::{NodeName, Refusal};
 
@@ -15,6 +16,8 @@ use crate::wire::{NodeName, Refusal};
 pub struct Settings {}
 
 struct AlwaysAllow;
+
+pub const SETUP: Setup = Setup::PLAIN;
 
 pub fn schema() -> FactSchema {
     FactSchema { family: "alwaysallow", namings: &["requested"], self_named: true, ..FactSchema::default() }

@@ -7,4 +7,4 @@ pub mod verifier;
 
 pub use self::prover::PROVER;
 #[cfg(feature = "server")]
-pub use self::verifier::{Settings, schema};
+pub use self::verifier::{SETUP, Settings, schema};

@@ -12,8 +12,11 @@ use serde::Deserialize;
 use super::proof::Proof;
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::authorizers::self_description;
+use crate::authorizers::setup::Setup;
 use crate::machine::{APPROVED_NAME, Evidence, FactSchema, Facts, Key, Verification, Verifier};
 use crate::wire::{Fingerprint, Reason, Refusal};
+
+pub const SETUP: Setup = Setup::PLAIN;
 
 pub fn schema() -> FactSchema {
     let is_canonical = |text: &str| text.parse::<Fingerprint>().is_ok_and(|parsed| parsed.to_string() == text);

@@ -19,8 +19,10 @@ mod prover;
 #[cfg(feature = "aws")]
 pub mod schema;
 #[cfg(feature = "aws")]
+pub mod setup;
+#[cfg(feature = "aws")]
 mod verifier;
 
 pub use self::prover::PROVER;
 #[cfg(feature = "aws")]
-pub use self::{schema::schema, verifier::Settings};
+pub use self::{schema::schema, setup::SETUP, verifier::Settings};

@@ -5,6 +5,8 @@ pub mod call;
 #[cfg(feature = "aws")]
 pub mod nodeup;
 mod prover;
+#[cfg(feature = "aws")]
+mod setup;
 pub mod signed_call;
 #[cfg(feature = "aws")]
 pub mod sts;
@@ -13,6 +15,6 @@ mod verifier;
 
 pub use self::prover::PROVER;
 #[cfg(feature = "aws")]
-pub use self::verifier::Settings;
+pub use self::{setup::SETUP, verifier::Settings};
 #[cfg(feature = "aws")]
 pub use crate::authorizers::aws::schema::schema;

@@ -17,10 +17,12 @@ pub mod resource;
 #[cfg(feature = "server")]
 mod schema;
 #[cfg(feature = "server")]
+mod setup;
+#[cfg(feature = "server")]
 mod verifier;
 #[cfg(feature = "server")]
 mod vm;
 
 pub use self::prover::PROVER;
 #[cfg(feature = "server")]
-pub use self::{schema::schema, verifier::Settings};
+pub use self::{schema::schema, setup::SETUP, verifier::Settings};

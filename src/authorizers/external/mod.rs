@@ -12,4 +12,4 @@ mod verifier;
 
 pub use self::prover::PROVER;
 #[cfg(feature = "server")]
-pub use self::settings::{Settings, schema};
+pub use self::settings::{SETUP, Settings, schema};

@@ -11,6 +11,7 @@ use super::plugin::Plugin;
 use super::reply::{Declaration, NAMING};
 use super::verifier;
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
+use crate::authorizers::setup::Setup;
 use crate::cloud::http;
 use crate::limits::BackEnd;
 use crate::machine::{FactSchema, Key};
@@ -24,6 +25,8 @@ const TAKEN_SCHEMES: [&str; 3] = ["aws", "azure", "gce"];
 
 /// The facts that the server itself gives.
 const TAKEN_FACTS: [&str; 6] = ["id", "providerId", "addresses", "ageSeconds", "approvedBy", NAMING];
+
+pub const SETUP: Setup = Setup { takes_plugin: true, ..Setup::PLAIN };
 
 /// The facts of a plug-in that declares none.
 pub fn schema() -> FactSchema {

@@ -12,10 +12,12 @@ mod prover;
 #[cfg(feature = "server")]
 mod schema;
 #[cfg(feature = "server")]
+mod setup;
+#[cfg(feature = "server")]
 mod token;
 #[cfg(feature = "server")]
 mod verifier;
 
 pub use self::prover::PROVER;
 #[cfg(feature = "server")]
-pub use self::{schema::schema, verifier::Settings};
+pub use self::{schema::schema, setup::SETUP, verifier::Settings};

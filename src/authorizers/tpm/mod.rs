@@ -20,4 +20,4 @@ mod verifier;
 
 pub use self::prover::PROVER;
 #[cfg(feature = "server")]
-pub use self::verifier::{Settings, schema};
+pub use self::verifier::{SETUP, Settings, schema};

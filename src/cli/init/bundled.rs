@@ -1,4 +1,4 @@
-//! Copies of the chart and the Terraform modules, so that `init`'s folder works by itself and matches this version.
+//! Copies of files from the repository, so that `init`'s folder works by itself and matches this version.
 
 use super::folder::File;
 use super::yaml::yaml_text;
@@ -7,16 +7,6 @@ use super::yaml::yaml_text;
 macro_rules! sources {
     ($folder:literal: $($name:literal,)*) => {
         [$(($name, include_str!(concat!("../../../", $folder, "/", $name))),)*]
-    };
-}
-
-macro_rules! module_sources {
-    ($folder:literal) => {
-        sources! { $folder:
-            "main.tf", "outputs.tf", "variables.tf",
-            "nodes/main.tf", "nodes/outputs.tf", "nodes/variables.tf",
-            "server/main.tf", "server/outputs.tf", "server/variables.tf",
-        }
     };
 }
 
@@ -31,13 +21,7 @@ pub fn chart() -> Vec<File> {
     under("chart", &sources)
 }
 
-pub fn terraform_module(cloud: &str) -> Vec<File> {
-    let sources =
-        if cloud == "aws" { module_sources!("deploy/terraform/aws") } else { module_sources!("deploy/terraform/gce") };
-    under(&format!("modules/{cloud}"), &sources)
-}
-
-fn under(folder: &str, sources: &[(&str, &str)]) -> Vec<File> {
+pub fn under(folder: &str, sources: &[(&str, &str)]) -> Vec<File> {
     sources.iter().map(|(name, text)| File::new(&format!("{folder}/{name}"), "", (*text).to_owned())).collect()
 }
 

@@ -5,13 +5,14 @@ use std::net::IpAddr;
 use anyhow::{Result, bail, ensure};
 
 use super::flag_values::Image;
-use super::options::Provisioner;
+use super::options::{Provisioner, authorizers_with};
 use super::plan::Plan;
+use crate::authorizers::setup::Setup;
 use crate::cli::output::warn;
 use crate::machine::HostName;
 use crate::pki;
 
-pub fn refuse_misfits(plan: &Plan) -> Result<()> {
+pub fn refuse_conflicts(plan: &Plan) -> Result<()> {
     check_rule(plan)?;
     check_server_name(plan)?;
     let cas = pki::certificates(&plan.ca_pem)?;
@@ -32,22 +33,17 @@ pub fn refuse_misfits(plan: &Plan) -> Result<()> {
 /// Checks that the rule would admit the machines that the generated files launch.
 fn check_rule(plan: &Plan) -> Result<()> {
     let rule = &plan.rule;
-    ensure!(
-        plan.authorizer != "tpm" || rule.first("ca").is_some() == plan.device_ca_pem.is_some(),
-        "with tpm, --device-ca and --match ca=COMMON_NAME go together"
-    );
+    (plan.setup.check)(&plan.choices())?;
     ensure!(
         !plan.proof_command.iter().any(|command| command.contains(['"', '\'', '`', '$', '\\', '\n'])),
         "--proof-command: `node-join install` cannot save a quote, a backslash or a $; put the command in a script"
     );
-    ensure!(
-        plan.kops.is_none() || plan.authorizer != "aws",
-        "nodeup signs a call to STS, so give --authorizer aws-sts"
-    );
     if plan.provisioner == Provisioner::Karpenter {
+        let has_karpenter = |setup: &Setup| setup.cloud.is_some_and(|cloud| cloud.has_karpenter());
         ensure!(
-            plan.schema.family == "aws",
-            "--provisioner karpenter launches EC2 instances, so it needs --authorizer aws-sts or aws"
+            has_karpenter(plan.setup),
+            "--provisioner karpenter launches EC2 instances, so it needs --authorizer {}",
+            authorizers_with(has_karpenter).join(" or ")
         );
         ensure!(
             rule.first("autoScalingGroup").is_none(),
@@ -55,23 +51,8 @@ fn check_rule(plan: &Plan) -> Result<()> {
         );
     }
     ensure!(
-        !rule.first("project").is_some_and(|project| project.bytes().all(|byte| byte.is_ascii_digit())),
-        "--match project: give the project's ID, since neither main.tf nor nodeup can use its number"
-    );
-    ensure!(
         rule.first("image").is_none() || plan.node_image.iter().all(|image| rule.all("image").contains(image)),
         "--node-image is not among those of --match image, so no new node would join"
-    );
-    for (tag, _) in rule.entries("tags") {
-        ensure!(!tag.starts_with("aws:"), "--match tags.{tag}: only AWS sets such a tag; see --match autoScalingGroup");
-        ensure!(
-            tag != "karpenter.sh/nodeclaim",
-            "--match tags.{tag}: an instance gets this tag only after it has joined"
-        );
-    }
-    ensure!(
-        !rule.all("instanceProfile").iter().any(|profile| profile.contains('*')),
-        "--match instanceProfile: a rule has no wildcards; repeat the flag for each profile"
     );
     Ok(())
 }
@@ -98,7 +79,7 @@ fn check_server_name(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-pub fn warn_of_doubts(plan: &Plan) {
+pub fn print_warnings(plan: &Plan) {
     // kops itself tells its nodes about the API server, DNS and the cloud.
     if plan.kops.is_some() {
         return;

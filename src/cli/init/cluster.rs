@@ -9,6 +9,7 @@ use kube::Client;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::authorizers::setup::ControlPlane;
 use crate::cli::cluster::Cluster;
 use crate::cli::output::warn;
 use crate::kube::{call, client};
@@ -36,9 +37,7 @@ pub struct ClusterFacts {
     /// kubeadm's ClusterConfiguration.
     pub kubeadm: Option<Value>,
     pub has_cloud_controller: bool,
-    pub control_plane_names: Vec<String>,
-    pub control_plane_addresses: Vec<IpAddr>,
-    pub control_plane_provider_ids: Vec<String>,
+    pub control_plane: ControlPlane,
 }
 
 impl ClusterFacts {
@@ -100,9 +99,9 @@ impl ClusterFacts {
         for node in field::<Vec<Value>>(&nodes, "/items").unwrap_or_default() {
             let addresses: Vec<Value> = field(&node, "/status/addresses").unwrap_or_default();
             let internal = addresses.iter().filter(|it| it.get("type").is_some_and(|kind| kind == "InternalIP"));
-            self.control_plane_addresses.extend(internal.filter_map(|it| field(it, "/address")).find(IpAddr::is_ipv4));
-            self.control_plane_names.extend(field(&node, "/metadata/name"));
-            self.control_plane_provider_ids.extend(field(&node, "/spec/providerID"));
+            self.control_plane.addresses.extend(internal.filter_map(|it| field(it, "/address")).find(IpAddr::is_ipv4));
+            self.control_plane.names.extend(field(&node, "/metadata/name"));
+            self.control_plane.provider_ids.extend(field(&node, "/spec/providerID"));
         }
         Ok(())
     }

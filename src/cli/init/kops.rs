@@ -3,7 +3,6 @@
 use anyhow::{Result, ensure};
 
 use super::bundled::webhook_kubeconfig;
-use super::cluster::ClusterFacts;
 use super::folder::{File, KOPS_SPEC_FILE, KOPS_WEBHOOK_FILE};
 use super::questions::Questions;
 use super::yaml::{indent, yaml_text};
@@ -98,12 +97,6 @@ spec:
             "node-authorizer nodes adopt --all".to_owned(),
         ]
     }
-}
-
-/// The rule's `nodeName` that gives the names which kops gives. On AWS they are instance IDs, unless the cluster has
-/// `useIPBasedNodeNames`.
-pub fn aws_naming(cluster: &ClusterFacts) -> &'static str {
-    if cluster.control_plane_names.iter().any(|name| name.contains('.')) { "privateDnsName" } else { "instanceId" }
 }
 
 fn bucket(text: &str) -> Result<String> {

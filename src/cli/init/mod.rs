@@ -33,8 +33,8 @@ pub async fn run(options: Options) -> Result<()> {
     let facts = cluster::read(&options.cluster).await;
     let mut questions = Questions::new();
     let plan = Plan::new(options, facts, &mut questions)?;
-    checks::refuse_misfits(&plan)?;
-    checks::warn_of_doubts(&plan);
+    checks::refuse_conflicts(&plan)?;
+    checks::print_warnings(&plan);
 
     let values = values::render(&plan);
     for finding in config::findings(&values) {

@@ -3,10 +3,9 @@
 use super::folder::{CLUSTER_API_FILE, File, KARPENTER_FILE};
 use super::options::Provisioner;
 use super::plan::Plan;
-use super::provisioners;
-use super::terraform;
-use super::user_data::DEVICE_FILES;
 use super::yaml::indent;
+use super::{provisioners, rule};
+use crate::authorizers::setup::Additions;
 use crate::cli::table::table;
 use crate::text::shell_word;
 
@@ -33,13 +32,12 @@ pub fn render(plan: &Plan, files: &[File]) -> String {
 
 fn who_may_join(plan: &Plan) -> String {
     let mut lines = vec![format!("authorizer: {}", plan.authorizer)];
-    lines.extend(plan.rule.to_yaml(&plan.schema));
+    lines.extend(rule::to_yaml(&plan.rule, &plan.schema));
     lines.join("\n")
 }
 
 fn commands(plan: &Plan) -> Vec<String> {
     let path = |name: &str| shell_word(&plan.out.join(name).to_string_lossy());
-    let mut commands = Vec::new();
     let mut helm = format!(
         "helm {} node-authorizer {} --namespace kube-system --values {}",
         if plan.kops.is_some() { "template" } else { "install" },
@@ -52,31 +50,12 @@ fn commands(plan: &Plan) -> Vec<String> {
     if let Some(kops) = &plan.kops {
         return kops.commands(&helm, path);
     }
-    // The identity document is checked with a certificate that AWS publishes for each region.
-    if plan.authorizer == "aws" {
-        let mut regions: Vec<String> = plan.rule.all("region").to_vec();
-        regions.extend(regions.is_empty().then(|| plan.aws_region().unwrap_or("\"${AWS_REGION:?}\"").to_owned()));
-        let folder = path("aws-certificates");
-        commands.push(format!("node-authorizer trust aws --region {} --into {folder}", regions.join(",")));
-        for region in regions {
-            helm.push_str(&format!(" --set-file awsCertificates.rsa2048.{region}={folder}/rsa2048/{region}.pem"));
-        }
-    }
+    let Additions { mut commands, helm_flags, .. } = plan.additions();
     if plan.has_module() {
         let folder = shell_word(&plan.out.to_string_lossy());
         commands.push(format!("tofu -chdir={folder} init && tofu -chdir={folder} apply"));
     }
-    if plan.authorizer == "azure" {
-        for subscription in plan.rule.all("subscription") {
-            commands.extend(plan.rule.all("resourceGroup").iter().map(|group| {
-                format!(
-                    "az role assignment create --role Reader --assignee \"${{CONTROL_PLANE_IDENTITY:?}}\" \
-                     --scope /subscriptions/{subscription}/resourceGroups/{group}"
-                )
-            }));
-        }
-    }
-    commands.push(helm);
+    commands.push([vec![helm], helm_flags].concat().join(" "));
     match plan.provisioner {
         Provisioner::Karpenter => commands.push(format!("kubectl apply --filename {}", path(KARPENTER_FILE))),
         Provisioner::ClusterApi => {
@@ -98,20 +77,14 @@ fn afterwards(plan: &Plan) -> String {
     if !plan.has_module() {
         notes.push(format!("Make sure that nodes reach the control plane at {}.", plan.server_url()));
     }
-    if plan.authorizer == "azure" {
-        notes.push("CONTROL_PLANE_IDENTITY is the principal ID of the control-plane VMs' managed identity.".to_owned());
-    }
-    if plan.authorizer == "x509" {
-        notes.push(format!("Each machine needs its own certificate and key, as {}.", DEVICE_FILES.join(" and ")));
-    }
+    notes.extend(plan.additions().note);
     match plan.provisioner {
         Provisioner::ClusterApi => {
             notes.push(format!(
                 "Name {} in a MachineDeployment's bootstrap.configRef.",
                 provisioners::object_name(plan)
             ));
-            if plan.has_module() {
-                let identity = terraform::identity(plan).name;
+            if let Some(identity) = plan.identity() {
                 notes.push(format!(
                     "Its machines need the identity {identity}, and the other settings of docs/tasks/provisioners.md."
                 ));
@@ -129,7 +102,7 @@ fn afterwards(plan: &Plan) -> String {
         Provisioner::Kubeadm | Provisioner::Plain => {}
     }
     let how = if plan.uses_kubeadm() { "by `kubeadm join`" } else { "with the kubelet alone" };
-    if plan.rule.needs_approval(&plan.schema) {
+    if plan.schema.needs_approval(|key| plan.rule.has(key)) {
         notes.push(format!(
             "Each machine that boots with this user data shows its fingerprint on its console. It joins, {how}, once you \
              run `node-authorizer nodes approve FINGERPRINT --name NAME`."

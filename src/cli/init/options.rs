@@ -6,7 +6,8 @@ use clap::builder::PossibleValuesParser;
 use ipnet::IpNet;
 
 use super::flag_values::{Download, Image, ServerName};
-use crate::authorizers;
+use crate::authorizers::SETUPS;
+use crate::authorizers::setup::Setup;
 use crate::cli::cluster::Cluster;
 use crate::client::kubelet_flags::KubeletFlags;
 use crate::policy::Condition;
@@ -15,7 +16,7 @@ use crate::wire::HttpsUrl;
 #[derive(clap::Args)]
 pub struct Options {
     /// How machines prove what they are
-    #[arg(long, value_name = "NAME", value_parser = authorizer_names())]
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(SETUPS.iter().map(|(name, _)| name)))]
     pub authorizer: Option<String>,
 
     /// The DNS name or address at which nodes will call the server
@@ -48,7 +49,8 @@ pub struct Options {
     pub device_ca: Option<PathBuf>,
 
     /// With external: the values that the plug-in comes with
-    #[arg(long, value_name = "FILE", required_if_eq("authorizer", "external"), requires = "proof_command")]
+    #[arg(long, value_name = "FILE", requires = "proof_command")]
+    #[arg(required_if_eq_any = authorizers_with(|setup| setup.takes_plugin).into_iter().map(|name| ("authorizer", name)))]
     pub plugin: Option<PathBuf>,
 
     /// With external: the command that prints a machine's proof
@@ -103,6 +105,9 @@ pub enum Provisioner {
     Plain,
 }
 
-fn authorizer_names() -> PossibleValuesParser {
-    PossibleValuesParser::new(authorizers::whole_catalog().names())
+/// The names of the authorizers whose entries pass this test. A cloud's usual one comes first.
+pub fn authorizers_with(test: impl Fn(&Setup) -> bool) -> Vec<&'static str> {
+    let mut found: Vec<_> = SETUPS.iter().filter(|(_, setup)| test(setup)).collect();
+    found.sort_by_key(|(_, setup)| setup.usual_for.is_none());
+    found.into_iter().map(|(name, _)| *name).collect()
 }

@@ -10,11 +10,12 @@ use ipnet::IpNet;
 use super::cluster::ClusterFacts;
 use super::flag_values::{Download, Image, ServerName};
 use super::kops::Kops;
-use super::options::{Options, Provisioner};
+use super::options::{Options, Provisioner, authorizers_with};
 use super::plugin::Plugin;
 use super::questions::Questions;
-use super::rule::Rule;
-use crate::authorizers;
+use super::rule;
+use crate::authorizers::setup::{Additions, Choices, DeviceCa, RuleDraft, Setup};
+use crate::authorizers::{self, SETUPS};
 use crate::cli::output::warn;
 use crate::client::kubelet_flags::{CloudProvider, KubeletFlags};
 use crate::machine::{FactSchema, HostName};
@@ -29,11 +30,12 @@ pub struct Plan {
     pub force: bool,
     pub authorizer: &'static str,
     pub schema: Arc<FactSchema>,
+    pub setup: &'static Setup,
     pub provisioner: Provisioner,
     /// Set if the server is to stand in front of kops-controller.
     pub kops: Option<Kops>,
     pub server_name: ServerName,
-    pub rule: Rule,
+    pub rule: RuleDraft,
     pub cluster_name: String,
     pub api_server: HttpsUrl,
     /// The CA's certificates only, even if their file held a key too.
@@ -64,13 +66,16 @@ impl Plan {
         }
 
         let mut authorizer = choose_authorizer(options.authorizer.as_deref(), &cluster, questions)?;
-        let plugin = options.plugin.as_deref().map(Plugin::read).transpose().context("--plugin")?;
-        if let Some((name, schema)) = &mut authorizer {
-            ensure!((*name == "external") == plugin.is_some(), "--authorizer external and --plugin go together");
+        let setup = authorizer.as_ref().map(|(_, _, setup)| *setup);
+        let cloud = setup.and_then(|setup| setup.cloud);
+        let mut plugin = None;
+        if let Some((name, schema, setup)) = &mut authorizer {
+            let names = authorizers_with(|setup| setup.takes_plugin).join(" or ");
+            ensure!(setup.takes_plugin == options.plugin.is_some(), "--authorizer {names} and --plugin go together");
+            plugin = options.plugin.map(|path| Plugin::read(&path, name)).transpose().context("--plugin")?;
             *schema = plugin.as_ref().map_or(Arc::clone(schema), |plugin| Arc::clone(&plugin.schema));
         }
-        let is_kops_proxy = options.provisioner == Some(Provisioner::Kops)
-            && authorizer.as_ref().is_some_and(|(_, schema)| ["aws", "gce"].contains(&schema.family));
+        let is_kops_proxy = options.provisioner == Some(Provisioner::Kops) && cloud.is_some();
         let mut server_name = options.server_name;
         let mut kops_state = None;
         if is_kops_proxy {
@@ -80,14 +85,18 @@ impl Plan {
             let question = "The name at which nodes will call the server, such as join.prod.internal";
             server_name = given_or(server_name, || questions.require("--server-name", question, None, str::parse))?;
         }
-        let project =
-            cluster.control_plane_provider_ids.iter().find_map(|id| id.strip_prefix("gce://")?.split('/').next());
-        let rule = authorizer.as_ref().map(|(_, schema)| Rule::new(options.conditions, schema, project, questions));
+        let suggested_value = |key: &str| cloud?.suggested_value(key, &cluster.control_plane);
+        let rule = authorizer
+            .as_ref()
+            .map(|(_, schema, _)| rule::draft(options.conditions, schema, suggested_value, questions));
         let rule = rule.transpose()?;
-        let device_ca = match (options.device_ca, authorizer.as_ref().map(|(name, _)| *name)) {
-            (Some(path), None | Some("x509" | "tpm")) => Some(pki::read_certificates(&path).context("--device-ca")?),
-            (Some(_), _) => bail!("--device-ca is for --authorizer x509 or tpm only"),
-            (None, Some("x509")) => {
+        let device_ca = match (options.device_ca, setup.map(|setup| setup.device_ca)) {
+            (Some(_), Some(DeviceCa::Unused)) => {
+                let names = authorizers_with(|setup| setup.device_ca != DeviceCa::Unused).join(" or ");
+                bail!("--device-ca is for --authorizer {names} only")
+            }
+            (Some(path), _) => Some(pki::read_certificates(&path).context("--device-ca")?),
+            (None, Some(DeviceCa::Required)) => {
                 questions.require("--device-ca", "The file of the machines' CA", None, read_certificates)?
             }
             (None, _) => None,
@@ -107,7 +116,7 @@ impl Plan {
             given_or(options.out, || questions.require("--out", "The folder to write to", Some("join"), str::parse))?;
 
         let missing = || anyhow!("there is no terminal to ask on, so give {}", questions.missing());
-        let ((authorizer, schema), mut rule) = authorizer.zip(rule).ok_or_else(missing)?;
+        let ((authorizer, schema, setup), mut rule) = authorizer.zip(rule).ok_or_else(missing)?;
         let ((cluster_name, api_server), ca) = cluster_name.zip(api_server).zip(ca).ok_or_else(missing)?;
         let kops = kops_state.map(|state| Kops::new(&cluster_name, state));
         if let Some(kops) = &kops {
@@ -116,10 +125,10 @@ impl Plan {
         let (server_name, out) = server_name.zip(out).ok_or_else(missing)?;
         ensure!(questions.missing().is_empty(), missing());
 
-        if kops.is_some() {
-            rule.narrow_for_kops(&schema, &cluster_name)?;
-        } else {
-            rule.narrow(&schema, &cluster_name, questions)?;
+        match cloud {
+            Some(cloud) if kops.is_some() => cloud.narrow_for_kops(&mut rule, &cluster_name)?,
+            Some(cloud) => rule::narrow(&mut rule, cloud, &schema, &cluster_name, questions)?,
+            None => {}
         }
         let question = "The server's container image (empty if you have not pushed one yet)";
         let image = given_or(options.image, || questions.offer(question, str::parse))?;
@@ -132,6 +141,7 @@ impl Plan {
             force: options.force,
             authorizer,
             schema,
+            setup,
             provisioner: options.provisioner.unwrap_or(usual),
             kops,
             server_name,
@@ -155,7 +165,33 @@ impl Plan {
 
     /// Whether `main.tf` is written, which takes a Terraform module for the authorizer's cloud.
     pub fn has_module(&self) -> bool {
-        self.kops.is_none() && ["aws", "gce"].contains(&self.schema.family)
+        self.kops.is_none() && self.setup.cloud.is_some()
+    }
+
+    /// Whether `main.tf` makes a node pool. Cluster API and Karpenter launch the machines themselves.
+    pub fn has_pool(&self) -> bool {
+        !matches!(self.provisioner, Provisioner::ClusterApi | Provisioner::Karpenter)
+    }
+
+    pub fn choices(&self) -> Choices<'_> {
+        Choices {
+            rule: &self.rule,
+            cluster_name: &self.cluster_name,
+            control_plane: &self.cluster.control_plane,
+            out: &self.out,
+            has_device_ca: self.device_ca_pem.is_some(),
+            is_kops_proxy: self.kops.is_some(),
+            has_pool: self.has_pool(),
+        }
+    }
+
+    pub fn additions(&self) -> Additions {
+        (self.setup.additions)(&self.choices())
+    }
+
+    /// The name of the identity that the cloud gives nodes.
+    pub fn identity(&self) -> Option<String> {
+        Some(self.setup.cloud?.identity(&self.choices()).name)
     }
 
     /// Whether nodes run `kubeadm join`, and so need tokens. Otherwise they get certificates.
@@ -179,36 +215,22 @@ impl Plan {
             host => format!("https://{host}:{SERVER_PORT}"),
         }
     }
-
-    /// The AWS region that the rule names, or else the control plane's.
-    #[cfg(feature = "aws")]
-    pub fn aws_region(&self) -> Option<&str> {
-        let zones = self.cluster.control_plane_provider_ids.iter().filter_map(|id| id.strip_prefix("aws:///"));
-        let mut places = self.rule.first("region").or(self.rule.first("zone")).into_iter().chain(zones);
-        places.find_map(authorizers::aws::schema::region_of)
-    }
-
-    #[cfg(not(feature = "aws"))]
-    pub fn aws_region(&self) -> Option<&str> {
-        None
-    }
 }
 
 fn choose_authorizer(
     given: Option<&str>,
     cluster: &ClusterFacts,
     questions: &mut Questions,
-) -> Result<Option<(&'static str, Arc<FactSchema>)>> {
+) -> Result<Option<(&'static str, Arc<FactSchema>, &'static Setup)>> {
     let catalog = authorizers::whole_catalog();
     let names = catalog.names().join(", ");
     let find = |wanted: &str| {
-        let found = catalog.find(wanted);
-        found.ok_or_else(|| format!("It is one of {names}."))
+        let found = catalog.find(wanted).zip(SETUPS.iter().find(|(name, _)| *name == wanted));
+        found.map(|((name, schema), (_, setup))| (name, schema, setup)).ok_or_else(|| format!("It is one of {names}."))
     };
     given_or(given.and_then(|name| find(name).ok()), || {
-        let cloud = cluster.control_plane_provider_ids.first().and_then(|id| id.split(':').next());
-        let default =
-            cloud.map(|cloud| if cloud == "aws" { "aws-sts" } else { cloud }).filter(|name| find(name).is_ok());
+        let scheme = cluster.control_plane.provider_ids.first().and_then(|id| id.split(':').next());
+        let default = authorizers_with(|setup| scheme.is_some() && setup.usual_for == scheme).pop();
         questions.require("--authorizer", &format!("How machines prove what they are ({names})"), default, find)
     })
 }

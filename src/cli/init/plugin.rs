@@ -13,7 +13,7 @@ use crate::machine::FactSchema;
 use crate::system::files;
 
 pub struct Plugin {
-    /// The block `authorizers.external`.
+    /// The authorizer's block of the config.
     pub settings: Value,
     /// Absent if the plug-in runs somewhere else than in the server's pod.
     pub container: Option<Value>,
@@ -21,12 +21,13 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: &Path, authorizer: &str) -> Result<Self> {
         let values: Value = config::from_yaml(&files::read_text(path)?)?;
-        let missing = "it has no config.authorizers.external; examples/hetzner/values.yaml shows the form";
-        let settings = values.pointer("/config/authorizers/external").context(missing)?.clone();
-        let all = authorizers::Settings::deserialize(serde_json::json!({ "external": settings }))?;
-        let (_, schema) = all.given().catalog().find("external").context(missing)?;
+        let missing =
+            || format!("it has no config.authorizers.{authorizer}; examples/hetzner/values.yaml shows the form");
+        let settings = values.pointer(&format!("/config/authorizers/{authorizer}")).with_context(missing)?.clone();
+        let all = authorizers::Settings::deserialize(serde_json::json!({ authorizer: settings }))?;
+        let (_, schema) = all.given().catalog().find(authorizer).with_context(missing)?;
         Ok(Self { settings, container: values.get("plugin").cloned(), schema })
     }
 }

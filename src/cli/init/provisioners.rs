@@ -4,9 +4,9 @@ use anyhow::Result;
 
 use super::folder::{CLUSTER_API_FILE, File, KARPENTER_FILE};
 use super::plan::Plan;
-use super::rule::label;
+use super::user_data;
 use super::yaml::{indent, yaml_text};
-use super::{terraform, user_data};
+use crate::authorizers::setup::label;
 use crate::client::files::STATE;
 use crate::client::kubeadm;
 
@@ -70,7 +70,9 @@ pub fn karpenter(plan: &Plan) -> File {
         [] => format!("  {discovery}"),
         ids => ids.iter().map(|id| format!("  - id: {}", yaml_text(id))).collect::<Vec<_>>().join("\n"),
     };
-    let tags = terraform::first_entries(plan, "tags")
+    let tags = plan
+        .rule
+        .first_entries("tags")
         .filter(|(key, _)| !is_karpenters_own(key))
         .map(|(key, value)| format!("{}: {}", yaml_text(key), yaml_text(value)));
     let mut requirements = vec![requirement("karpenter.sh/capacity-type", &["on-demand".to_owned()])];
@@ -118,7 +120,7 @@ spec:
         name = object_name(plan),
         images = by_id_or_tag(plan.node_image.as_slice()),
         subnets = by_id_or_tag(plan.rule.all("subnet")),
-        profile = yaml_text(&terraform::identity(plan).name),
+        profile = yaml_text(&plan.identity().unwrap_or_default()),
         tags = tags.collect::<Vec<_>>().join(", "),
         user_data = indent(&user_data::cloud_config(plan), 4),
         requirements = indent(&requirements.join("\n"), 6),

@@ -8,8 +8,6 @@ use crate::text::shell_word;
 use crate::wire::DOWNLOAD_PATH;
 
 pub const CA_FILE: &str = "/etc/node-authorizer/ca.crt";
-/// Where the image, or whoever sets the machine up, must have put its own certificate and key, for x509.
-pub const DEVICE_FILES: [&str; 2] = ["/etc/node-authorizer/device.crt", "/etc/node-authorizer/device.key"];
 
 pub fn cloud_config(plan: &Plan) -> String {
     let install = format!("{} {}", node_join(plan, "install"), kubelet_flags(plan).join(" "));
@@ -56,16 +54,8 @@ pub fn download(plan: &Plan) -> Option<String> {
 /// `node-join` with an action, and the flags that every run needs.
 pub fn node_join(plan: &Plan, action: &str) -> String {
     let mut flags = vec![format!("--authorizer {}", plan.authorizer)];
-    if plan.authorizer == "x509" {
-        let [certificate, key] = DEVICE_FILES;
-        flags.push(format!("--tls-cert {certificate} --tls-key {key}"));
-    }
+    flags.extend(plan.additions().node_join_flags);
     flags.extend(plan.proof_command.iter().map(|command| format!("--proof-command {}", shell_word(command))));
-    // If the rule names roles other than AWS's identity role, the node must sign with its instance profile's.
-    let roles = plan.rule.all("role");
-    if plan.authorizer == "aws-sts" && !roles.is_empty() && !roles.iter().any(|role| role.starts_with("aws:")) {
-        flags.push("--aws-role instance-profile".to_owned());
-    }
     if plan.uses_kubeadm() {
         flags.push("--layout kubeadm-join".to_owned());
     }

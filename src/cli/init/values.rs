@@ -1,9 +1,9 @@
 //! `values.yaml`, for the chart.
 
 use super::flag_values::Image;
-use super::kops;
 use super::options::Provisioner;
 use super::plan::Plan;
+use super::rule::to_yaml;
 use super::yaml::{indent, yaml_text, yaml_values};
 
 pub fn render(plan: &Plan) -> String {
@@ -69,12 +69,12 @@ fn config(plan: &Plan) -> String {
         lines.push(format!("kubelet:\n  config:\n{}", indent(&kubelet.join("\n"), 4)));
     }
 
-    // A rule for `aws` holds for either of its proofs.
+    // A rule for the family holds for each of its proofs.
     let mut rule = vec![format!("authorizer: {}", plan.schema.family)];
-    rule.extend(plan.rule.to_yaml(&plan.schema));
+    rule.extend(to_yaml(&plan.rule, &plan.schema));
     rule.push(format!("credentials: {}", if plan.uses_kubeadm() { "token" } else { "certificate" }));
-    if plan.kops.is_some() && plan.schema.family == "aws" {
-        rule.push(format!("# It must give the name that kops gives.\nnodeName: {}", kops::aws_naming(&plan.cluster)));
+    if let Some(naming) = plan.kops.as_ref().and_then(|_| plan.setup.cloud?.kops_naming(&plan.cluster.control_plane)) {
+        rule.push(format!("# It must give the name that kops gives.\nnodeName: {naming}"));
     }
     if plan.provisioner == Provisioner::Karpenter {
         rule.push("# Only a machine that a NodeClaim names may join.\nvouchedBy: karpenter".to_owned());
