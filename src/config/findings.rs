@@ -6,11 +6,29 @@ use super::yaml::{YamlError, from_yaml};
 use super::{place, source};
 use crate::settings::SettingProblem;
 
+/// How bad the outcome of a check is.
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    Warning,
+    Error,
+}
+
+impl std::fmt::Display for Level {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Ok => "ok",
+            Self::Warning => "warning",
+            Self::Error => "error",
+        })
+    }
+}
+
 /// An error or a warning about a config file.
 #[derive(serde::Serialize)]
 pub struct Finding {
-    /// `error` or `warning`.
-    pub level: &'static str,
+    pub level: Level,
     pub line: Option<usize>,
     pub column: Option<usize>,
     pub message: String,
@@ -26,7 +44,7 @@ pub fn findings(text: &str) -> Vec<Finding> {
         Err(error) => (Err(error), text.to_owned()),
     };
     let root: Option<place::Node> = from_yaml(&document).ok();
-    let finding = |level: &'static str, problem: SettingProblem, place: Option<(usize, usize)>| {
+    let finding = |level: Level, problem: SettingProblem, place: Option<(usize, usize)>| {
         let (line, column) = place.or_else(|| place::of_path(root.as_ref()?, &problem.path)).unzip();
         Finding { level, line, column, message: problem.message }
     };
@@ -36,11 +54,11 @@ pub fn findings(text: &str) -> Vec<Finding> {
             let problems = of_rules.map(|(rule, problem)| problem.in_rule(&rule)).chain(config.protocol_warnings());
             let numbers = root.iter().flat_map(|root| place::respelled_numbers(root, &document));
             let all = problems.map(|problem| (problem, None)).chain(numbers);
-            all.map(|(problem, place)| finding("warning", problem, place)).collect()
+            all.map(|(problem, place)| finding(Level::Warning, problem, place)).collect()
         }
         Err(error) => {
             let place = error.downcast_ref().and_then(|error: &YamlError| error.place);
-            vec![finding("error", error.into(), place)]
+            vec![finding(Level::Error, error.into(), place)]
         }
     }
 }

@@ -10,7 +10,7 @@ mod source;
 mod yaml;
 
 pub use self::file::{Config, is_cluster_name};
-pub use self::findings::{Finding, findings};
+pub use self::findings::{Finding, Level, findings};
 pub use self::origin::Origin;
 pub use self::source::{read, read_file};
 pub use self::yaml::from_yaml;

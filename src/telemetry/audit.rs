@@ -97,6 +97,7 @@ impl AuditLog {
             reason: reason.unwrap_or_default().to_owned(),
             detail: detail.unwrap_or_default().to_owned(),
             cause: cause.cloned().unwrap_or_default(),
+            is_check_only: refusal.is_none() && fields.note.is_some(),
             ..Decision::default()
         });
         METRICS.count_decision(fields.authorizer.unwrap_or_default(), outcome, reason.unwrap_or_default());

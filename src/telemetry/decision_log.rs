@@ -52,6 +52,9 @@ pub struct Decision {
     pub detail: String,
     /// The cause in full, which is for the admin only.
     pub cause: String,
+    /// Whether the request was allowed, but got no credential. It is not stored, since only Events need it.
+    #[serde(skip)]
+    pub is_check_only: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema, kube::CustomResource)]

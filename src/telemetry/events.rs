@@ -31,7 +31,7 @@ pub async fn publish(client: &Client, decisions: &RecentDecisions) {
             Err(RecvError::Lagged(_)) => continue,
             Err(RecvError::Closed) => return,
         };
-        let key = (decision.machine.clone(), decision.reason.clone(), decision.detail.is_empty());
+        let key = (decision.machine.clone(), decision.reason.clone(), decision.is_check_only);
         if sent.get(&key).is_some_and(|at: &Instant| at.elapsed() < REPEAT_INTERVAL) {
             continue;
         }
@@ -48,10 +48,10 @@ pub async fn publish(client: &Client, decisions: &RecentDecisions) {
 
 /// Events are widely readable, so this says no more than the caller was told.
 fn event(decision: Decision) -> Event {
-    let Decision { at, machine, node, reason, detail, request_ids, .. } = decision;
-    let (kind, title, message) = match (reason.is_empty(), detail.is_empty()) {
-        (true, true) => ("Normal", "JoinAdmitted", format!("{machine} joined.")),
-        (true, false) => ("Normal", "JoinChecked", format!("{machine}: {detail}")),
+    let Decision { at, machine, node, reason, detail, request_ids, is_check_only, .. } = decision;
+    let (kind, title, message) = match (reason.is_empty(), is_check_only) {
+        (true, false) => ("Normal", "JoinAdmitted", format!("{machine} joined.")),
+        (true, true) => ("Normal", "JoinChecked", format!("{machine}: {detail}")),
         (false, _) => ("Warning", "JoinRefused", format!("{machine}: {reason}: {detail}")),
     };
     // A machine that no rule matched has no name yet.

@@ -84,6 +84,9 @@ fn check(source: &config_source::Source, strict: bool, output: Output) -> Result
     };
     let lines: Vec<String> = findings.iter().map(line).collect();
     output.print(if lines.is_empty() { format!("{}: ok", source.name) } else { lines.join("\n") }, &json!(findings));
-    ensure!(findings.iter().all(|finding| finding.level == "warning" && !strict), "the config does not pass");
+    ensure!(
+        findings.iter().all(|finding| finding.level == config::Level::Warning && !strict),
+        "the config does not pass"
+    );
     Ok(())
 }

@@ -11,6 +11,7 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::findings::Findings;
+use crate::config::Level;
 use crate::controller::renewals;
 use crate::kube::access::Subject;
 use crate::kube::clocks::NOTICEABLE;
@@ -40,30 +41,30 @@ impl Checks<'_> {
         let provider_ids = Nodes::new(&self.client).provider_ids().await?.into_iter().map(|(_, id)| id).collect();
         findings.add(
             "resource definitions",
-            "error",
+            Level::Error,
             self.definitions().await,
             "kubectl apply -f charts/node-authorizer/crds/",
         );
-        findings.add("a running server", "error", self.replicas().await, "Start it, or read its log.");
+        findings.add("a running server", Level::Error, self.replicas().await, "Start it, or read its log.");
         if let Ok(problem) = self.clocks().await {
             findings.add(
                 "the replicas' clocks",
-                "error",
+                Level::Error,
                 Ok(problem),
                 "Set the time right on that host, and keep NTP running.",
             );
         }
         self.reports(findings).await;
-        findings.add("the server's RBAC", "error", self.rights().await, rights::FIX);
+        findings.add("the server's RBAC", Level::Error, self.rights().await, rights::FIX);
         findings.add(
             "Node authorization",
-            "error",
+            Level::Error,
             self.node_authorization().await,
             "Put Node before RBAC among the API server's authorizers, and bind no role to system:nodes.",
         );
         findings.add(
             "NodeRestriction",
-            "error",
+            Level::Error,
             self.node_restriction().await,
             "Add NodeRestriction to the API server's --enable-admission-plugins.",
         );
@@ -73,7 +74,7 @@ impl Checks<'_> {
             .map(|by| by.map(|by| format!("any token gets any node's certificate ({by})")));
         findings.add(
             "no blanket CSR approval",
-            if self.has_tokens { "error" } else { "warning" },
+            if self.has_tokens { Level::Error } else { Level::Warning },
             blanket,
             "Delete that binding, or narrow it to a group of its own.",
         );
@@ -84,7 +85,7 @@ impl Checks<'_> {
                 .map(|by| by.is_none().then(|| "before Kubernetes 1.32, the server approves no renewal".to_owned()));
             findings.add(
                 "stock self-renewal",
-                "error",
+                Level::Error,
                 problem,
                 "Bind system:nodes to selfnodeclient, as docs/tasks/install.md shows under \"Remove it\".",
             );
@@ -95,7 +96,7 @@ impl Checks<'_> {
                 renewal.map(|by| by.filter(|_| !is_asked).map(|by| format!("any node renews itself unchecked ({by})")));
             findings.add(
                 "no stock self-renewal",
-                "warning",
+                Level::Warning,
                 problem,
                 "Set up the webhook as docs/tasks/revoke.md shows. Leave the binding in place.",
             );
@@ -103,7 +104,7 @@ impl Checks<'_> {
         if self.has_tokens {
             findings.add(
                 "token authentication",
-                "error",
+                Level::Error,
                 self.token_authentication().await,
                 "Give the API server --enable-bootstrap-token-auth.",
             );
@@ -111,11 +112,11 @@ impl Checks<'_> {
                 .granted(TOKEN_USER, "create", csr::RESOURCE)
                 .await
                 .map(|by| by.is_none().then(|| "our tokens may not file a CSR".to_owned()));
-            findings.add("the tokens' RBAC", "error", may_file, rights::FIX);
+            findings.add("the tokens' RBAC", Level::Error, may_file, rights::FIX);
         }
         findings.add(
             "the revocation webhook",
-            "warning",
+            Level::Warning,
             webhook,
             "Set it up as docs/tasks/revoke.md shows, on every API server.",
         );
@@ -144,10 +145,10 @@ impl Checks<'_> {
         logs.retain(|(_, log)| log.is_of_a_running_replica());
         for (name, log) in logs.iter().filter(|(_, log)| !log.replica.problems.is_empty()) {
             let problem = Ok(Some(log.replica.problems.join("; ")));
-            findings.add(&format!("the replica {name}"), "warning", problem, "Its log has the cause.");
+            findings.add(&format!("the replica {name}"), Level::Warning, problem, "Its log has the cause.");
         }
         for notice in merged_notices(logs.iter().map(|(_, log)| &log.replica)) {
-            let level = if notice.kind == NoticeKind::Held { "error" } else { "warning" };
+            let level = if notice.kind == NoticeKind::Held { Level::Error } else { Level::Warning };
             findings.add("the rules and the nodes agree", level, Ok(Some(notice.to_string())), notice.kind.advice());
         }
     }

@@ -3,13 +3,13 @@
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::config::Level;
 use crate::text::printable;
 
 #[derive(Serialize)]
 pub struct Finding {
     pub check: String,
-    /// `ok`, `warning` or `error`.
-    pub level: &'static str,
+    pub level: Level,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub detail: String,
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -21,11 +21,11 @@ pub struct Findings(pub Vec<Finding>);
 
 impl Findings {
     /// Adds a finding. `outcome` says what is wrong, if anything. A check that could not be run counts as an error.
-    pub fn add(&mut self, check: &str, level: &'static str, outcome: Result<Option<String>>, fix: &str) {
+    pub fn add(&mut self, check: &str, level: Level, outcome: Result<Option<String>>, fix: &str) {
         let (level, detail, fix) = match outcome {
-            Ok(None) => ("ok", String::new(), ""),
+            Ok(None) => (Level::Ok, String::new(), ""),
             Ok(Some(problem)) => (level, problem, fix),
-            Err(error) => ("error", format!("{error:#}"), "Mend that, and run this again as a cluster admin."),
+            Err(error) => (Level::Error, format!("{error:#}"), "Mend that, and run this again as a cluster admin."),
         };
         self.0.push(Finding { check: check.to_owned(), level, detail: printable(&detail), fix: fix.to_owned() });
     }

@@ -14,7 +14,7 @@ use self::findings::{Finding, Findings};
 use super::config_source::Installation;
 use super::output::Output;
 use crate::authorizers::ReloadCache;
-use crate::config::Config;
+use crate::config::{Config, Level};
 use crate::limits::BackEndLimits;
 use crate::pki;
 use crate::policy::Policy;
@@ -45,13 +45,13 @@ pub async fn run(options: Options) -> Result<()> {
     for (rule, warning) in policy.warnings(config.tls.client_ca_file.is_some()) {
         findings.add(
             &format!("rule {rule}"),
-            "warning",
+            Level::Warning,
             Ok(Some(warning.message)),
             "See `node-authorizer config check`.",
         );
     }
     for warning in config.protocol_warnings() {
-        findings.add("the protocols", "warning", Ok(Some(warning.message)), "See `node-authorizer config check`.");
+        findings.add("the protocols", Level::Warning, Ok(Some(warning.message)), "See `node-authorizer config check`.");
     }
     let mut admin = None;
     let mut provider_ids = Vec::new();
@@ -68,7 +68,7 @@ pub async fn run(options: Options) -> Result<()> {
     if config.folder.is_in_pod() {
         findings.add(
             "the CA and the clouds",
-            "warning",
+            Level::Warning,
             Ok(Some("not checked, since only the pod has the keys and the cloud credentials".to_owned())),
             "Run doctor in the pod, with the command that `helm get notes node-authorizer` shows.",
         );
@@ -79,11 +79,11 @@ pub async fn run(options: Options) -> Result<()> {
     }
 
     let show = |it: &Finding| match it.level {
-        "ok" => format!("ok       {}", it.check),
+        Level::Ok => format!("ok       {}", it.check),
         level => format!("{level:8} {}: {}\n         Fix: {}", it.check, it.detail, it.fix),
     };
     options.output.print(findings.0.iter().map(show).collect::<Vec<_>>().join("\n"), &json!(findings.0));
-    let errors = findings.0.iter().filter(|finding| finding.level == "error").count();
+    let errors = findings.0.iter().filter(|finding| finding.level == Level::Error).count();
     ensure!(errors == 0, "{errors} of the checks failed");
     Ok(())
 }
@@ -104,10 +104,10 @@ async fn check_clouds(
     ) {
         Ok(authorizers) => {
             for diagnosis in authorizers.diagnose(provider_ids, &|key| policy.values_of(key)).await {
-                findings.add(&diagnosis.check, "error", Ok(diagnosis.problem), &diagnosis.fix);
+                findings.add(&diagnosis.check, Level::Error, Ok(diagnosis.problem), &diagnosis.fix);
             }
         }
-        Err(error) => findings.add("authorizers", "error", Err(error), ""),
+        Err(error) => findings.add("authorizers", Level::Error, Err(error), ""),
     }
     Ok(())
 }
@@ -120,6 +120,6 @@ async fn check_upstreams(config: &Config, findings: &mut Findings) {
         let Some(port) = protocol.proxy_port() else { continue };
         let problem = protocol.check_upstream().await.map(|()| None);
         let fix = "Check that it runs on this host, and that its certificate has serverName.";
-        findings.add(&format!("the upstream of {}", port.key), "error", problem, fix);
+        findings.add(&format!("the upstream of {}", port.key), Level::Error, problem, fix);
     }
 }

@@ -10,7 +10,7 @@ use kube::api::PostParams;
 use kube::config::AuthInfo;
 
 use super::findings::Findings;
-use crate::config::Config;
+use crate::config::{Config, Level};
 use crate::issuer::{Issuer, Profile};
 use crate::pki;
 use crate::signers::SelectedSigner;
@@ -32,7 +32,7 @@ pub async fn check(config: &Config, admin: Option<kube::Config>, findings: &mut 
         let problem = expiry.map(|(subject, at)| (left < SOON).then(|| format!("\"{subject}\" is valid until {at}")));
         findings.add(
             &format!("expiry of {setting}"),
-            if left.is_positive() { "warning" } else { "error" },
+            if left.is_positive() { Level::Warning } else { Level::Error },
             problem,
             "Renew it. For a CA, see docs/tasks/ca.md.",
         );
@@ -41,7 +41,7 @@ pub async fn check(config: &Config, admin: Option<kube::Config>, findings: &mut 
         let name = if admin.is_some() { "the API server trusts our CA" } else { "the signer" };
         findings.add(
             name,
-            "error",
+            Level::Error,
             trust(config, signer, admin).await,
             "Add the signer's CA to the API server's --client-ca-file.",
         );

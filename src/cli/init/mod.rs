@@ -38,7 +38,7 @@ pub async fn run(options: Options) -> Result<()> {
 
     let values = values::render(&plan);
     for finding in config::findings(&values) {
-        if finding.level == "error" {
+        if finding.level == config::Level::Error {
             bail!("these settings would not work: {}", finding.message);
         }
         warn(finding.message);
