@@ -23,7 +23,7 @@ macro_rules! authorizers {
         #[cfg(feature = "server")]
         impl Settings {
             /// The authorizers that are on.
-            pub fn given(&self) -> enabled::EnabledAuthorizers<'_> {
+            pub fn enabled(&self) -> enabled::EnabledAuthorizers<'_> {
                 let all = [$(
                     #[cfg(feature = $feature)]
                     self.$module.as_ref().map(|settings| ($name, settings as &dyn entry::AuthorizerSettings)),

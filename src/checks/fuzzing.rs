@@ -125,7 +125,7 @@ pub fn json_proofs(data: &[u8]) {
     let keys = vec![Key::new("network", |_| true, ""), Key { is_map: true, ..Key::new("labels", |_| true, "") }];
     let schema = FactSchema { keys, ..external::schema() };
     let declaration = external::reply::Declaration { name: "p".to_owned(), scheme: Some("own".to_owned()), schema };
-    if let Ok(external::reply::Found::Present { machine }) = serde_json::from_str(&text)
+    if let Ok(external::reply::LookupReply::Present { machine }) = serde_json::from_str(&text)
         && let Ok(facts) = declaration.add(machine, Facts::default())
     {
         assert!(facts.id.starts_with("external:p:") && facts.values.keys().all(|key| key == "network"));

@@ -105,7 +105,7 @@ pub async fn run(options: Options) -> Result<()> {
 
 fn described(config: &Config, path: &Path) -> Result<(Machine<Simulated>, Request)> {
     let described: Described = config::from_yaml(&files::read_text(path)?)?;
-    Ok((described.simulate(&config.authorizers.given().catalog())?, described.request))
+    Ok((described.simulate(&config.authorizers.enabled().catalog())?, described.request))
 }
 
 /// Looks the machine up in its cloud, with the admin's own credentials.

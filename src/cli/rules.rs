@@ -32,7 +32,7 @@ impl Rules {
             warn(format_args!("no provisioner is asked ({error:#}); to ask, run this where the server runs"));
         });
         Ok(Self {
-            authorizers: config.authorizers.given().build_for_admin(&config.folder)?,
+            authorizers: config.authorizers.enabled().build_for_admin(&config.folder)?,
             asks_provisioners: gates.is_ok(),
             gates: gates.unwrap_or_default(),
             settings: config.lifecycle,

@@ -168,7 +168,7 @@ impl Config {
     }
 
     pub fn signer(&self) -> Result<Option<signers::SelectedSigner<'_>>> {
-        self.signer.as_ref().map(signers::Settings::chosen).transpose()
+        self.signer.as_ref().map(signers::Settings::selected).transpose()
     }
 
     /// Whether a rule gives nodes their instance's ID as their name.
@@ -200,7 +200,7 @@ impl Config {
         let kubelet = self.kubelet.over(&crate::policy::kubelet_defaults(&cluster.service_cidr)).at_key("kubelet")?;
         let policy = Policy::new(
             &self.rules,
-            &self.authorizers.given().catalog(),
+            &self.authorizers.enabled().catalog(),
             &offered,
             Reserved::new(hosts, &cluster.service_cidr),
             &kubelet,
@@ -266,7 +266,7 @@ impl Config {
             "signer",
             "a standalone server needs one, as it has no tokens"
         );
-        let authorizers = self.authorizers.given();
+        let authorizers = self.authorizers.enabled();
         let setup = ServerSetup {
             authorizers: &authorizers.catalog().names(),
             is_standalone: self.standalone.is_some(),

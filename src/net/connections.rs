@@ -24,7 +24,7 @@ use tower::{Layer, ServiceExt};
 
 use super::queue::Ticket;
 use super::settings::Limits;
-use super::slot::{Activity, Served};
+use super::slot::{ActiveConnection, Activity};
 use crate::pki::Certificate;
 use crate::telemetry::metrics::METRICS;
 use crate::wire::LONGEST_WAIT;
@@ -108,18 +108,18 @@ impl Service {
         let slot = Arc::new(slot);
         let address = ticket.source();
         let peer = Peer { address, certificates: Arc::new([]), activity: activity.clone(), _slot: Arc::clone(&slot) };
-        let served = Served::new(ticket, activity);
+        let active = ActiveConnection::new(ticket, activity);
         tokio::select! {
             biased;
-            () = self.handshake(stream, peer, &served) => {}
-            () = served.until_too_slow() => METRICS.count_drop("slow"),
+            () = self.handshake(stream, peer, &active) => {}
+            () = active.until_too_slow() => METRICS.count_drop("slow"),
         }
     }
 
-    async fn handshake(&self, stream: TcpStream, peer: Peer, served: &Served) {
+    async fn handshake(&self, stream: TcpStream, peer: Peer, active: &ActiveConnection) {
         let address = peer.address;
         let _ = stream.set_nodelay(true);
-        let Some(tls) = self.endpoint.tls() else { return self.serve(stream, peer, served).await };
+        let Some(tls) = self.endpoint.tls() else { return self.serve(stream, peer, active).await };
         let mut start = [0; 6];
         let _ = stream.peek(&mut start).now_or_never();
         // The TLS state is boxed. Otherwise each future that it passes through would reserve memory for a copy.
@@ -127,7 +127,7 @@ impl Service {
         match self.stopping.run_until_cancelled(timeout(self.limits.read_timeout.0, handshake)).await {
             Some(Ok(Ok(stream))) => {
                 let certificates = stream.get_ref().1.peer_certificates().unwrap_or_default().into();
-                self.serve(stream, Peer { certificates, ..peer }, served).await;
+                self.serve(stream, Peer { certificates, ..peer }, active).await;
             }
             Some(Ok(Err(error))) if error.kind() == io::ErrorKind::InvalidData => {
                 let other = other_protocol(&start);
@@ -137,14 +137,14 @@ impl Service {
         }
     }
 
-    async fn serve(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, served: &Served) {
-        self.answer(&mut stream, peer, served).await;
+    async fn serve(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, active: &ActiveConnection) {
+        self.answer(&mut stream, peer, active).await;
         let _ = timeout(LINGER, tokio::io::copy(&mut stream.take(MOST_UNREAD), &mut tokio::io::sink())).await;
     }
 
-    async fn answer(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, served: &Served) {
+    async fn answer(&self, stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, active: &ActiveConnection) {
         let service = Extension(peer).layer(self.router.clone());
-        let service = ServiceExt::<Request<Incoming>>::map_response(service, served.on_reply());
+        let service = ServiceExt::<Request<Incoming>>::map_response(service, active.on_reply());
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(self.limits.read_timeout.0)
@@ -158,7 +158,7 @@ impl Service {
             biased;
             _ = &mut connection => return,
             _ = timeout(LIFETIME, self.stopping.cancelled()) => {}
-            () = served.until_turn_ends() => {}
+            () = active.until_turn_ends() => {}
         }
         connection.as_mut().graceful_shutdown();
         // A request that has begun still gets time for its headers, its body and its join.

@@ -45,7 +45,7 @@ impl Activity {
 }
 
 /// A connection that has a slot.
-pub(super) struct Served {
+pub(super) struct ActiveConnection {
     ticket: Ticket,
     activity: Activity,
     has_had_reply: Arc<AtomicBool>,
@@ -53,7 +53,7 @@ pub(super) struct Served {
     was_slow: AtomicBool,
 }
 
-impl Served {
+impl ActiveConnection {
     pub fn new(ticket: Ticket, activity: Activity) -> Self {
         Self { ticket, activity, has_had_reply: Arc::default(), was_slow: AtomicBool::new(false) }
     }
@@ -100,7 +100,7 @@ impl Served {
     }
 }
 
-impl Drop for Served {
+impl Drop for ActiveConnection {
     fn drop(&mut self) {
         if *self.was_slow.get_mut() {
             self.ticket.stalls().note_slow_connection(self.has_had_reply());

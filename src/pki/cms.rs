@@ -35,7 +35,7 @@ pub enum Digest {
 }
 
 /// A message whose signature has not been checked.
-pub struct Unverified {
+pub struct UnverifiedMessage {
     content: Vec<u8>,
     /// The certificates that came with it, one after another. They prove nothing by themselves.
     certificates: Vec<u8>,
@@ -52,7 +52,7 @@ struct Signer {
     signature: Vec<u8>,
 }
 
-impl Unverified {
+impl UnverifiedMessage {
     pub fn parse(ber: &[u8], digest: Digest) -> Result<Self, Error> {
         let message = Mode::Ber.decode(ber, |outer| {
             outer.take_sequence(|info| {
@@ -107,9 +107,9 @@ impl Unverified {
     }
 }
 
-type Decoded<T, S> = Result<T, DecodeError<<S as Source>::Error>>;
+type DecodeResult<T, S> = Result<T, DecodeError<<S as Source>::Error>>;
 
-fn signed_data<S: Source>(fields: &mut Constructed<'_, S>) -> Decoded<Unverified, S> {
+fn signed_data<S: Source>(fields: &mut Constructed<'_, S>) -> DecodeResult<UnverifiedMessage, S> {
     let _version = fields.take_u8()?;
     let _digest_algorithms = fields.capture_one()?;
     let content = fields.take_sequence(|encapsulated| {
@@ -119,10 +119,10 @@ fn signed_data<S: Source>(fields: &mut Constructed<'_, S>) -> Decoded<Unverified
     let certificates = fields.take_opt_constructed_if(Tag::CTX_0, |set| set.capture_all())?;
     let _revocation_lists = fields.take_opt_constructed_if(Tag::CTX_1, skip_rest)?;
     let signer = fields.take_set(|signers| signers.take_sequence(signer_info))?;
-    Ok(Unverified { content, certificates: certificates.map(|all| all.to_vec()).unwrap_or_default(), signer })
+    Ok(UnverifiedMessage { content, certificates: certificates.map(|all| all.to_vec()).unwrap_or_default(), signer })
 }
 
-fn signer_info<S: Source>(fields: &mut Constructed<'_, S>) -> Decoded<Signer, S> {
+fn signer_info<S: Source>(fields: &mut Constructed<'_, S>) -> DecodeResult<Signer, S> {
     let _version = fields.take_u8()?;
     let id = fields.capture_one()?.to_vec();
     let digest = fields.take_sequence(|algorithm| {
@@ -138,7 +138,7 @@ fn signer_info<S: Source>(fields: &mut Constructed<'_, S>) -> Decoded<Signer, S>
     Ok(Signer { id, digest, attributes: attributes.as_slice().to_vec(), signature })
 }
 
-fn message_digests<S: Source>(outer: &mut Constructed<'_, S>) -> Decoded<Vec<Vec<u8>>, S> {
+fn message_digests<S: Source>(outer: &mut Constructed<'_, S>) -> DecodeResult<Vec<Vec<u8>>, S> {
     let mut digests = Vec::new();
     let mut attribute = |fields: &mut Constructed<'_, S>| {
         if Oid::take_from(fields)? != MESSAGE_DIGEST {
@@ -155,7 +155,7 @@ fn message_digests<S: Source>(outer: &mut Constructed<'_, S>) -> Decoded<Vec<Vec
 }
 
 /// Reads an octet string, whether whole or in chunks. Nested chunks are refused, so input cannot cause recursion.
-fn chunks<S: Source>(content: &mut Content<'_, S>) -> Decoded<Vec<u8>, S> {
+fn chunks<S: Source>(content: &mut Content<'_, S>) -> DecodeResult<Vec<u8>, S> {
     match content {
         Content::Primitive(whole) => Ok(whole.take_all()?.to_vec()),
         Content::Constructed(parts) => {
@@ -169,7 +169,7 @@ fn chunks<S: Source>(content: &mut Content<'_, S>) -> Decoded<Vec<u8>, S> {
 }
 
 /// Skips the remaining values. bcder's own `skip_all` fails inside a value of indefinite length.
-fn skip_rest<S: Source>(values: &mut Constructed<'_, S>) -> Decoded<(), S> {
+fn skip_rest<S: Source>(values: &mut Constructed<'_, S>) -> DecodeResult<(), S> {
     let skip = |_: Tag, content: &mut Content<'_, S>| match content {
         Content::Primitive(value) => value.skip_all(),
         Content::Constructed(value) => value.skip_all(),
@@ -213,7 +213,7 @@ mod tests {
     fn verifies_each_encoding() {
         let (messages, key) = signed(["-nocerts -stream", "-nocerts", "-stream", "-nocerts -noattr", "-keyid"]);
         for message in messages {
-            assert_eq!(Unverified::parse(&message, Digest::Sha256).unwrap().verify(&key).unwrap(), CONTENT);
+            assert_eq!(UnverifiedMessage::parse(&message, Digest::Sha256).unwrap().verify(&key).unwrap(), CONTENT);
         }
     }
 
@@ -222,14 +222,17 @@ mod tests {
         let (messages, _) = signed(["-stream", "-noattr"]);
         let (_, pinned) = signed([]);
         for message in messages {
-            assert_eq!(Unverified::parse(&message, Digest::Sha256).unwrap().verify(&pinned), Err(Error::BadSignature));
+            assert_eq!(
+                UnverifiedMessage::parse(&message, Digest::Sha256).unwrap().verify(&pinned),
+                Err(Error::BadSignature)
+            );
         }
     }
 
     #[test]
     fn refuses_sha_1() {
         let ([message], _) = signed(["-md sha1"]);
-        assert_eq!(Unverified::parse(&message, Digest::Sha256).err(), Some(Error::WrongDigest));
+        assert_eq!(UnverifiedMessage::parse(&message, Digest::Sha256).err(), Some(Error::WrongDigest));
     }
 
     #[test]
@@ -243,7 +246,7 @@ mod tests {
             let mut damaged = message.clone();
             changes.into_iter().for_each(|(at, byte)| damaged[at] = byte);
             damaged.truncate(length);
-            if let Ok(message) = Unverified::parse(&damaged, Digest::Sha256)
+            if let Ok(message) = UnverifiedMessage::parse(&damaged, Digest::Sha256)
                 && let Ok(content) = message.verify(&key)
             {
                 prop_assert_eq!(content, CONTENT);

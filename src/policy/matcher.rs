@@ -15,10 +15,10 @@ use crate::text::{is_hidden, quoted, suggest};
 
 const CURLY_QUOTES: [char; 5] = ['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}', '\u{201e}'];
 
-pub type MatchSettings = BTreeMap<String, Expected>;
+pub type MatchSettings = BTreeMap<String, MatchValue>;
 
 #[derive(Debug)]
-pub enum Expected {
+pub enum MatchValue {
     Values(List<String>),
     Map(BTreeMap<String, List<String>>),
 }
@@ -78,8 +78,8 @@ impl Matcher {
                     .under(name)
             })?;
             match (expected, key.is_map) {
-                (Expected::Values(values), false) => conditions.push(Condition::new(key, None, values)?),
-                (Expected::Map(entries), true) if !entries.is_empty() => {
+                (MatchValue::Values(values), false) => conditions.push(Condition::new(key, None, values)?),
+                (MatchValue::Map(entries), true) if !entries.is_empty() => {
                     for (entry, values) in entries {
                         conditions.push(Condition::new(key, Some(entry.clone()), values)?);
                     }
@@ -221,39 +221,39 @@ impl fmt::Display for Condition {
     }
 }
 
-impl<'de> Deserialize<'de> for Expected {
+impl<'de> Deserialize<'de> for MatchValue {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(ExpectedVisitor(ListVisitor(PhantomData)))
+        deserializer.deserialize_any(MatchValueVisitor(ListVisitor(PhantomData)))
     }
 }
 
 /// This replaces an untagged enum, which would lose both the spelling of a list's numbers and an error's position.
-struct ExpectedVisitor(ListVisitor<String>);
+struct MatchValueVisitor(ListVisitor<String>);
 
-impl<'de> Visitor<'de> for ExpectedVisitor {
-    type Value = Expected;
+impl<'de> Visitor<'de> for MatchValueVisitor {
+    type Value = MatchValue;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.expecting(f)
     }
 
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Expected, E> {
-        self.0.visit_str(text).map(Expected::Values)
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<MatchValue, E> {
+        self.0.visit_str(text).map(MatchValue::Values)
     }
 
-    fn visit_u64<E: de::Error>(self, number: u64) -> Result<Expected, E> {
-        self.0.visit_u64(number).map(Expected::Values)
+    fn visit_u64<E: de::Error>(self, number: u64) -> Result<MatchValue, E> {
+        self.0.visit_u64(number).map(MatchValue::Values)
     }
 
-    fn visit_i64<E: de::Error>(self, number: i64) -> Result<Expected, E> {
-        self.0.visit_i64(number).map(Expected::Values)
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<MatchValue, E> {
+        self.0.visit_i64(number).map(MatchValue::Values)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, values: A) -> Result<Expected, A::Error> {
-        self.0.visit_seq(values).map(Expected::Values)
+    fn visit_seq<A: SeqAccess<'de>>(self, values: A) -> Result<MatchValue, A::Error> {
+        self.0.visit_seq(values).map(MatchValue::Values)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<Expected, A::Error> {
-        BTreeMap::deserialize(MapAccessDeserializer::new(entries)).map(Expected::Map)
+    fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<MatchValue, A::Error> {
+        BTreeMap::deserialize(MapAccessDeserializer::new(entries)).map(MatchValue::Map)
     }
 }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail};
 
-use super::matcher::{Expected, MatchSettings, Matcher, Verdict};
+use super::matcher::{MatchSettings, MatchValue, Matcher, Verdict};
 use crate::machine::{Catalog, Facts};
 use crate::settings::List;
 use crate::text::quoted;
@@ -67,10 +67,13 @@ fn as_settings(conditions: &[Condition]) -> Result<MatchSettings> {
     let mut settings = MatchSettings::new();
     for Condition { key, value } in conditions {
         let (name, entry) = key.split_once('.').map_or((key.as_str(), None), |(name, entry)| (name, Some(entry)));
-        let empty = if entry.is_some() { Expected::Map(BTreeMap::new()) } else { Expected::Values(List::default()) };
+        let empty =
+            if entry.is_some() { MatchValue::Map(BTreeMap::new()) } else { MatchValue::Values(List::default()) };
         match (settings.entry(name.to_owned()).or_insert(empty), entry) {
-            (Expected::Values(values), None) => values.0.push(value.clone()),
-            (Expected::Map(entries), Some(entry)) => entries.entry(entry.to_owned()).or_default().0.push(value.clone()),
+            (MatchValue::Values(values), None) => values.0.push(value.clone()),
+            (MatchValue::Map(entries), Some(entry)) => {
+                entries.entry(entry.to_owned()).or_default().0.push(value.clone())
+            }
             _ => bail!("{name} is given both as a map and as a value"),
         }
     }

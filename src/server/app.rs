@@ -54,7 +54,7 @@ impl App {
         let proof_formats: Vec<_> = process.protocols.iter().filter_map(|protocol| protocol.proof_format()).collect();
         let limits = process.limits.for_back_ends();
         let authorizers =
-            config.authorizers.given().build(folder, other_cas, &proof_formats, &process.cache, limits)?;
+            config.authorizers.enabled().build(folder, other_cas, &proof_formats, &process.cache, limits)?;
         let issuer = Issuer::new(config.signer()?, process.client.as_ref(), &bundle, folder).await?;
         let identity = Arc::new(Identity::new(&config.tls, issuer.authority(), folder).await.context("tls")?);
         let tls = Tls::new(Arc::clone(&identity)).context("tls")?;

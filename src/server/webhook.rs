@@ -26,7 +26,7 @@ const PROBE: &str = "webhook_probe";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Review {
+struct SubjectAccessReview {
     #[serde(default)]
     api_version: Version,
     #[serde(default, rename = "kind")]
@@ -73,7 +73,7 @@ pub async fn is_asked(client: &kube::Client) -> Result<bool, CallError> {
     Ok(!status.allowed && status.reason.is_some_and(|reason| reason.contains("node-authorizer")))
 }
 
-async fn read(app: &App, peer: &Peer, request: Request) -> Result<Review, Refusal> {
+async fn read(app: &App, peer: &Peer, request: Request) -> Result<SubjectAccessReview, Refusal> {
     if !app.webhook_callers.iter().any(|network| network.contains(&peer.address)) {
         return Err(Refusal::new(Reason::WrongSourceAddress, format!("{} is not in webhook.allowFrom.", peer.address)));
     }

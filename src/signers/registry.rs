@@ -16,7 +16,7 @@ macro_rules! signers {
         }
 
         impl Settings {
-            pub fn chosen(&self) -> anyhow::Result<signer::SelectedSigner<'_>> {
+            pub fn selected(&self) -> anyhow::Result<signer::SelectedSigner<'_>> {
                 let all = [$(
                     #[cfg(feature = $feature)]
                     ($name, self.$module.as_ref().map(|settings| settings as &dyn signer::SignerSettings)),

@@ -7,7 +7,7 @@ use crate::wire::{NodeName, Secret};
 /// `auto` never chooses it, because it proves nothing.
 pub const PROVER: ProverEntry = ProverEntry { fits: |_| false, flags: Vec::new, build };
 
-struct SelfNamed {
+struct OwnName {
     name: NodeName,
     is_host_name: bool,
 }
@@ -16,10 +16,10 @@ fn build(context: &ProverContext<'_>) -> Result<Box<dyn Prover>, Failure> {
     let name = context.node_name.cloned().map_or_else(NodeName::of_this_host, Ok);
     let name =
         name.map_err(|why| Failure::Usage(format!("give --node-name, since the host name will not do: {why}")))?;
-    Ok(Box::new(SelfNamed { name, is_host_name: context.node_name.is_none() }))
+    Ok(Box::new(OwnName { name, is_host_name: context.node_name.is_none() }))
 }
 
-impl Prover for SelfNamed {
+impl Prover for OwnName {
     fn family(&self) -> &'static str {
         // A run by hand that leaves out `--node-name` is not another machine.
         if self.is_host_name { "host-name" } else { "node-name" }

@@ -10,7 +10,7 @@ use super::certificates::RegionKeys;
 use super::instance::InstanceId;
 use super::schema::is_region;
 use crate::machine::Facts;
-use crate::pki::cms::{self, Unverified};
+use crate::pki::cms::{self, UnverifiedMessage};
 use crate::wire::{Reason, Refusal};
 
 /// The largest proof that is accepted, in bytes. Real documents are under 2 KiB.
@@ -31,7 +31,7 @@ pub async fn verify(proof: &str, keys: &RegionKeys) -> Result<Facts, Refusal> {
         Refusal::new(Reason::InvalidProof, format!("The proof is not valid: {why}. It must be {path} as served."))
     };
     let ber = decode(proof).map_err(|why| invalid(&why))?;
-    let message = Unverified::parse(&ber, keys.form.digest()).map_err(|why| match why {
+    let message = UnverifiedMessage::parse(&ber, keys.form.digest()).map_err(|why| match why {
         cms::Error::WrongDigest => invalid(&format_args!("{why} (send rsa2048, not pkcs7, except on the kops route)")),
         _ => invalid(&why),
     })?;

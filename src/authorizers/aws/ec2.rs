@@ -38,7 +38,7 @@ const LARGEST_REPLY: usize = 24 << 20;
 /// How many pages are read beyond one for each instance. A filtered call can return empty pages.
 const SPARE_PAGES: usize = 50;
 
-type Found = HashMap<String, Instance>;
+type InstancesById = HashMap<String, Instance>;
 
 /// For each ID: the instance, `None` if EC2 does not know it, or why EC2 could not be asked.
 pub type Answers = HashMap<String, Result<Option<Instance>, String>>;
@@ -126,13 +126,13 @@ impl Ec2 {
         answers
     }
 
-    async fn by_filter(&self, ids: Vec<String>) -> Result<Found, Error> {
+    async fn by_filter(&self, ids: Vec<String>) -> Result<InstancesById, Error> {
         let count = ids.len();
         let filter = Filter::builder().name("instance-id").set_values(Some(ids)).build();
         pages(self.client.describe_instances().filters(filter).max_results(1000), count).await
     }
 
-    async fn by_id(&self, mut ids: Vec<String>) -> Result<Found, Error> {
+    async fn by_id(&self, mut ids: Vec<String>) -> Result<InstancesById, Error> {
         // Stop when no ID is left, because a call with no IDs would list the whole account.
         while !ids.is_empty() {
             match pages(self.client.describe_instances().set_instance_ids(Some(ids.clone())), ids.len()).await {
@@ -146,7 +146,7 @@ impl Ec2 {
                 outcome => return outcome,
             }
         }
-        Ok(Found::new())
+        Ok(InstancesById::new())
     }
 }
 
@@ -194,9 +194,9 @@ fn is_server_fault(error: &Error) -> bool {
     is_5xx && error.code() != Some("RequestLimitExceeded")
 }
 
-async fn pages(query: Query, instances: usize) -> Result<Found, Error> {
+async fn pages(query: Query, instances: usize) -> Result<InstancesById, Error> {
     let mut pages = query.into_paginator().send();
-    let mut found = Found::new();
+    let mut found = InstancesById::new();
     for _ in 0..=instances + SPARE_PAGES {
         let Some(page) = pages.try_next().await? else { return Ok(found) };
         for reservation in page.reservations() {

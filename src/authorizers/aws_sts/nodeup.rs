@@ -34,7 +34,7 @@ struct Headers {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Presigned {
+struct PresignedCall {
     url: String,
     method: String,
     headers: PresignedHeaders,
@@ -93,7 +93,7 @@ fn from_headers(headers: Headers) -> Option<(Proof, Form)> {
     (headers.content_type == [NODEUP_CONTENT_TYPE]).then_some((proof, Form::NodeupPost))
 }
 
-fn from_url(Presigned { url, method, headers }: Presigned) -> Option<(Proof, Form)> {
+fn from_url(PresignedCall { url, method, headers }: PresignedCall) -> Option<(Proof, Form)> {
     let [host] = headers.host;
     let Query::<Parameters>(given) = Query::try_from_uri(&url.parse::<Uri>().ok()?).ok()?;
     let is_expected = method == "GET"

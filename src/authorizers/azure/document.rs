@@ -8,7 +8,7 @@ use x509_parser::extensions::GeneralName;
 
 use super::proof::is_guid;
 use crate::pki::Certificate;
-use crate::pki::cms::{Digest, Unverified};
+use crate::pki::cms::{Digest, UnverifiedMessage};
 use crate::wire::Refusal;
 
 /// Real documents are about 4 KiB in base64.
@@ -18,7 +18,7 @@ const ALLOWED_SKEW: SignedDuration = SignedDuration::from_mins(5);
 
 /// A document that was signed by `signer`, a certificate for Azure's metadata service. Nothing has vouched for that
 /// certificate yet.
-pub struct Signed {
+pub struct SignedDocument {
     pub signer: Certificate,
     pub content: Content,
 }
@@ -40,11 +40,11 @@ struct Times {
 }
 
 /// `domain` is that of the cloud's metadata service, such as `metadata.azure.com`.
-pub fn read(document: &str, domain: &str) -> Result<Signed, Refusal> {
+pub fn read(document: &str, domain: &str) -> Result<SignedDocument, Refusal> {
     let ber =
         Some(document).filter(|text| text.len() <= LARGEST).and_then(|text| BASE64_STANDARD.decode(text.trim()).ok());
     let ber = ber.ok_or_else(|| Refusal::invalid_proof("its document is not base64 of at most 16 KiB"))?;
-    let message = Unverified::parse(&ber, Digest::Sha256).map_err(Refusal::invalid_proof)?;
+    let message = UnverifiedMessage::parse(&ber, Digest::Sha256).map_err(Refusal::invalid_proof)?;
     let signer =
         message.signers_certificate().ok_or_else(|| Refusal::invalid_proof("it lacks its signer's certificate"))?;
     // The same CAs certify Microsoft's other services, and its customers' sites.
@@ -67,7 +67,7 @@ pub fn read(document: &str, domain: &str) -> Result<Signed, Refusal> {
     if !is_guid(&content.vm_id) || !is_guid(&content.subscription_id) {
         return Err(Refusal::invalid_proof("its vmId or subscriptionId is not a GUID"));
     }
-    Ok(Signed { signer: signer.as_raw().to_vec().into(), content })
+    Ok(SignedDocument { signer: signer.as_raw().to_vec().into(), content })
 }
 
 impl Content {

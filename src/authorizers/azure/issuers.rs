@@ -90,9 +90,9 @@ impl Issuers {
 
     async fn search(&self, leaf: &Certificate, now: Timestamp) -> Result<()> {
         let mut fetched: Vec<Certificate> = Vec::new();
-        while let Err(distrust) = self.check(leaf, &fetched, now) {
+        while let Err(chain_error) = self.check(leaf, &fetched, now) {
             let file = issuers_file(fetched.last().unwrap_or(leaf)).filter(|_| fetched.len() < LONGEST_PATH);
-            let url = format!("{}/{}", self.folder, file.ok_or(distrust)?);
+            let url = format!("{}/{}", self.folder, file.ok_or(chain_error)?);
             fetched.push(self.fetch(&url).await.with_context(|| format!("cannot fetch {}", printable(&url)))?);
         }
         let mut known = self.known.write();

@@ -23,7 +23,7 @@ const API_VERSION: &str = "2025-04-07";
 struct AttestedDocument(Metadata);
 
 #[derive(Deserialize)]
-struct Attested {
+struct AttestationReply {
     signature: String,
 }
 
@@ -53,7 +53,7 @@ impl Prover for AttestedDocument {
     fn prove(&self, attempt: &Attempt<'_>) -> Result<Option<Secret>, AttemptError> {
         let nonce = nonce_for(&(attempt.binding)()?);
         let reply = self.get("attested/document", &format!("nonce={nonce}"), attempt.deadline)?;
-        let document = serde_json::from_str(&reply).map(|reply: Attested| reply.signature).unwrap_or_default();
+        let document = serde_json::from_str(&reply).map(|reply: AttestationReply| reply.signature).unwrap_or_default();
         // The service may give a document that it has cached for an earlier nonce, which the server would deny.
         if !String::from_utf8_lossy(&BASE64_STANDARD.decode(&document).unwrap_or_default()).contains(&nonce) {
             return Err(AttemptError::retry("metadata service: its attested document does not have our nonce"));

@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::arm::Arm;
-use super::document::{self, Signed};
+use super::document::{self, SignedDocument};
 use super::inventory::{Resources, proven_facts};
 use super::issuers::Issuers;
 use super::proof::{Proof, nonce_for};
@@ -96,7 +96,7 @@ impl AuthorizerSettings for Settings {
 }
 
 impl Documents {
-    fn read(&self, proof: &str) -> Result<(Signed, VmPath), Refusal> {
+    fn read(&self, proof: &str) -> Result<(SignedDocument, VmPath), Refusal> {
         let proof: Proof = serde_json::from_str(proof)
             .map_err(|_| Refusal::invalid_proof("it must be JSON with document and resourceId"))?;
         let path = VmPath::parse(proof.resource_id.trim());
@@ -110,7 +110,7 @@ impl Documents {
 #[async_trait]
 impl Verifier for Documents {
     async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
-        let (Signed { signer, content }, path) = self.read(evidence.proof()?)?;
+        let (SignedDocument { signer, content }, path) = self.read(evidence.proof()?)?;
         let binding = evidence.binding.expose();
         if content.nonce != binding.strip_prefix(GIVEN_NONCE).map_or_else(|| nonce_for(binding), str::to_owned) {
             return Err(Refusal::invalid_proof("its nonce is for another request or cluster"));

@@ -19,8 +19,8 @@ const LARGEST_FACTS: usize = 8 << 10;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Verified {
-    Machine(Machine),
+pub enum VerifyReply {
+    Machine(MachineReport),
     Refusal { reason: RefusalReason, detail: String },
 }
 
@@ -35,9 +35,9 @@ pub enum RefusalReason {
 
 #[derive(Deserialize)]
 #[serde(tag = "presence", rename_all = "camelCase")]
-pub enum Found {
+pub enum LookupReply {
     Present {
-        machine: Machine,
+        machine: MachineReport,
     },
     /// There is no answer that makes a machine count as gone at once, or one bug in a plug-in could cut off a fleet.
     Absent,
@@ -45,7 +45,7 @@ pub enum Found {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Machine {
+pub struct MachineReport {
     pub id: String,
     name: Option<String>,
     provider_id: Option<String>,
@@ -79,7 +79,7 @@ impl Declaration {
     }
 
     /// Adds what the plug-in says to the facts that are `known`. The ID gets our prefix, so it is no other authorizer's.
-    pub fn add(&self, machine: Machine, known: Facts) -> Result<Facts> {
+    pub fn add(&self, machine: MachineReport, known: Facts) -> Result<Facts> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-/".contains(&byte);
         let is_id = (1..=LONGEST_ID).contains(&machine.id.len()) && machine.id.bytes().all(is_plain);
         ensure!(is_id, "its id must have 1 to {LONGEST_ID} letters, digits and ._-/");

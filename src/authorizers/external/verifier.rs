@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::plugin::{Plugin, fault};
-use super::reply::{Declaration, Found, RefusalReason, Verified};
+use super::reply::{Declaration, LookupReply, RefusalReason, VerifyReply};
 use crate::authorizers::entry::AuthorizerParts;
 use crate::machine::{Diagnosis, Evidence, Facts, Inventory, Presence, RuleValues, Verification, Verifier};
 use crate::text::printable;
@@ -36,8 +36,8 @@ impl Verifier for External {
             "requestId": evidence.request_id,
         });
         match self.plugin.call("verify", &request).await? {
-            Verified::Machine(machine) => Ok(self.declaration.add(machine, Facts::default()).map_err(fault)?.into()),
-            Verified::Refusal { reason, detail } => {
+            VerifyReply::Machine(machine) => Ok(self.declaration.add(machine, Facts::default()).map_err(fault)?.into()),
+            VerifyReply::Refusal { reason, detail } => {
                 let reason = match reason {
                     RefusalReason::InvalidProof => Reason::InvalidProof,
                     RefusalReason::WrongSourceAddress => Reason::WrongSourceAddress,
@@ -69,8 +69,8 @@ impl Verifier for External {
 impl Inventory for External {
     async fn look_up(&self, proven: Facts, _: &[&str]) -> Result<Facts, Refusal> {
         let facts = match self.find(&proven).await? {
-            Found::Present { machine } => self.declaration.add(machine, proven).map_err(fault)?,
-            Found::Absent => return Err(Refusal::not_ready("the plug-in does not list it")),
+            LookupReply::Present { machine } => self.declaration.add(machine, proven).map_err(fault)?,
+            LookupReply::Absent => return Err(Refusal::not_ready("the plug-in does not list it")),
         };
         // Without these, there would be no join window, and nothing would notice when the machine is gone.
         if facts.started_at.is_none() || facts.provider_id.as_str().is_empty() {
@@ -81,8 +81,8 @@ impl Inventory for External {
 
     async fn presence(&self, proven: &Facts) -> Result<Presence, Refusal> {
         Ok(match self.find(proven).await? {
-            Found::Present { .. } => Presence::Present,
-            Found::Absent => Presence::Absent,
+            LookupReply::Present { .. } => Presence::Present,
+            LookupReply::Absent => Presence::Absent,
         })
     }
 
@@ -91,8 +91,10 @@ impl Inventory for External {
             return Ok(Vec::new());
         }
         match self.plugin.call("lookup", &json!({ "providerId": provider_id })).await? {
-            Found::Present { machine } => Ok(vec![self.declaration.add(machine, Facts::default()).map_err(fault)?]),
-            Found::Absent => Ok(Vec::new()),
+            LookupReply::Present { machine } => {
+                Ok(vec![self.declaration.add(machine, Facts::default()).map_err(fault)?])
+            }
+            LookupReply::Absent => Ok(Vec::new()),
         }
     }
 }
@@ -106,10 +108,10 @@ impl External {
             .ok_or_else(|| fault(anyhow!("{} joined by a plug-in with another name than {name}", facts.id)))
     }
 
-    async fn find(&self, proven: &Facts) -> Result<Found, Refusal> {
+    async fn find(&self, proven: &Facts) -> Result<LookupReply, Refusal> {
         let id = self.own_id(proven)?;
         match self.plugin.call("lookup", &json!({ "id": id })).await? {
-            Found::Present { machine } if machine.id != id => {
+            LookupReply::Present { machine } if machine.id != id => {
                 Err(fault(anyhow!("lookup: its reply is about another machine")))
             }
             found => Ok(found),

@@ -33,7 +33,7 @@ pub struct Authority {
 
 /// Why no CA vouches for a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Uncertified {
+pub enum CertificateProblem {
     NoCertificate,
     Untrusted,
     WrongUsage,
@@ -81,7 +81,7 @@ impl Authorities {
         leaf: &X509Certificate<'_>,
         sent: &[X509Certificate<'_>],
         now: Timestamp,
-    ) -> Result<&Authority, Uncertified> {
+    ) -> Result<&Authority, CertificateProblem> {
         let mut path = vec![leaf];
         while let Some(&child) = path.last().filter(|_| path.len() <= sent.len() + 1) {
             let issued = |ca: &X509Certificate<'_>| may_issue(ca, path.len() - 1) && pki::has_signed(ca, child);
@@ -97,7 +97,7 @@ impl Authorities {
             let Some(parent) = sent.iter().find(|ca| issued(ca)) else { break };
             path.push(parent);
         }
-        Err(Uncertified::Untrusted)
+        Err(CertificateProblem::Untrusted)
     }
 }
 
@@ -111,15 +111,15 @@ fn may_issue(ca: &X509Certificate<'_>, below: usize) -> bool {
 
 /// The checks for a chain that can admit a machine. A maker's chain is spared them: it only names the maker, its dates
 /// often disagree, and its certificates cannot be renewed.
-fn check_own(path: &[&X509Certificate<'_>], now: Timestamp) -> Result<(), Uncertified> {
+fn check_own(path: &[&X509Certificate<'_>], now: Timestamp) -> Result<(), CertificateProblem> {
     // Without this, a TLS certificate from the same CA would let its ordinary key pass for a TPM's.
     let usage = path.first().and_then(|leaf| leaf.extended_key_usage().ok().flatten());
     if !usage.is_some_and(|usage| usage.value.other.iter().any(|oid| oid.to_id_string() == ENDORSEMENT_USAGE)) {
-        return Err(Uncertified::WrongUsage);
+        return Err(CertificateProblem::WrongUsage);
     }
     path.iter().map(|certificate| pki::validity(certificate)).try_for_each(|(from, until)| match now {
-        _ if now < from => Err(Uncertified::NotYetValid),
-        _ if until < now => Err(Uncertified::Expired),
+        _ if now < from => Err(CertificateProblem::NotYetValid),
+        _ if until < now => Err(CertificateProblem::Expired),
         _ => Ok(()),
     })
 }
@@ -163,7 +163,11 @@ mod tests {
                     "{name}"
                 );
                 trusted.0.retain(|ca| ca.name != maker);
-                assert_eq!(trusted.above(&leaf, &sent, Timestamp::now()).err(), Some(Uncertified::Untrusted), "{name}");
+                assert_eq!(
+                    trusted.above(&leaf, &sent, Timestamp::now()).err(),
+                    Some(CertificateProblem::Untrusted),
+                    "{name}"
+                );
             }
         }
 

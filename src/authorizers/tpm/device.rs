@@ -48,12 +48,12 @@ enum Command {
 /// The TPM refused a command.
 #[derive(Debug, thiserror::Error)]
 #[error("the TPM refused {command:?} with the code {code:#x}; `tpm2_rc_decode {code:#x}` explains it")]
-pub struct Refused {
+pub struct CommandError {
     command: Command,
     code: u32,
 }
 
-impl Refused {
+impl CommandError {
     /// The error without the number of the handle, session or parameter that it is about.
     fn kind(&self) -> u32 {
         if self.code & 0x80 == 0 { self.code } else { self.code & 0xbf }
@@ -83,7 +83,7 @@ pub struct Tpm {
 }
 
 /// A key that the TPM has ready for use.
-pub struct Loaded {
+pub struct KeyHandle {
     handle: u32,
     pub public: Public,
 }
@@ -124,13 +124,13 @@ impl Tpm {
     }
 
     /// The key at a persistent handle, if there is one of a kind that we know.
-    pub fn persistent(&mut self, handle: u32) -> Result<Option<Loaded>> {
+    pub fn persistent(&mut self, handle: u32) -> Result<Option<KeyHandle>> {
         let Some(reply) = if_present(self.call(Command::ReadPublic, &[handle], &[], &[]))? else { return Ok(None) };
-        Ok(Public::parse(Reader(&reply).sized()?).ok().map(|public| Loaded { handle, public }))
+        Ok(Public::parse(Reader(&reply).sized()?).ok().map(|public| KeyHandle { handle, public }))
     }
 
     /// Derives a key from the endorsement seed. The same template always gives the same key, and nothing is stored.
-    pub fn derive(&mut self, template: &Public) -> Result<Loaded> {
+    pub fn derive(&mut self, template: &Public) -> Result<KeyHandle> {
         let no_sensitive_data = sized(&u16s(&[0, 0]));
         let no_outside_info_or_pcrs = u16s(&[0, 0, 0]);
         let request = [no_sensitive_data, sized(&template.to_bytes()), no_outside_info_or_pcrs].concat();
@@ -139,11 +139,11 @@ impl Tpm {
         let mut reply = Reader(&reply);
         let handle = reply.u32()?;
         self.loaded.push(handle);
-        Ok(Loaded { handle, public: Public::parse(parameters(reply.0)?.sized()?)? })
+        Ok(KeyHandle { handle, public: Public::parse(parameters(reply.0)?.sized()?)? })
     }
 
     /// Decrypts a credential. The TPM does that only if it holds both keys. `wrapped` is the two TPM2Bs of the command.
-    pub fn activate(&mut self, attestation: &Loaded, endorsement: &Loaded, wrapped: &[u8]) -> Result<Vec<u8>> {
+    pub fn activate(&mut self, attestation: &KeyHandle, endorsement: &KeyHandle, wrapped: &[u8]) -> Result<Vec<u8>> {
         let permission = if endorsement.public.has(USER_WITH_AUTH) {
             password(&[])
         } else {
@@ -192,7 +192,7 @@ impl Tpm {
             match self.receive()? {
                 (0, reply) => return Ok(reply),
                 (code, _) if BUSY.contains(&code) => std::thread::sleep(Duration::from_millis(100)),
-                (code, _) => bail!(Refused { command, code }),
+                (code, _) => bail!(CommandError { command, code }),
             }
         }
         bail!("the TPM stays too busy for {command:?}")
@@ -244,7 +244,7 @@ fn parameters(reply: &[u8]) -> Result<Reader<'_>> {
 
 fn if_present(reply: Result<Vec<u8>>) -> Result<Option<Vec<u8>>> {
     match reply {
-        Err(error) if error.downcast_ref().is_some_and(Refused::is_absent) => Ok(None),
+        Err(error) if error.downcast_ref().is_some_and(CommandError::is_absent) => Ok(None),
         reply => reply.map(Some),
     }
 }

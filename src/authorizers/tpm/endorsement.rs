@@ -5,7 +5,7 @@ use std::mem::discriminant;
 use anyhow::{Context, Result, bail};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::device::{Loaded, Tpm};
+use super::device::{KeyHandle, Tpm};
 use super::public::{ADMIN_WITH_POLICY, Curve, DECRYPT, Hash, Key, Public, TPM_ONLY, USER_WITH_AUTH};
 use crate::pki::{self, Certificate};
 
@@ -97,7 +97,7 @@ impl Endorsement {
 }
 
 impl Source {
-    pub fn load(&self, tpm: &mut Tpm) -> Result<Option<Loaded>> {
+    pub fn load(&self, tpm: &mut Tpm) -> Result<Option<KeyHandle>> {
         match self {
             Self::Persistent(handle) => tpm.persistent(*handle),
             Self::Template(template) => tpm.derive(template).map(Some),

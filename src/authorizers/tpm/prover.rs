@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Arg, value_parser};
 
-use super::device::{Refused, Tpm};
+use super::device::{CommandError, Tpm};
 use super::endorsement::Endorsement;
 use super::marshal::sized;
 use super::proof::{self, CREDENTIAL_HEADER, MOST_CERTIFICATES, Proof};
@@ -149,7 +149,7 @@ impl Prover for TpmProver {
 }
 
 fn is_wrong_password(error: &anyhow::Error) -> bool {
-    error.downcast_ref().is_some_and(Refused::is_wrong_password)
+    error.downcast_ref().is_some_and(CommandError::is_wrong_password)
 }
 
 /// A device can appear late in a boot, so only a wrong password is final.

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::certificates::{Authorities, Authority, Uncertified};
+use super::certificates::{Authorities, Authority, CertificateProblem};
 use super::challenge::{Answer, ChallengeKey, Subject};
 use super::marshal::Reader;
 use super::proof::{MOST_CERTIFICATES, Proof};
@@ -162,7 +162,7 @@ impl Verifier for Tpms {
     /// A CA that has been taken out of its file no longer vouches for the machine, though a rule may still name its key.
     fn check_still_trusted(&self, proven: &mut Facts) -> Result<(), Refusal> {
         if let Some(key_sha256) = proven.trust_anchor.clone() {
-            set_authority(proven, self.authorities.with_key(&key_sha256).ok_or(Uncertified::Untrusted));
+            set_authority(proven, self.authorities.with_key(&key_sha256).ok_or(CertificateProblem::Untrusted));
         }
         Ok(())
     }
@@ -195,7 +195,7 @@ impl Tpms {
         let mut facts = Facts { id: format!("tpm:{hash}"), is_name_fixed: given_name.is_some(), ..Facts::default() };
         facts.set_name(APPROVED_NAME, given_name.map_or_else(|| format!("tpm-{hash:.12}"), ToString::to_string));
         facts.set("endorsementKey", [hash]);
-        set_authority(&mut facts, Err(Uncertified::NoCertificate));
+        set_authority(&mut facts, Err(CertificateProblem::NoCertificate));
         facts
     }
 
@@ -212,7 +212,7 @@ impl Tpms {
             return Err(Refusal::invalid_proof("its first certificate is not for its endorsement key"));
         }
         match self.authorities.above(leaf, others, now) {
-            Err(Uncertified::NotYetValid) => {
+            Err(CertificateProblem::NotYetValid) => {
                 return Err(Refusal::clock_skew("The TPM's certificate is not valid yet", now));
             }
             authority => set_authority(facts, authority),
@@ -221,16 +221,16 @@ impl Tpms {
     }
 }
 
-fn set_authority(facts: &mut Facts, authority: Result<&Authority, Uncertified>) {
+fn set_authority(facts: &mut Facts, authority: Result<&Authority, CertificateProblem>) {
     let name = |is_own: bool| authority.ok().filter(|it| it.is_own == is_own).map(|it| &it.name);
     facts.set("ca", name(true));
     facts.set("maker", name(false));
     let state = match authority {
         Ok(_) => "trusted",
-        Err(Uncertified::NoCertificate) => "none",
-        Err(Uncertified::Untrusted | Uncertified::NotYetValid) => "untrusted",
-        Err(Uncertified::WrongUsage) => "wrong-usage",
-        Err(Uncertified::Expired) => "expired",
+        Err(CertificateProblem::NoCertificate) => "none",
+        Err(CertificateProblem::Untrusted | CertificateProblem::NotYetValid) => "untrusted",
+        Err(CertificateProblem::WrongUsage) => "wrong-usage",
+        Err(CertificateProblem::Expired) => "expired",
     };
     facts.set("certificate", [state]);
     facts.trust_anchor = authority.ok().map(|it| it.key_sha256.clone());

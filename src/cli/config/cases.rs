@@ -38,7 +38,7 @@ pub fn run(config: &Config, path: &Path, output: Output) -> Result<()> {
     let cases: Vec<Case> = config::from_yaml(&files::read_text(path)?).with_context(|| path.display().to_string())?;
     ensure!(!cases.is_empty(), "{} has no case", path.display());
     let policy = config.policy(&config.own_names())?;
-    let catalog = config.authorizers.given().catalog();
+    let catalog = config.authorizers.enabled().catalog();
     let mut lines = Vec::new();
     let mut items = Vec::new();
     let mut failed = 0;

@@ -95,7 +95,7 @@ async fn check_clouds(
     findings: &mut Findings,
 ) -> Result<()> {
     let proof_formats: Vec<_> = config.protocols(&[])?.iter().filter_map(|protocol| protocol.proof_format()).collect();
-    match config.authorizers.given().build(
+    match config.authorizers.enabled().build(
         &config.folder,
         &[],
         &proof_formats,

@@ -27,7 +27,7 @@ impl Plugin {
             || format!("it has no config.authorizers.{authorizer}; examples/hetzner/values.yaml shows the form");
         let settings = values.pointer(&format!("/config/authorizers/{authorizer}")).with_context(missing)?.clone();
         let all = authorizers::Settings::deserialize(serde_json::json!({ authorizer: settings }))?;
-        let (_, schema) = all.given().catalog().find(authorizer).with_context(missing)?;
+        let (_, schema) = all.enabled().catalog().find(authorizer).with_context(missing)?;
         Ok(Self { settings, container: values.get("plugin").cloned(), schema })
     }
 }

@@ -64,7 +64,7 @@ impl Selection {
             if let Some(rule) = other_rule {
                 ensure!(rules.policy.deny_rules().any(|(name, _)| name == rule), unknown(rule));
             }
-            let catalog = config.authorizers.given().catalog();
+            let catalog = config.authorizers.enabled().catalog();
             let selector = (!self.conditions.is_empty()).then(|| Selector::new(&self.conditions, &catalog));
             by_facts =
                 Some(ByFacts { rules, deny_rule: other_rule, selector: selector.transpose().context("--match")? });

@@ -30,11 +30,11 @@ pub struct Api {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}: the token has expired, or its policy does not allow `update` there")]
-pub struct Forbidden(String);
+pub struct TokenRefusal(String);
 
 #[derive(Debug, thiserror::Error)]
 #[error("Vault refuses the role's ID or secret ID, or has locked the role out ({0})")]
-pub struct LoginRefused(String);
+pub struct LoginRefusal(String);
 
 impl VaultPath {
     pub fn as_str(&self) -> &str {
@@ -80,9 +80,9 @@ impl Api {
         let message = reply.pointer("/errors/0").and_then(Value::as_str).unwrap_or("no message");
         match status {
             StatusCode::OK => Ok(reply),
-            StatusCode::FORBIDDEN if token.is_some() => bail!(Forbidden(path.to_owned())),
+            StatusCode::FORBIDDEN if token.is_some() => bail!(TokenRefusal(path.to_owned())),
             StatusCode::FORBIDDEN | StatusCode::BAD_REQUEST if token.is_none() => {
-                bail!(LoginRefused(message.trim().to_owned()))
+                bail!(LoginRefusal(message.trim().to_owned()))
             }
             _ => bail!("{path}: HTTP {status}: {}", message.trim()),
         }

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::api::{Api, LoginRefused, VaultPath};
+use super::api::{Api, LoginRefusal, VaultPath};
 use crate::cloud::cache::Cache;
 use crate::settings::{ConfigPath, Folder};
 use crate::system::files;
@@ -82,7 +82,7 @@ async fn attempt(api: Arc<Api>, app_role: Option<(String, String)>, secret: Secr
     };
     let outcome = log_in.await;
     let (pause, advice) = match &outcome {
-        Err(error) if error.is::<LoginRefused>() => {
+        Err(error) if error.is::<LoginRefusal>() => {
             (PAUSE_AFTER_REFUSAL, "; it is tried again in 16 minutes, or once its file changes or the server restarts")
         }
         _ => (PAUSE, ""),

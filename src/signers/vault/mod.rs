@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::api::{Api, Forbidden, VaultPath};
+use self::api::{Api, TokenRefusal, VaultPath};
 use self::login::{AppRole, Login};
 use super::remote::{self, KeyService, Scheme};
 use super::signer::{KeyOutage, Signer, SignerSettings};
@@ -84,7 +84,7 @@ impl TransitKey {
         let token = self.login.token(&self.api, None).await?;
         let reply = match self.api.post(&self.path, Some(&token), &request).await {
             // Vault gives the same answer for an expired token as for a missing permission.
-            Err(error) if error.is::<Forbidden>() => {
+            Err(error) if error.is::<TokenRefusal>() => {
                 let token = self.login.token(&self.api, Some(&token)).await?;
                 self.api.post(&self.path, Some(&token), &request).await
             }
