@@ -125,11 +125,12 @@ impl ClientTrust {
 
     /// Checks that `chain`, leaf first, leads to one of the CAs and is good for client authentication.
     pub fn verify(&self, chain: &[Certificate], at: Timestamp) -> Result<(), ChainError> {
-        use rustls::CertificateError::{NotValidYet, NotValidYetContext};
+        use rustls::CertificateError::{BadSignature, NotValidYet, NotValidYetContext, UnknownIssuer};
         let verified = (chain.split_first().ok_or(rustls::Error::NoCertificatesPresented))
             .and_then(|(leaf, intermediates)| self.0.verify_client_cert(leaf, intermediates, unix_time(at)));
         verified.map(drop).map_err(|error| ChainError {
             why: explain_distrust(chain, &error),
+            is_from_another_ca: matches!(error, rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature)),
             is_not_valid_yet: matches!(
                 error,
                 rustls::Error::InvalidCertificate(NotValidYet | NotValidYetContext { .. })
@@ -145,6 +146,8 @@ pub struct ChainError {
     pub why: String,
     #[cfg_attr(not(feature = "server"), allow(dead_code))]
     pub is_not_valid_yet: bool,
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
+    pub is_from_another_ca: bool,
 }
 
 /// Checks that `chain`, leaf first, leads to one of `authorities` and is good for a TLS server.

@@ -147,11 +147,12 @@ impl Verifier for DeviceCas {
                 Err(error) if error.is_not_valid_yet => {
                     return Err(Refusal::clock_skew("The certificate is not valid yet", now));
                 }
-                Err(error) => errors.push(error.why),
+                // With several CAs, all but one say that they did not issue it, so any other reason comes first.
+                Err(error) if error.is_from_another_ca => errors.push(error.why),
+                Err(error) => errors.insert(0, error.why),
             }
         }
-        // With several CAs, all but one say that they did not issue it, so any other reason is the one to give.
-        let why = errors.iter().min_by_key(|why| why.starts_with("was issued by")).map_or("", String::as_str);
+        let why = errors.first().map_or("", String::as_str);
         Err(invalid(&format!("it {why}")).because(format_args!("the certificate {}", errors.join("; "))))
     }
 
