@@ -6,7 +6,7 @@ use serde_json::Value;
 use serde_path_to_error::{Segment, Track};
 use serde_saphyr::{Location, MessageFormatter, UserMessageFormatter};
 
-use crate::settings::{AtKey, SettingProblem};
+use crate::settings::SettingProblem;
 use crate::text::{printable, suggest};
 
 #[derive(Debug, thiserror::Error)]

@@ -10,7 +10,7 @@ use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
 use crate::machine::{FactSchema, Facts, Key};
-use crate::settings::{AtKey, List, ListVisitor, SettingProblem, ensure_at};
+use crate::settings::{List, ListVisitor, SettingProblem, ensure_at};
 use crate::text::{is_hidden, quoted, suggest};
 
 const CURLY_QUOTES: [char; 5] = ['\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}', '\u{201e}'];

@@ -13,7 +13,7 @@ pub struct Setup {
     /// `init` suggests this authorizer if the control plane's provider IDs have this scheme.
     pub usual_for: Option<&'static str>,
     /// Whether it takes `--device-ca`, as its setting `caFile`.
-    pub device_ca: DeviceCa,
+    pub device_ca: DeviceCaFlag,
     /// Whether its settings and facts come from `--plugin`.
     pub takes_plugin: bool,
     /// Refuses choices with which no machine would join.
@@ -26,7 +26,7 @@ impl Setup {
     /// For an authorizer that needs nothing but a rule.
     pub const PLAIN: Self = Self {
         usual_for: None,
-        device_ca: DeviceCa::Unused,
+        device_ca: DeviceCaFlag::Unused,
         takes_plugin: false,
         check: |_| Ok(()),
         additions: |_| Additions::default(),
@@ -35,7 +35,7 @@ impl Setup {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum DeviceCa {
+pub enum DeviceCaFlag {
     Unused,
     Optional,
     Required,

@@ -4,7 +4,7 @@ mod entry;
 mod rule_draft;
 mod terraform;
 
-pub use self::entry::{Additions, Choices, CloudSetup, ControlPlane, DeviceCa, Identity, Setup};
+pub use self::entry::{Additions, Choices, CloudSetup, ControlPlane, DeviceCaFlag, Setup};
 pub use self::rule_draft::{RuleDraft, label, last_part};
 pub(super) use self::terraform::module_files;
 pub use self::terraform::{ModuleCall, hcl};

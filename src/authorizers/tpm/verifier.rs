@@ -17,7 +17,7 @@ use super::proof::{MOST_CERTIFICATES, Proof};
 use super::public::{DECRYPT, Public, SIGN, TPM_ONLY};
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::authorizers::self_description;
-use crate::authorizers::setup::{DeviceCa, Setup};
+use crate::authorizers::setup::{DeviceCaFlag, Setup};
 use crate::machine::{APPROVED_NAME, Diagnosis, Evidence, FactSchema, Facts, Key, RuleValues, Verification, Verifier};
 use crate::pki;
 use crate::settings::{ConfigPath, ensure_at, or_default};
@@ -28,7 +28,7 @@ use crate::wire::{NodeName, Refusal};
 const CERTIFICATE_STATES: [&str; 5] = ["trusted", "none", "untrusted", "expired", "wrong-usage"];
 
 pub const SETUP: Setup = Setup {
-    device_ca: DeviceCa::Optional,
+    device_ca: DeviceCaFlag::Optional,
     check: |choices| {
         let advice = "with tpm, --device-ca and --match ca=COMMON_NAME go together";
         ensure!(choices.rule.has("ca") == choices.has_device_ca, advice);

@@ -11,7 +11,7 @@ use x509_parser::objects::{oid_registry, oid2abbrev};
 use x509_parser::prelude::{AttributeTypeAndValue, GeneralName, X509Certificate, X509Name};
 
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
-use crate::authorizers::setup::{Additions, DeviceCa, Setup};
+use crate::authorizers::setup::{Additions, DeviceCaFlag, Setup};
 use crate::machine::{Evidence, FactSchema, Facts, HostName, Key, Verification, Verifier};
 use crate::pki::sha256_hex;
 use crate::pki::{self, ClientTrust};
@@ -25,7 +25,7 @@ const CERT_FILE: &str = "/etc/node-authorizer/device.crt";
 const KEY_FILE: &str = "/etc/node-authorizer/device.key";
 
 pub const SETUP: Setup = Setup {
-    device_ca: DeviceCa::Required,
+    device_ca: DeviceCaFlag::Required,
     additions: |_| Additions {
         node_join_flags: Some(format!("--tls-cert {CERT_FILE} --tls-key {KEY_FILE}")),
         note: Some(format!("Each machine needs its own certificate and key, as {CERT_FILE} and {KEY_FILE}.")),

@@ -39,32 +39,28 @@ impl Checks<'_> {
     /// Returns the Nodes' provider IDs.
     pub async fn run(&self, findings: &mut Findings) -> Result<Vec<String>> {
         let provider_ids = Nodes::new(&self.client).provider_ids().await?.into_iter().map(|(_, id)| id).collect();
-        findings.add(
+        findings.require(
             "resource definitions",
-            Level::Error,
             self.definitions().await,
             "kubectl apply -f charts/node-authorizer/crds/",
         );
-        findings.add("a running server", Level::Error, self.replicas().await, "Start it, or read its log.");
+        findings.require("a running server", self.replicas().await, "Start it, or read its log.");
         if let Ok(problem) = self.clocks().await {
-            findings.add(
+            findings.require(
                 "the replicas' clocks",
-                Level::Error,
                 Ok(problem),
                 "Set the time right on that host, and keep NTP running.",
             );
         }
         self.reports(findings).await;
-        findings.add("the server's RBAC", Level::Error, self.rights().await, rights::FIX);
-        findings.add(
+        findings.require("the server's RBAC", self.rights().await, rights::FIX);
+        findings.require(
             "Node authorization",
-            Level::Error,
             self.node_authorization().await,
             "Put Node before RBAC among the API server's authorizers, and bind no role to system:nodes.",
         );
-        findings.add(
+        findings.require(
             "NodeRestriction",
-            Level::Error,
             self.node_restriction().await,
             "Add NodeRestriction to the API server's --enable-admission-plugins.",
         );
@@ -83,9 +79,8 @@ impl Checks<'_> {
         if !renewals::has_fingerprints(&self.client).await? {
             let problem = renewal
                 .map(|by| by.is_none().then(|| "before Kubernetes 1.32, the server approves no renewal".to_owned()));
-            findings.add(
+            findings.require(
                 "stock self-renewal",
-                Level::Error,
                 problem,
                 "Bind system:nodes to selfnodeclient, as docs/tasks/install.md shows under \"Remove it\".",
             );
@@ -94,17 +89,15 @@ impl Checks<'_> {
             let is_asked = matches!(webhook, Ok(None));
             let problem =
                 renewal.map(|by| by.filter(|_| !is_asked).map(|by| format!("any node renews itself unchecked ({by})")));
-            findings.add(
+            findings.advise(
                 "no stock self-renewal",
-                Level::Warning,
                 problem,
                 "Set up the webhook as docs/tasks/revoke.md shows. Leave the binding in place.",
             );
         }
         if self.has_tokens {
-            findings.add(
+            findings.require(
                 "token authentication",
-                Level::Error,
                 self.token_authentication().await,
                 "Give the API server --enable-bootstrap-token-auth.",
             );
@@ -112,11 +105,10 @@ impl Checks<'_> {
                 .granted(TOKEN_USER, "create", csr::RESOURCE)
                 .await
                 .map(|by| by.is_none().then(|| "our tokens may not file a CSR".to_owned()));
-            findings.add("the tokens' RBAC", Level::Error, may_file, rights::FIX);
+            findings.require("the tokens' RBAC", may_file, rights::FIX);
         }
-        findings.add(
+        findings.advise(
             "the revocation webhook",
-            Level::Warning,
             webhook,
             "Set it up as docs/tasks/revoke.md shows, on every API server.",
         );
@@ -145,7 +137,7 @@ impl Checks<'_> {
         logs.retain(|(_, log)| log.is_of_a_running_replica());
         for (name, log) in logs.iter().filter(|(_, log)| !log.replica.problems.is_empty()) {
             let problem = Ok(Some(log.replica.problems.join("; ")));
-            findings.add(&format!("the replica {name}"), Level::Warning, problem, "Its log has the cause.");
+            findings.advise(&format!("the replica {name}"), problem, "Its log has the cause.");
         }
         for notice in merged_notices(logs.iter().map(|(_, log)| &log.replica)) {
             let level = if notice.kind == NoticeKind::Held { Level::Error } else { Level::Warning };

@@ -20,6 +20,16 @@ pub struct Finding {
 pub struct Findings(pub Vec<Finding>);
 
 impl Findings {
+    /// Adds a check whose failure is an error.
+    pub fn require(&mut self, check: &str, outcome: Result<Option<String>>, fix: &str) {
+        self.add(check, Level::Error, outcome, fix);
+    }
+
+    /// Adds a check whose failure is a warning.
+    pub fn advise(&mut self, check: &str, outcome: Result<Option<String>>, fix: &str) {
+        self.add(check, Level::Warning, outcome, fix);
+    }
+
     /// Adds a finding. `outcome` says what is wrong, if anything. A check that could not be run counts as an error.
     pub fn add(&mut self, check: &str, level: Level, outcome: Result<Option<String>>, fix: &str) {
         let (level, detail, fix) = match outcome {

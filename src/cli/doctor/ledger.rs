@@ -5,7 +5,6 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::cluster::Checks;
 use super::findings::Findings;
-use crate::config::Level;
 use crate::controller::renewals;
 use crate::kube::call;
 use crate::ledger::{Ledger, NameState};
@@ -20,39 +19,34 @@ pub async fn check(checks: &Checks<'_>, lifecycle: Settings, needs_approvals: bo
     if ledger.first_contact().await.is_err() {
         return;
     }
-    findings.add(
+    findings.require(
         "every record can be read",
-        Level::Error,
         Ok(some_of(&ledger.unreadable(), "cannot be read, so those nodes cannot join or renew")),
         "`node-authorizer nodes show NAME` names the field. Correct it with `kubectl edit nodejoin NAME`.",
     );
-    findings.add(
-        "the cloud lists every machine",
-        Level::Error,
+    findings.require("the cloud lists every machine",
         held(&ledger, lifecycle).await,
         "Check the server's cloud credentials. If the machines are gone, run `node-authorizer nodes confirm-gone --all`.",
     );
     if needs_approvals {
         let fix = "kubectl apply -f charts/node-authorizer/crds/";
-        findings.add("the approval list can be stored", Level::Error, approval_definition(checks).await, fix);
+        findings.require("the approval list can be stored", approval_definition(checks).await, fix);
         let waiting =
             ledger.approvals().await.map(|list| list.pending().keys().map(ToString::to_string).collect::<Vec<_>>());
         let problem = waiting.map(|waiting| some_of(&waiting, "wait for approval")).map_err(Into::into);
-        findings.add("no machine is waiting", Level::Warning, problem, "See `node-authorizer nodes pending`.");
+        findings.advise("no machine is waiting", problem, "See `node-authorizer nodes pending`.");
     }
     let survey = match renewals::survey(&checks.client, &ledger).await {
         Ok(survey) => survey,
-        Err(error) => return findings.add("every Node can renew", Level::Error, Err(error), ""),
+        Err(error) => return findings.require("every Node can renew", Err(error), ""),
     };
-    findings.add(
+    findings.require(
         "every Node can renew",
-        Level::Error,
         Ok(some_of(&survey.unrenewed, "have no record and no binding, so nothing will approve their renewals")),
         "Adopt them, or bind system:nodes to selfnodeclient, as docs/tasks/install.md shows.",
     );
-    findings.add(
+    findings.require(
         "no renewal is overdue",
-        Level::Error,
         Ok(some_of(&survey.overdue, "are running on certificates that they should have renewed by now")),
         "`kubectl describe csr` shows why their requests are not approved. `node-join --force` on a node renews it.",
     );

@@ -43,15 +43,10 @@ pub async fn run(options: Options) -> Result<()> {
     let policy = config.policy(&config.own_names())?;
     let mut findings = Findings::default();
     for (rule, warning) in policy.warnings(config.tls.client_ca_file.is_some()) {
-        findings.add(
-            &format!("rule {rule}"),
-            Level::Warning,
-            Ok(Some(warning.message)),
-            "See `node-authorizer config check`.",
-        );
+        findings.advise(&format!("rule {rule}"), Ok(Some(warning.message)), "See `node-authorizer config check`.");
     }
     for warning in config.protocol_warnings() {
-        findings.add("the protocols", Level::Warning, Ok(Some(warning.message)), "See `node-authorizer config check`.");
+        findings.advise("the protocols", Ok(Some(warning.message)), "See `node-authorizer config check`.");
     }
     let mut admin = None;
     let mut provider_ids = Vec::new();
@@ -66,9 +61,8 @@ pub async fn run(options: Options) -> Result<()> {
         admin = Some(connection);
     }
     if config.folder.is_in_pod() {
-        findings.add(
+        findings.advise(
             "the CA and the clouds",
-            Level::Warning,
             Ok(Some("not checked, since only the pod has the keys and the cloud credentials".to_owned())),
             "Run doctor in the pod, with the command that `helm get notes node-authorizer` shows.",
         );
@@ -104,10 +98,10 @@ async fn check_clouds(
     ) {
         Ok(authorizers) => {
             for diagnosis in authorizers.diagnose(provider_ids, &|key| policy.values_of(key)).await {
-                findings.add(&diagnosis.check, Level::Error, Ok(diagnosis.problem), &diagnosis.fix);
+                findings.require(&diagnosis.check, Ok(diagnosis.problem), &diagnosis.fix);
             }
         }
-        Err(error) => findings.add("authorizers", Level::Error, Err(error), ""),
+        Err(error) => findings.require("authorizers", Err(error), ""),
     }
     Ok(())
 }
@@ -120,6 +114,6 @@ async fn check_upstreams(config: &Config, findings: &mut Findings) {
         let Some(port) = protocol.proxy_port() else { continue };
         let problem = protocol.check_upstream().await.map(|()| None);
         let fix = "Check that it runs on this host, and that its certificate has serverName.";
-        findings.add(&format!("the upstream of {}", port.key), Level::Error, problem, fix);
+        findings.require(&format!("the upstream of {}", port.key), problem, fix);
     }
 }

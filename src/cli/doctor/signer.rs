@@ -39,9 +39,8 @@ pub async fn check(config: &Config, admin: Option<kube::Config>, findings: &mut 
     }
     if let Some(signer) = signer.filter(|signer| signer.has_key()) {
         let name = if admin.is_some() { "the API server trusts our CA" } else { "the signer" };
-        findings.add(
+        findings.require(
             name,
-            Level::Error,
             trust(config, signer, admin).await,
             "Add the signer's CA to the API server's --client-ca-file.",
         );

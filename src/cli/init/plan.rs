@@ -14,7 +14,7 @@ use super::options::{Options, Provisioner, authorizers_with};
 use super::plugin::Plugin;
 use super::questions::Questions;
 use super::rule;
-use crate::authorizers::setup::{Additions, Choices, DeviceCa, RuleDraft, Setup};
+use crate::authorizers::setup::{Additions, Choices, DeviceCaFlag, RuleDraft, Setup};
 use crate::authorizers::{self, SETUPS};
 use crate::cli::output::warn;
 use crate::client::kubelet_flags::{CloudProvider, KubeletFlags};
@@ -91,12 +91,12 @@ impl Plan {
             .map(|(_, schema, _)| rule::draft(options.conditions, schema, suggested_value, questions));
         let rule = rule.transpose()?;
         let device_ca = match (options.device_ca, setup.map(|setup| setup.device_ca)) {
-            (Some(_), Some(DeviceCa::Unused)) => {
-                let names = authorizers_with(|setup| setup.device_ca != DeviceCa::Unused).join(" or ");
+            (Some(_), Some(DeviceCaFlag::Unused)) => {
+                let names = authorizers_with(|setup| setup.device_ca != DeviceCaFlag::Unused).join(" or ");
                 bail!("--device-ca is for --authorizer {names} only")
             }
             (Some(path), _) => Some(pki::read_certificates(&path).context("--device-ca")?),
-            (None, Some(DeviceCa::Required)) => {
+            (None, Some(DeviceCaFlag::Required)) => {
                 questions.require("--device-ca", "The file of the machines' CA", None, read_certificates)?
             }
             (None, _) => None,
