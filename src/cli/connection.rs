@@ -6,7 +6,7 @@ use kube::Client;
 use super::cluster::Cluster;
 use crate::config::Config;
 use crate::ledger::Ledger;
-use crate::ledger::socket::{AdminSocket, Request};
+use crate::ledger::socket::{AdminSocket, LOG};
 use crate::telemetry::decision_log::{self, Log};
 
 /// The name under which a standalone server is listed among replicas.
@@ -27,11 +27,11 @@ impl Connection {
             let client = cluster.connect().await?;
             let ledger = Ledger::in_cluster(&client, false);
             ledger.first_contact().await?;
-            return Ok(Self { ledger, client: Some(client), socket: None });
+            return Ok(Self { ledger: ledger.with_servers_clock().await?, client: Some(client), socket: None });
         };
-        let socket = AdminSocket::beside(&path);
-        if socket.is_open().await? {
-            return Ok(Self { ledger: Ledger::through(socket.clone()), client: None, socket: Some(socket) });
+        if let Some(socket) = AdminSocket::connect(&path).await? {
+            let ledger = Ledger::through(socket.clone()).await?.with_servers_clock().await?;
+            return Ok(Self { ledger, client: None, socket: Some(socket) });
         }
         ensure!(may_create || path.exists(), "there is no ledger at {}", path.display());
         let ledger = Ledger::in_file(&path).context("no server answers on the admin socket")?;
@@ -42,7 +42,7 @@ impl Connection {
     pub async fn logs(&self) -> Result<Vec<(String, Log)>> {
         Ok(match (&self.client, &self.socket) {
             (Some(client), _) => decision_log::list(client).await?,
-            (_, Some(socket)) => vec![(STANDALONE.to_owned(), socket.call(&Request::Log).await?)],
+            (_, Some(socket)) => vec![(STANDALONE.to_owned(), socket.call(LOG, &()).await?)],
             (None, None) => Vec::new(),
         })
     }

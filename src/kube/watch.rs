@@ -12,8 +12,8 @@ use kube::api::{ListMeta, ListParams, WatchEvent, WatchParams};
 use kube::core::Request;
 use kube::{Client, Resource};
 use prometheus_client::metrics::gauge::Gauge;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -39,6 +39,7 @@ pub enum Event<K> {
 /// Each object is decoded by itself, so that a bad one does not hide the others.
 pub type Object<K> = Result<K, Unreadable>;
 
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Unreadable {
     pub name: String,
     pub cause: String,

@@ -9,7 +9,6 @@ use super::state::{Details, Effect, Event, Issuance, Join, NodeSummary, Rejectio
 use super::store::StoreError;
 use crate::machine::{Evidence, Machine};
 use crate::policy::{Assessment, Grant};
-use crate::system::time::now_to_the_second;
 use crate::wire::{CredentialKind, NodeName, Reason, Refusal};
 
 /// The name that a machine will have, if its record does not change before it is claimed.
@@ -36,7 +35,7 @@ impl Ledger {
         let facts = grant.machine().facts();
         let proposed = grant.assessment().proposed_name();
         let proposed_name = proposed.as_ref().ok().map(|name| name.as_str());
-        let cached = self.store.find(&facts.id, proposed_name).await?;
+        let cached = self.find(&facts.id, proposed_name)?;
         if may_use_cache {
             match self.offer_from(grant, cached.clone()).await {
                 // After a refusal, check again with fresh reads. The exception is an outage with no cached record to
@@ -51,11 +50,15 @@ impl Ledger {
         let names: BTreeSet<&str> =
             names.filter(|name| Some(*name) != proposed_name && name.parse::<NodeName>().is_ok()).collect();
         for name in names {
-            if let Some(own) = self.store.get(name).await?.filter(|it| it.state().machine() == Some(&facts.id)) {
+            let record = match self.get(name).await {
+                Err(StoreError::Duplicate { .. }) => continue,
+                record => record?,
+            };
+            if let Some(own) = record.filter(|it| it.state().machine() == Some(&facts.id)) {
                 return self.offer_from(grant, Some(own)).await;
             }
         }
-        self.offer_from(grant, self.store.get(proposed?.as_str()).await?).await
+        self.offer_from(grant, self.get(proposed?.as_str()).await?).await
     }
 
     /// Records the owner and its credentials in one write. `None` means that another write came first.
@@ -124,7 +127,7 @@ impl Ledger {
             may_delete_stale_node: self.deletes_stale_nodes,
         };
         let state = offer.current.as_deref().map(NodeJoin::state);
-        apply(state, &Event::Join(join), now_to_the_second()).map_err(|rejection| rejection.into_refusal(&offer.name))
+        apply(state, &Event::Join(join), self.now()).map_err(|rejection| rejection.into_refusal(&offer.name))
     }
 
     /// Refuses a machine whose Node was revoked under another name, with no owner on record.
@@ -134,10 +137,10 @@ impl Ledger {
             return Ok(());
         }
         let short_names = facts.names.values().filter_map(|name| name.split('.').next());
-        let names: Vec<String> =
-            short_names.chain([facts.provider_id.as_str()]).flat_map(|alias| self.store.revoked_as(alias)).collect();
+        let aliases = short_names.chain([facts.provider_id.as_str()]);
+        let names: Vec<String> = self.cache.read_last(|index| aliases.flat_map(|it| index.revoked_as(it)).collect())?;
         for name in names {
-            if let Some(change) = self.store.get(&name).await?.as_ref().and_then(|it| it.state().revocation()) {
+            if let Some(change) = self.get(&name).await?.as_ref().and_then(|it| it.state().revocation()) {
                 let name = name.parse().map_err(StoreError::Unavailable)?;
                 return Err(Rejection::Revoked { note: change.note.clone() }.into_refusal(&name));
             }
@@ -150,7 +153,7 @@ impl Ledger {
         let name = offer.name.as_str();
         let Some((nodes, earlier)) = self.nodes().zip(offer.current.as_ref()) else { return Ok(false) };
         // The record is read after the Node. If it has not changed, that Node cannot be a successor's.
-        let latest = self.store.get(name).await?;
+        let latest = self.get(name).await?;
         if latest.is_none_or(|latest| latest.metadata.resource_version != earlier.metadata.resource_version) {
             return Ok(false);
         }

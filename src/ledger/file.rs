@@ -7,19 +7,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use jiff::Timestamp;
-use parking_lot::RwLock;
+use parking_lot::Mutex;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableError, WriteTransaction};
 
 use super::approval_list::ApprovalList;
+use super::cache::Cache;
+use super::index::Index;
 use super::object::NodeJoin;
-use super::packed::PackedRecord;
+use super::records::Ledger;
 use super::store::{Store, StoreError};
+use crate::kube::watch::{self, Object, Unreadable};
 use crate::pki::random;
 use crate::system::files;
 
 /// Maps a node name to its record's JSON.
 const RECORDS: TableDefinition<&str, &[u8]> = TableDefinition::new("records");
-/// Maps a machine ID to its node name.
+/// Maps a machine ID to its node name. It keeps a machine to one name, even if its record cannot be read.
 const MACHINES: TableDefinition<&str, &str> = TableDefinition::new("machines");
 /// Holds the approval list's JSON. It exists only once something has been listed.
 const APPROVALS: TableDefinition<(), &[u8]> = TableDefinition::new("approvals");
@@ -28,189 +31,170 @@ const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const TRIAL: TableDefinition<(), &[u8]> = TableDefinition::new("trial");
 
 const FORMAT: u64 = 1;
-const CACHE_BYTES: usize = 8 << 20;
 
-pub struct FileStore(Arc<Handle>);
+/// redb's own cache is small, because the index answers most reads.
+const CACHE_BYTES: usize = 1 << 20;
 
-struct Handle {
-    path: PathBuf,
-    /// The database is closed after a failure, since redb refuses all further work until it is opened again.
-    database: RwLock<Option<Database>>,
-    /// True from a failed write until one succeeds. Reads cannot show this, since a full disk still serves them.
-    has_failed: AtomicBool,
+#[derive(Clone)]
+struct FileStore {
+    path: Arc<PathBuf>,
+    /// The database is closed after a failure, since redb refuses all further work until it is opened again. The index
+    /// is changed under this lock too, so it gets the writes in their order.
+    database: Arc<Mutex<Option<Database>>>,
+    cache: Cache,
+    /// True from a failure until a write succeeds. Reads cannot show this, since a full disk still serves them.
+    has_failed: Arc<AtomicBool>,
 }
 
-impl Handle {
-    fn with<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
-        if self.database.read().is_none()
-            && let mut database = self.database.write()
-            && database.is_none()
-        {
-            *database = Some(open(&self.path)?);
-        }
-        let outcome = work(self.database.read().as_ref().context("it has just failed")?);
-        outcome.inspect_err(|_| drop(self.database.write().take()))
+impl Ledger {
+    pub fn in_file(path: &Path) -> Result<Self> {
+        let cache = Cache::default();
+        let database = if path.exists() { Ok(()) } else { initialise(path) }.and_then(|()| open(path, &cache));
+        let database = database.with_context(|| format!("cannot open the ledger {}", path.display()))?;
+        let store = FileStore {
+            path: Arc::new(path.to_owned()),
+            database: Arc::new(Mutex::new(Some(database))),
+            cache: cache.clone(),
+            has_failed: Arc::default(),
+        };
+        Ok(Self::new(store, cache))
     }
 }
 
 impl FileStore {
-    pub fn open(path: &Path) -> Result<Self> {
-        let database = if path.exists() { open(path) } else { initialise(path).and_then(|()| open(path)) };
-        let database = database.with_context(|| format!("cannot open the ledger {}", path.display()))?;
-        Ok(Self(Arc::new(Handle {
-            path: path.to_owned(),
-            database: RwLock::new(Some(database)),
-            has_failed: AtomicBool::new(false),
-        })))
-    }
-
+    /// Runs `work` on the open database. Any error counts as the file's, so `work` must not fail for one bad value.
     async fn run<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Database) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Self, &Database) -> Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let handle = Arc::clone(&self.0);
-        let outcome =
-            tokio::task::spawn_blocking(move || handle.with(work)).await.map_err(anyhow::Error::from).flatten();
+        let store = self.clone();
+        let task = tokio::task::spawn_blocking(move || {
+            let mut slot = store.database.lock();
+            let outcome = slot.take().map_or_else(|| open(&store.path, &store.cache), Ok).and_then(|database| {
+                let value = work(&store, &database)?;
+                *slot = Some(database);
+                Ok(value)
+            });
+            outcome.inspect_err(|_| store.has_failed.store(true, Ordering::Relaxed))
+        });
+        let outcome = task.await.map_err(anyhow::Error::from).flatten();
         outcome.map_err(|error| StoreError::Unavailable(format!("the ledger file: {error:#}")))
     }
 
-    /// Stores or removes the record. It conflicts if the stored version has changed, or if the machine has another
-    /// name.
-    async fn write(&self, mut record: NodeJoin, remove: bool) -> Result<NodeJoin, StoreError> {
-        let written = self.run(move |database| {
-            let transaction = begin_write(database)?;
-            {
-                let mut records = transaction.open_table(RECORDS)?;
-                let mut machines = transaction.open_table(MACHINES)?;
-                let current = read(&records, record.name())?;
-                let version = current.as_ref().and_then(|current| current.metadata.resource_version.as_ref());
-                let has_other_name = machines
-                    .get(record.state().machine().unwrap_or_default())?
-                    .is_some_and(|name| name.value() != record.name());
-                if version != record.metadata.resource_version.as_ref() || has_other_name {
-                    return Ok(None);
-                }
-                if let Some(current) = current {
-                    machines.remove(current.state().machine().unwrap_or_default())?;
-                    records.remove(current.name())?;
-                }
-                if !remove {
-                    // The version is random, because a counter would start again when a name is collected and then
-                    // reused.
-                    record.metadata.resource_version = Some(hex::encode(random::<8>()?));
-                    records.insert(record.name(), serde_json::to_vec(&record)?.as_slice())?;
-                    if let Some(machine) = record.state().machine() {
-                        machines.insert(machine, record.name())?;
-                    }
-                }
-            }
-            transaction.commit()?;
-            Ok(Some(record))
-        });
-        let written = written.await;
-        if !matches!(written, Ok(None)) {
-            self.0.has_failed.store(written.is_err(), Ordering::Relaxed);
-        }
-        written?.ok_or(StoreError::Conflict)
+    fn commit(&self, transaction: WriteTransaction) -> Result<()> {
+        transaction.commit()?;
+        self.has_failed.store(false, Ordering::Relaxed);
+        Ok(())
     }
 }
 
 #[async_trait]
 impl Store for FileStore {
-    async fn find(&self, machine: &str, name: Option<&str>) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        let machine = machine.to_owned();
-        let name = name.unwrap_or_default().to_owned();
-        self.run(move |database| {
-            let transaction = database.begin_read()?;
-            let pinned = transaction.open_table(MACHINES)?.get(machine.as_str())?.map(|name| name.value().to_owned());
-            Ok(read(&transaction.open_table(RECORDS)?, &pinned.unwrap_or(name))?.map(Arc::new))
-        })
-        .await
-    }
-
-    async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+    async fn get(&self, name: &str) -> Result<Option<Object<NodeJoin>>, StoreError> {
         let name = name.to_owned();
-        self.run(move |database| Ok(read(&database.begin_read()?.open_table(RECORDS)?, &name)?.map(Arc::new))).await
+        self.run(move |_, database| read(&database.begin_read()?.open_table(RECORDS)?, &name)).await
     }
 
-    async fn names(&self) -> Result<Vec<String>, StoreError> {
-        self.run(|database| {
-            database.begin_read()?.open_table(RECORDS)?.iter()?.map(|entry| Ok(entry?.0.value().to_owned())).collect()
-        })
-        .await
-    }
-
-    async fn all(&self) -> Result<Vec<PackedRecord>, StoreError> {
-        self.run(|database| {
-            let mut found = Vec::new();
-            for entry in database.begin_read()?.open_table(RECORDS)?.iter()? {
-                let record: NodeJoin = serde_json::from_slice(entry?.1.value()).context("a record is damaged")?;
-                found.push(PackedRecord::new(&record)?);
+    /// It also conflicts if the machine has another name.
+    async fn put(&self, mut record: NodeJoin) -> Result<NodeJoin, StoreError> {
+        let written = self.run(move |store, database| {
+            let transaction = begin_write(database)?;
+            if !remove_version(&transaction, &record)? {
+                return Ok(None);
             }
-            Ok(found)
-        })
-        .await
+            if let Some(machine) = record.state().machine()
+                && transaction.open_table(MACHINES)?.insert(machine, record.name())?.is_some()
+            {
+                return Ok(None);
+            }
+            record.metadata.resource_version = Some(new_version()?);
+            transaction.open_table(RECORDS)?.insert(record.name(), serde_json::to_vec(&record)?.as_slice())?;
+            store.commit(transaction)?;
+            store.cache.set(Ok(record.clone()));
+            Ok(Some(record))
+        });
+        written.await?.ok_or(StoreError::Conflict)
     }
 
     async fn delete(&self, record: &NodeJoin) -> Result<(), StoreError> {
-        self.write(record.clone(), true).await.map(drop)
+        let record = record.clone();
+        let deleted = self.run(move |store, database| {
+            let transaction = begin_write(database)?;
+            if !remove_version(&transaction, &record)? {
+                return Ok(None);
+            }
+            store.commit(transaction)?;
+            store.cache.remove(record.name());
+            Ok(Some(()))
+        });
+        deleted.await?.ok_or(StoreError::Conflict)
     }
 
     async fn get_approvals(&self) -> Result<Option<ApprovalList>, StoreError> {
-        self.run(|database| match database.begin_read()?.open_table(APPROVALS) {
+        let list = self.run(|_, database| match database.begin_read()?.open_table(APPROVALS) {
             Err(TableError::TableDoesNotExist(_)) => Ok(None),
             table => read_approvals(&table?),
-        })
-        .await
+        });
+        let list = list.await?.transpose();
+        list.map_err(|error| StoreError::Unavailable(format!("the approval list cannot be read: {error}")))
     }
 
     async fn put_approvals(&self, mut list: ApprovalList) -> Result<(), StoreError> {
-        let is_written = self.run(move |database| {
+        let written = self.run(move |store, database| {
             let transaction = begin_write(database)?;
-            let mut table = transaction.open_table(APPROVALS)?;
-            if read_approvals(&table)?.and_then(|it| it.metadata.resource_version) != list.metadata.resource_version {
-                return Ok(false);
+            let Ok(stored) = read_approvals(&transaction.open_table(APPROVALS)?)?.transpose() else { return Ok(None) };
+            if stored.and_then(|stored| stored.metadata.resource_version) != list.metadata.resource_version {
+                return Ok(None);
             }
-            list.metadata.resource_version = Some(hex::encode(random::<8>()?));
-            table.insert((), serde_json::to_vec(&list)?.as_slice())?;
-            drop(table);
-            transaction.commit()?;
-            Ok(true)
+            list.metadata.resource_version = Some(new_version()?);
+            transaction.open_table(APPROVALS)?.insert((), serde_json::to_vec(&list)?.as_slice())?;
+            store.commit(transaction).map(Some)
         });
-        is_written.await?.then_some(()).ok_or(StoreError::Conflict)
+        written.await?.ok_or(StoreError::Conflict)
     }
 
-    /// After a failed write, makes a trial write. A server that is not ready gets no joins, so nothing else would show
-    /// that the disk works again.
+    /// After a failure, makes a trial write. A server that is not ready gets no joins, so nothing else would show that
+    /// the disk works again.
     async fn probe(&self) -> Option<Timestamp> {
-        let trial = |database: &Database| {
+        let trial = |store: &Self, database: &Database| {
             let transaction = begin_write(database)?;
             transaction.open_table(TRIAL)?.insert((), vec![0; 1 << 20].as_slice())?;
             transaction.commit()?;
             let transaction = begin_write(database)?;
             transaction.delete_table(TRIAL)?;
-            Ok(transaction.commit()?)
+            store.commit(transaction)
         };
-        if self.0.has_failed.load(Ordering::Relaxed) && self.run(trial).await.is_ok() {
-            self.0.has_failed.store(false, Ordering::Relaxed);
+        if self.health().is_err() {
+            let _ = self.run(trial).await;
         }
         None
     }
 
-    async fn readiness(&self) -> Result<(), StoreError> {
-        if self.0.has_failed.load(Ordering::Relaxed) {
+    fn health(&self) -> Result<(), StoreError> {
+        if self.has_failed.load(Ordering::Relaxed) {
             return Err(StoreError::Unavailable("the ledger file cannot be written".to_owned()));
         }
-        self.run(|_| Ok(())).await
+        Ok(())
     }
+}
 
-    async fn create(&self, record: NodeJoin) -> Result<NodeJoin, StoreError> {
-        self.write(record, false).await
+/// Removes the stored version of the record. Returns false if that is not the version which `record` was read at.
+fn remove_version(transaction: &WriteTransaction, record: &NodeJoin) -> Result<bool> {
+    let mut records = transaction.open_table(RECORDS)?;
+    match read(&records, record.name())? {
+        None => Ok(record.metadata.resource_version.is_none()),
+        Some(Ok(stored)) if stored.metadata.resource_version == record.metadata.resource_version => {
+            transaction.open_table(MACHINES)?.remove(stored.state().machine().unwrap_or_default())?;
+            records.remove(record.name())?;
+            Ok(true)
+        }
+        Some(_) => Ok(false),
     }
+}
 
-    async fn replace(&self, record: NodeJoin) -> Result<NodeJoin, StoreError> {
-        self.write(record, false).await
-    }
+/// A version is random, because a counter would start again when a name is collected and then reused.
+fn new_version() -> Result<String> {
+    Ok(hex::encode(random::<8>()?))
 }
 
 /// Begins a write with a two-phase commit. Without that, redb mistakes a damaged last commit for an unfinished one, and
@@ -221,22 +205,34 @@ fn begin_write(database: &Database) -> Result<WriteTransaction> {
     Ok(transaction)
 }
 
-fn open(path: &Path) -> Result<Database> {
+/// Opens the file and lists it into the index. It does so after a failure too, since a failed write may have happened.
+fn open(path: &Path, cache: &Cache) -> Result<Database> {
     // Catch panics, because redb panics on some kinds of damage instead of returning an error.
     let open = || Database::builder().set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true).open(path);
     let database = std::panic::catch_unwind(open).map_err(|_| anyhow!("the file is damaged"))??;
     let format = database.begin_read()?.open_table(META)?.get("format")?.map(|format| format.value());
     ensure!(format == Some(FORMAT), "this version reads format {FORMAT}, and the file has another");
+    let mut list = Index::default();
+    for entry in database.begin_read()?.open_table(RECORDS)?.iter()? {
+        let (name, json) = entry?;
+        cache.add_to_list(&mut list, decode(name.value(), json.value()));
+    }
+    cache.replace(list);
     Ok(database)
 }
 
-fn read(records: &impl ReadableTable<&'static str, &'static [u8]>, name: &str) -> Result<Option<NodeJoin>> {
-    let record = records.get(name)?.map(|json| serde_json::from_slice(json.value())).transpose();
-    record.with_context(|| format!("the record of {name} is damaged"))
+fn read(records: &impl ReadableTable<&'static str, &'static [u8]>, name: &str) -> Result<Option<Object<NodeJoin>>> {
+    Ok(records.get(name)?.map(|json| decode(name, json.value())))
 }
 
-fn read_approvals(table: &impl ReadableTable<(), &'static [u8]>) -> Result<Option<ApprovalList>> {
-    table.get(())?.map(|json| serde_json::from_slice(json.value())).transpose().context("the approval list is damaged")
+fn decode(name: &str, json: &[u8]) -> Object<NodeJoin> {
+    let json =
+        serde_json::from_slice(json).map_err(|error| Unreadable { cause: error.to_string(), ..Default::default() });
+    json.and_then(watch::decode).map_err(|object| Unreadable { name: name.to_owned(), ..object })
+}
+
+fn read_approvals(table: &impl ReadableTable<(), &'static [u8]>) -> Result<Option<serde_json::Result<ApprovalList>>> {
+    Ok(table.get(())?.map(|json| serde_json::from_slice(json.value())))
 }
 
 /// Builds a new ledger aside and moves it into place whole. An empty or short file is then always damage, and is

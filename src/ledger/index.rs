@@ -1,6 +1,7 @@
-//! A replica's records, by name and by machine.
+//! The records in memory, by name and by machine.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Bound;
 use std::sync::Arc;
 
 use serde_json::json;
@@ -12,17 +13,19 @@ use crate::kube::watch::{Object, Unreadable};
 
 #[derive(Default)]
 pub struct Index {
-    by_name: HashMap<Arc<str>, Indexed>,
-    /// Each machine's names. It has more than one only while a duplicate record waits to be withdrawn.
+    by_name: BTreeMap<Arc<str>, Slot>,
+    /// Each machine's names. It has more than one only while a duplicate record waits to be removed.
     by_machine: HashMap<Arc<str>, Vec<Arc<str>>>,
     /// Objects that are not valid records, by name. Each blocks its own name and machine, and nothing else.
-    unreadable: BTreeMap<String, Unreadable>,
+    unreadable: BTreeMap<Arc<str>, Unreadable>,
     /// For each revoked name with no live owner: the provider ID or short name that identifies its machine under
     /// another name.
     revoked_aliases: HashMap<Arc<str>, String>,
+    /// The UIDs of the duplicates that have been deleted since the list. Their writers may still be waiting for them.
+    deleted_duplicates: HashSet<String>,
 }
 
-struct Indexed {
+struct Slot {
     entry: Arc<Entry>,
     /// The resource version at which the record was first seen with this machine. The current version would not do,
     /// because adding a label changes it and must not change the order of records.
@@ -34,47 +37,83 @@ pub struct Entry {
     pub record: PackedRecord,
     machine: Arc<str>,
     pub uid: Option<String>,
-    pub generation: Option<i64>,
+    generation: Option<i64>,
     is_settled: bool,
     pub has_tokens: bool,
 }
 
 impl Index {
-    pub fn of_name(&self, name: &str) -> Option<&Arc<Entry>> {
-        Some(&self.by_name.get(name)?.entry)
+    /// The machine's record, or else the name's. It fails if that cannot be read.
+    pub fn find(&self, machine: Option<&str>, name: Option<&str>) -> Result<Option<PackedRecord>, StoreError> {
+        let found = machine.and_then(|machine| self.of_machine(machine));
+        let is_of_machine = |object: &&Unreadable| {
+            object.json.pointer("/spec/machine").zip(machine).is_some_and(|(owner, machine)| owner == machine)
+        };
+        let unreadable = name.and_then(|name| self.unreadable.get(name));
+        match unreadable.or_else(|| self.unreadable().find(is_of_machine)) {
+            Some(object) if found.is_none() => Err(object.into()),
+            _ => Ok(found.or_else(|| self.of_name(name?)).map(|entry| entry.record.clone())),
+        }
     }
 
     /// Returns the earliest of the machine's records. A settled record always wins, because we change a record only
     /// after seeing that it is the earliest.
     pub fn of_machine(&self, machine: &str) -> Option<&Arc<Entry>> {
         let all = self.by_machine.get(machine)?.iter().filter_map(|name| self.by_name.get(name));
-        Some(&all.min_by_key(|indexed| (!indexed.entry.is_settled, indexed.first_version))?.entry)
+        Some(&all.min_by_key(|slot| (!slot.entry.is_settled, slot.first_version))?.entry)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Arc<Entry>> {
-        self.by_name.values().map(|indexed| &indexed.entry)
+    /// Every name that this name's machine has.
+    pub fn names_of_owner(&self, name: &str) -> &[Arc<str>] {
+        self.of_name(name).and_then(|entry| self.by_machine.get(&entry.machine)).map_or(&[], Vec::as_slice)
     }
 
+    /// Whether the write that made this version of the record has reached the index.
+    pub fn has_seen(&self, record: &NodeJoin) -> bool {
+        let (uid, generation) = (&record.metadata.uid, record.metadata.generation);
+        self.of_name(record.name()).is_some_and(|entry| entry.uid == *uid && entry.generation >= generation)
+            || uid.as_ref().is_some_and(|uid| self.deleted_duplicates.contains(uid))
+    }
+
+    /// The readable records, in order of name.
+    pub fn all(&self) -> impl Iterator<Item = &Entry> {
+        self.after("")
+    }
+
+    /// Those of them that come after this name.
+    pub fn after(&self, name: &str) -> impl Iterator<Item = &Entry> + use<'_> {
+        self.by_name.range::<str, _>((Bound::Excluded(name), Bound::Unbounded)).map(|(_, slot)| &*slot.entry)
+    }
+
+    pub fn unreadable(&self) -> impl Iterator<Item = &Unreadable> {
+        self.unreadable.values()
+    }
+
+    /// The names of the records, readable or not.
+    pub fn every_name(&self) -> impl Iterator<Item = Arc<str>> {
+        self.by_name.keys().chain(self.unreadable.keys()).cloned()
+    }
+
+    /// The names that were revoked with no owner on record, and whose Node had this provider ID or short name.
     pub fn revoked_as(&self, alias: &str) -> Vec<String> {
         self.revoked_aliases.iter().filter(|(_, own)| *own == alias).map(|(name, _)| name.to_string()).collect()
     }
 
-    pub fn unreadable_names(&self) -> Vec<String> {
-        self.unreadable.keys().cloned().collect()
+    /// The names of the records whose machine also has another record.
+    pub fn names_sharing_a_machine(&self) -> Vec<String> {
+        self.by_machine.values().filter(|names| names.len() > 1).flatten().map(ToString::to_string).collect()
     }
 
-    /// Fails if the record of this name, or of this machine, cannot be read.
-    pub fn check_readable(&self, name: &str, machine: &str) -> Result<(), StoreError> {
-        let is_of_machine = |object: &&Unreadable| {
-            !machine.is_empty() && object.json.pointer("/spec/machine").is_some_and(|owner| owner == machine)
-        };
-        let found = self.unreadable.get(name).or_else(|| self.unreadable.values().find(is_of_machine));
-        found.map_or(Ok(()), |object| Err(object.into()))
+    /// The names whose records the two indexes do not share.
+    pub fn differences(&self, earlier: &Self) -> Vec<Arc<str>> {
+        let is_shared =
+            |name: &str| self.of_name(name).zip(earlier.of_name(name)).is_some_and(|(a, b)| Arc::ptr_eq(a, b));
+        self.every_name().chain(earlier.every_name()).filter(|name| !is_shared(name)).collect()
     }
 
-    /// Adds or replaces a record. If `earlier` has the same record, the two indexes share it, so that a new list takes
-    /// little memory beside the index that it will replace.
-    pub fn apply(&mut self, object: Object<NodeJoin>, earlier: Option<&Self>) {
+    /// Adds or replaces a record, and returns its name. If `earlier` has the same record, the two indexes share it, so
+    /// that a new list takes little memory beside the index that it will replace.
+    pub fn set(&mut self, object: Object<NodeJoin>, earlier: Option<&Self>) -> Arc<str> {
         let packed = object.and_then(|record| match PackedRecord::new(&record) {
             Ok(packed) => Ok((record, packed)),
             Err(error) => {
@@ -84,33 +123,30 @@ impl Index {
         match packed {
             Ok((record, packed)) => {
                 let same = earlier.and_then(|index| index.of_name(record.name())).filter(|it| it.record == packed);
-                self.unreadable.remove(record.name());
-                self.insert(&record, same.cloned().unwrap_or_else(|| Arc::new(Entry::new(&record, packed))));
+                self.insert(&record, same.cloned().unwrap_or_else(|| Arc::new(Entry::new(&record, packed))))
             }
             Err(object) => {
-                tracing::error!(
-                    node = object.name,
-                    cause = object.cause,
-                    "a record cannot be read, so its node cannot join"
-                );
-                self.remove(&object.name);
-                self.unreadable.insert(object.name.clone(), object);
+                let Unreadable { name, cause, .. } = &object;
+                tracing::error!(node = name, cause, "a record cannot be read, so its node cannot join");
+                let name = self.delete(name);
+                self.unreadable.insert(Arc::clone(&name), object);
+                name
             }
         }
     }
 
-    pub fn delete(&mut self, object: &Object<NodeJoin>) {
-        let name = object.as_ref().map_or_else(|object| object.name.as_str(), NodeJoin::name);
-        self.unreadable.remove(name);
-        self.remove(name);
+    /// Removes a record, and returns its name.
+    pub fn delete(&mut self, name: &str) -> Arc<str> {
+        let duplicate = self.remove(name).filter(|slot| self.by_machine.contains_key(&slot.entry.machine));
+        self.deleted_duplicates.extend(duplicate.and_then(|slot| slot.entry.uid.clone()));
+        name.into()
     }
 
-    /// The names of the records whose machine also has another record.
-    pub fn names_sharing_a_machine(&self) -> Vec<String> {
-        self.by_machine.values().filter(|names| names.len() > 1).flatten().map(ToString::to_string).collect()
+    fn of_name(&self, name: &str) -> Option<&Arc<Entry>> {
+        Some(&self.by_name.get(name)?.entry)
     }
 
-    fn insert(&mut self, record: &NodeJoin, entry: Arc<Entry>) {
+    fn insert(&mut self, record: &NodeJoin, entry: Arc<Entry>) -> Arc<str> {
         let name = Arc::clone(entry.record.name());
         let machine = &entry.machine;
         let earlier = self.remove(&name).filter(|it| it.entry.uid == entry.uid && it.entry.machine == *machine);
@@ -125,10 +161,12 @@ impl Index {
         }
         let own_version = || record.metadata.resource_version.as_ref()?.parse().ok();
         let first_version = earlier.map(|earlier| earlier.first_version).or_else(own_version).unwrap_or(u64::MAX);
-        self.by_name.insert(name, Indexed { entry, first_version });
+        self.by_name.insert(Arc::clone(&name), Slot { entry, first_version });
+        name
     }
 
-    fn remove(&mut self, name: &str) -> Option<Indexed> {
+    fn remove(&mut self, name: &str) -> Option<Slot> {
+        self.unreadable.remove(name);
         self.revoked_aliases.remove(name);
         let removed = self.by_name.remove(name)?;
         if let Some(names) = self.by_machine.get_mut(&removed.entry.machine) {
@@ -166,7 +204,7 @@ mod tests {
     fn earliest(records: &[(&str, i64, &str)]) -> String {
         let mut index = Index::default();
         for (name, generation, version) in records {
-            index.apply(record(name, *generation, version, "m"), None);
+            index.set(record(name, *generation, version, "m"), None);
         }
         index.of_machine("m").unwrap().record.name().to_string()
     }
@@ -174,10 +212,10 @@ mod tests {
     #[test]
     fn a_new_list_shares_a_record_only_if_it_is_the_same_whatever_its_version() {
         let [mut earlier, mut listed] = [Index::default(), Index::default()];
-        earlier.apply(record("same", 1, "7", "m"), None);
-        earlier.apply(record("restored", 1, "8", "before"), None);
-        listed.apply(record("same", 1, "7", "m"), Some(&earlier));
-        listed.apply(record("restored", 1, "8", "after"), Some(&earlier));
+        earlier.set(record("same", 1, "7", "m"), None);
+        earlier.set(record("restored", 1, "8", "before"), None);
+        listed.set(record("same", 1, "7", "m"), Some(&earlier));
+        listed.set(record("restored", 1, "8", "after"), Some(&earlier));
         assert!(Arc::ptr_eq(earlier.of_name("same").unwrap(), listed.of_name("same").unwrap()));
         assert!(listed.of_machine("after").is_some() && listed.of_machine("before").is_none());
     }
@@ -195,5 +233,17 @@ mod tests {
     #[test]
     fn it_still_wins_once_a_rejoin_has_changed_it() {
         assert_eq!(earliest(&[("late", 1, "100"), ("early", 2, "101")]), "early");
+    }
+
+    #[test]
+    fn a_duplicate_counts_as_seen_after_another_replica_has_deleted_it() {
+        let mut duplicate = record("late", 1, "100", "m").ok().unwrap();
+        duplicate.metadata.uid = Some("uid".into());
+        let mut index = Index::default();
+        index.set(record("early", 1, "99", "m"), None);
+        assert!(!index.has_seen(&duplicate));
+        index.set(Ok(duplicate.clone()), None);
+        index.delete("late");
+        assert!(index.has_seen(&duplicate));
     }
 }

@@ -6,6 +6,7 @@ mod approval_list;
 mod cache;
 mod claim;
 mod cluster;
+mod duplicates;
 mod file;
 mod index;
 mod nodes;

@@ -68,13 +68,13 @@ impl Nodes {
         Ok(self.get(name).await?.as_ref().map(summarize))
     }
 
-    pub(super) async fn state(&self, name: &str) -> Result<NodeState, StoreError> {
+    pub(super) async fn state(&self, name: &str, now: Timestamp) -> Result<NodeState, StoreError> {
         let node = self.summary(name).await?;
         if node.as_ref().is_some_and(|node| node.is_control_plane) {
             return Ok(NodeState::ControlPlane);
         }
         Ok(match (self.lease_renewed_at(name).await?, node) {
-            (Some(at), _) if Timestamp::now().duration_since(at) < LIVE_LEASE => NodeState::Running,
+            (Some(at), _) if now.duration_since(at) < LIVE_LEASE => NodeState::Running,
             (_, Some(_)) => NodeState::Silent,
             (_, None) => NodeState::Deleted,
         })

@@ -1,4 +1,4 @@
-//! A name's state as a Kubernetes object. Both stores hold this same JSON.
+//! A name's state as a Kubernetes object. Every store holds this same JSON.
 
 use kube::Resource;
 use kube::api::ObjectMeta;
@@ -63,9 +63,11 @@ impl NodeJoin {
     }
 
     /// Whether the record has no owner, or has been written again since it got this one. Until then, it may turn out
-    /// that the machine already has an older record under another name.
+    /// that the machine already has an older record under another name. The ledger file refuses such a write, so its
+    /// records have no generation and are always settled.
     pub(super) fn is_settled(&self) -> bool {
-        self.state().owner().is_none() || self.metadata.generation > Some(self.owned_since_generation().unwrap_or(1))
+        let owned_since = self.owned_since_generation().unwrap_or(1);
+        self.state().owner().is_none() || self.metadata.generation.is_none_or(|generation| generation > owned_since)
     }
 }
 

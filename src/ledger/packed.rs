@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::io;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use zstd::bulk::{Compressor, Decompressor};
 
 use super::object::NodeJoin;
@@ -26,9 +27,11 @@ const DICTIONARY: &str = concat!(
 
 const LEVEL: i32 = 3;
 
+/// It is costly to make. One is enough, since only the index's one writer packs records.
+static COMPRESSOR: Mutex<Option<Compressor<'static>>> = Mutex::new(None);
+
 thread_local! {
-    // These are costly to make. Each thread has its own, so that the webhook never waits for one.
-    static COMPRESSOR: RefCell<Option<Compressor<'static>>> = const { RefCell::new(None) };
+    // Each thread has its own, so that the webhook never waits for one.
     static DECOMPRESSOR: RefCell<Option<Decompressor<'static>>> = const { RefCell::new(None) };
 }
 
@@ -42,10 +45,10 @@ pub struct PackedRecord {
 impl PackedRecord {
     pub fn new(record: &NodeJoin) -> io::Result<Self> {
         let json = serde_json::to_vec(record)?;
-        let bytes = COMPRESSOR.with_borrow_mut(|compressor| match compressor {
+        let bytes = match &mut *COMPRESSOR.lock() {
             Some(compressor) => compressor.compress(&json),
-            None => compressor.insert(Compressor::with_dictionary(LEVEL, DICTIONARY.as_bytes())?).compress(&json),
-        })?;
+            slot => slot.insert(Compressor::with_dictionary(LEVEL, DICTIONARY.as_bytes())?).compress(&json),
+        }?;
         Ok(Self { name: record.name().into(), bytes: bytes.into(), json_length: json.len() })
     }
 
@@ -67,12 +70,13 @@ impl PackedRecord {
 /// Every readable record as of one moment, in order of name.
 pub struct Snapshot(Vec<PackedRecord>);
 
-impl Snapshot {
-    pub(super) fn new(mut records: Vec<PackedRecord>) -> Self {
-        records.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        Self(records)
+impl<'a> FromIterator<&'a PackedRecord> for Snapshot {
+    fn from_iter<I: IntoIterator<Item = &'a PackedRecord>>(records: I) -> Self {
+        Self(records.into_iter().cloned().collect())
     }
+}
 
+impl Snapshot {
     /// Unpacks the records one at a time, so that a large ledger is never held in its parsed form.
     pub fn iter(&self) -> impl Iterator<Item = io::Result<Arc<NodeJoin>>> {
         self.0.iter().map(PackedRecord::unpack)

@@ -1,28 +1,30 @@
 //! [`Ledger`]: reads records, and stores the result of an event.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use futures::{Stream, StreamExt};
+use jiff::{SignedDuration, Timestamp};
 
 use super::approval_list::{ApprovalList, Approvals};
-use super::cluster::ClusterStore;
-use super::file::FileStore;
+use super::cache::Cache;
+use super::duplicates;
+use super::index::Index;
 use super::nodes::{NodeState, Nodes};
 use super::object::NodeJoin;
-use super::packed::Snapshot;
-use super::remote::{self, RemoteStore};
+use super::packed::{PackedRecord, Snapshot};
 use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Transition, apply};
 use super::store::{ATTEMPTS, Store, StoreError};
-use crate::ledger::socket::AdminSocket;
-use crate::system::time::now_to_the_second;
-use crate::wire::JoinSecret;
+use crate::wire::{JoinSecret, NodeName};
 
+/// Each store's file has the constructor for its kind of ledger.
 pub struct Ledger {
     pub(super) store: Box<dyn Store>,
+    pub(super) cache: Cache,
     /// Absent when standalone.
-    nodes: Option<Nodes>,
+    pub(super) nodes: Option<Nodes>,
     pub(super) deletes_stale_nodes: bool,
+    /// How far the ledger's time is ahead of this host's. It is zero in a server.
+    pub(super) clock_offset: SignedDuration,
 }
 
 /// What an event did to a record.
@@ -40,31 +42,34 @@ pub enum RecordError {
 }
 
 impl Ledger {
-    pub fn in_file(path: &Path) -> anyhow::Result<Self> {
-        Ok(Self { store: Box::new(FileStore::open(path)?), nodes: None, deletes_stale_nodes: false })
+    pub(super) fn new(store: impl Store + 'static, cache: Cache) -> Self {
+        let clock_offset = SignedDuration::ZERO;
+        Self { store: Box::new(store), cache, nodes: None, deletes_stale_nodes: false, clock_offset }
     }
 
-    /// The ledger of the standalone server that listens on this socket.
-    pub fn through(socket: AdminSocket) -> Self {
-        Self { store: Box::new(RemoteStore(socket)), nodes: None, deletes_stale_nodes: false }
+    /// Takes the time from the server that keeps the records, so that nothing rests on the clock of an admin's laptop.
+    pub async fn with_servers_clock(self) -> Result<Self, StoreError> {
+        let asked_at = Timestamp::now();
+        let unknown = || StoreError::Unavailable("the server that keeps the records did not give its time".to_owned());
+        let time = self.probe().await.ok_or_else(unknown)?;
+        // That time was read during the call, and may be cut to the second. Our own stands as far as it fits those bounds.
+        let least = time.duration_since(Timestamp::now());
+        let most = time.duration_since(asked_at).saturating_add(SignedDuration::from_secs(1));
+        Ok(Self { clock_offset: SignedDuration::ZERO.max(least).min(most), ..self })
     }
 
-    /// Answers a call from a ledger that was opened with [`Self::through`].
-    pub async fn answer_remote(&self, call: serde_json::Value) -> anyhow::Result<serde_json::Value> {
-        remote::answer(self.store.as_ref(), call).await
-    }
-
-    /// Starts to follow the cluster's records. It is not ready until it has them all.
-    pub fn in_cluster(client: &kube::Client, deletes_stale_nodes: bool) -> Self {
-        Self { store: Box::new(ClusterStore::new(client)), nodes: Some(Nodes::new(client)), deletes_stale_nodes }
+    /// The time by which records are written and judged, to the second.
+    pub fn now(&self) -> Timestamp {
+        let now = Timestamp::now();
+        now.checked_add(self.clock_offset).and_then(|now| Timestamp::from_second(now.as_second())).unwrap_or(now)
     }
 
     /// Applies an event to the name's present record, and stores the result in one conditional write if it differs.
     pub async fn record(&self, name: &str, event: &Event) -> Result<Recorded, RecordError> {
         for _ in 0..ATTEMPTS {
-            let before = self.store.get(name).await?;
+            let before = self.get(name).await?;
             let state = before.as_deref().map(NodeJoin::state);
-            let transition = apply(state, event, now_to_the_second()).map_err(RecordError::Rejected)?;
+            let transition = apply(state, event, self.now()).map_err(RecordError::Rejected)?;
             if let Some(same) = before.clone().filter(|before| before.state() == transition.state()) {
                 return Ok(Recorded { before, after: same });
             }
@@ -79,7 +84,7 @@ impl Ledger {
     /// Deletes a record that nothing needs any more, and returns whether it did.
     pub async fn collect(&self, record: &NodeJoin) -> Result<bool, StoreError> {
         let is_unneeded = |node: Option<NodeSummary>| {
-            let transition = apply(Some(record.state()), &Event::Collect { node }, now_to_the_second());
+            let transition = apply(Some(record.state()), &Event::Collect { node }, self.now());
             transition.is_ok_and(|transition| transition.effects().contains(&Effect::DeleteRecord))
         };
         // Read the Node only if nothing else needs the record, to save a call.
@@ -89,32 +94,60 @@ impl Ledger {
         self.store.delete(record).await.map(|()| true)
     }
 
-    /// Withdraws any second name that a replica gave a machine, while the order of the two is still known.
+    /// Removes the name's record if its machine has an older one, and returns whether it did. It makes no call unless
+    /// the index shows such a pair. Call it for each of [`Self::changes`], while the order of the two is still known.
+    pub async fn remove_if_duplicate(&self, name: &str) -> Result<bool, StoreError> {
+        if self.cache.read(|index| index.names_of_owner(name).len())? < 2 {
+            return Ok(false);
+        }
+        let Some(record) = self.fetch(name).await? else { return Ok(false) };
+        duplicates::remove_if_duplicate(&*self.store, &self.cache, &record).await
+    }
+
+    /// Runs [`Self::remove_if_duplicate`] for every name.
     pub async fn withdraw_second_names(&self) -> Result<(), StoreError> {
-        for name in self.store.names_sharing_a_machine() {
-            self.store.get(&name).await?;
+        for name in self.cache.read(Index::names_sharing_a_machine).unwrap_or_default() {
+            self.remove_if_duplicate(&name).await?;
         }
         Ok(())
     }
 
-    /// The name's record as it is now.
+    /// The name's record as it is now. A duplicate is an error, so that no caller can act on one.
     pub async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        self.store.get(name).await
+        for _ in 0..ATTEMPTS {
+            let Some(record) = self.fetch(name).await? else { return Ok(None) };
+            match duplicates::check(&self.cache, &record).await {
+                Err(StoreError::Conflict) => {}
+                checked => return checked.map(|()| Some(Arc::new(record))),
+            }
+        }
+        Err(StoreError::Conflict)
     }
 
-    /// The name's record as it was last seen. This makes no call to the API server, and works while that is down.
+    /// The name's record as it was last seen, which may be a duplicate. This makes no call, and works in an outage.
     pub async fn last_seen(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        self.store.last_seen(name).await
+        Ok(self
+            .cache
+            .read_last(|index| index.find(None, Some(name)))??
+            .as_ref()
+            .map(PackedRecord::unpack)
+            .transpose()?)
     }
 
-    /// The records' names, for going through the records without holding them all. This may lag.
+    /// Yields every name that has a record, and then a name whenever any replica creates, changes or deletes its
+    /// record. [`Self::last_seen`] has the change by then. No name is lost, but several changes may yield it only once.
+    pub fn changes(&self) -> impl Stream<Item = NodeName> + use<> {
+        self.cache.changes().filter_map(|name| std::future::ready(name.parse().ok()))
+    }
+
+    /// The records' names, in order. It unpacks no record, and may lag.
     pub async fn names(&self) -> Result<Vec<String>, StoreError> {
-        self.store.names().await
+        self.cache.read(|index| index.all().map(|entry| entry.record.name().to_string()).collect())
     }
 
     /// Every record. This may lag.
     pub async fn snapshot(&self) -> Result<Snapshot, StoreError> {
-        self.store.all().await.map(Snapshot::new)
+        self.cache.read(|index| index.all().map(|entry| &entry.record).collect())
     }
 
     /// The records that `wanted` picks, in order of name. This may lag.
@@ -124,11 +157,14 @@ impl Ledger {
 
     /// The names whose records cannot be read, which [`Self::names`] and [`Self::snapshot`] leave out.
     pub fn unreadable(&self) -> Vec<String> {
-        self.store.unreadable()
+        self.cache.read_last(|index| index.unreadable().map(|it| it.name.clone()).collect()).unwrap_or_default()
     }
 
     pub fn names_with_tokens(&self) -> Vec<String> {
-        self.store.names_with_tokens()
+        let names = |index: &Index| {
+            index.all().filter(|entry| entry.has_tokens).map(|entry| entry.record.name().to_string()).collect()
+        };
+        self.cache.read(names).unwrap_or_default()
     }
 
     /// The name that the machine has. This may lag.
@@ -138,7 +174,7 @@ impl Ledger {
 
     /// The machine's record. This may lag.
     pub async fn record_of(&self, machine: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        Ok(self.store.find(machine, None).await?.filter(|record| record.state().machine() == Some(machine)))
+        self.find(machine, None)
     }
 
     /// The machine's record, if this is its join secret. This may lag.
@@ -149,7 +185,7 @@ impl Ledger {
 
     /// The approval list as it is now, without the entries that have lapsed.
     pub async fn approvals(&self) -> Result<Approvals, StoreError> {
-        Ok(self.store.get_approvals().await?.map(|list| list.spec.at(Timestamp::now())).unwrap_or_default())
+        Ok(self.store.get_approvals().await?.map(|list| list.spec.at(self.now())).unwrap_or_default())
     }
 
     /// Changes the approval list in one conditional write. Nothing is stored if `change` fails.
@@ -159,7 +195,7 @@ impl Ledger {
     ) -> Result<T, E> {
         for _ in 0..ATTEMPTS {
             let stored = self.store.get_approvals().await?.unwrap_or_else(ApprovalList::empty);
-            let mut spec = stored.spec.at(Timestamp::now());
+            let mut spec = stored.spec.at(self.now());
             let outcome = change(&mut spec)?;
             if spec == stored.spec {
                 return Ok(outcome);
@@ -186,13 +222,13 @@ impl Ledger {
 
     pub async fn node_state(&self, name: &str) -> Result<NodeState, StoreError> {
         match &self.nodes {
-            Some(nodes) => nodes.state(name).await,
+            Some(nodes) => nodes.state(name, self.now()).await,
             None => Ok(NodeState::Unknown),
         }
     }
 
     pub async fn readiness(&self) -> Result<(), StoreError> {
-        self.store.readiness().await
+        self.store.health().and_then(|()| self.cache.read(|_| ()))
     }
 
     /// Checks that the storage works, for [`Self::readiness`]. Returns the API server's time, if one answered.
@@ -202,19 +238,45 @@ impl Ledger {
 
     /// Waits until the ledger is ready, or has failed for the first time.
     pub async fn first_contact(&self) -> Result<(), StoreError> {
-        self.store.first_contact().await
+        self.cache.first_contact().await
     }
 
-    /// Stores a transition from `current`. It conflicts if the record has changed since that was read.
+    /// The machine's record, or else the name's. It may be stale, so it can be the basis of a conditional write but
+    /// never of a denial.
+    pub(super) fn find(&self, machine: &str, name: Option<&str>) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+        Ok(self.cache.read(|index| index.find(Some(machine), name))??.as_ref().map(PackedRecord::unpack).transpose()?)
+    }
+
+    /// Stores a transition from `current`. It conflicts if the record has changed since that was read, or if a new
+    /// owner has another name.
     pub(super) async fn write(
         &self,
         name: &str,
         current: Option<&NodeJoin>,
         transition: Transition,
     ) -> Result<NodeJoin, StoreError> {
-        match current {
-            Some(current) => self.store.replace(current.next(transition)).await,
-            None => self.store.create(NodeJoin::first(name, transition)).await,
+        let record = match current {
+            Some(current) => current.next(transition),
+            None => NodeJoin::first(name, transition),
+        };
+        let record = self.store.put(record).await?;
+        // `is_settled` alone is not enough here. A restored object's generation starts again, although its owner is not
+        // new.
+        if current.is_some_and(|current| current.state().machine() == record.state().machine()) {
+            return Ok(record);
         }
+        match duplicates::remove_if_duplicate(&*self.store, &self.cache, &record).await {
+            Ok(false) => Ok(record),
+            Ok(true) => Err(StoreError::Conflict),
+            Err(error) => {
+                // The record may be a duplicate. If it cannot be withdrawn either, each reader checks it.
+                let _ = duplicates::withdraw(&*self.store, &record).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn fetch(&self, name: &str) -> Result<Option<NodeJoin>, StoreError> {
+        self.store.get(name).await?.transpose().map_err(|object| StoreError::from(&object))
     }
 }

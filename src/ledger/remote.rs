@@ -1,132 +1,117 @@
-//! The ledger of a standalone server that is running, through its admin socket.
+//! The ledger of a standalone server that is running, through its admin socket: the calls, and the server's routes.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::{Json, Router};
 use jiff::Timestamp;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use super::approval_list::ApprovalList;
+use super::cache::Cache;
+use super::index::Index;
 use super::object::NodeJoin;
-use super::packed::PackedRecord;
+use super::packed::Snapshot;
+use super::records::Ledger;
+use super::socket::AdminSocket;
 use super::store::{Store, StoreError};
-use crate::ledger::socket::{AdminSocket, Request};
+use crate::kube::watch::{Object, Unreadable};
 
 /// How many records one call returns. It bounds the memory that a list costs the server.
 const PAGE: usize = 200;
 
-pub struct RemoteStore(pub AdminSocket);
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-enum Call {
-    Find { machine: String, name: Option<String> },
-    Get(Vec<String>),
-    Names,
-    Create(NodeJoin),
-    Replace(NodeJoin),
-    Delete(NodeJoin),
-    GetApprovals,
-    PutApprovals(ApprovalList),
+struct RemoteStore {
+    socket: AdminSocket,
+    cache: Cache,
 }
 
-/// The server's side: makes one call on its own store.
-pub async fn answer(store: &dyn Store, call: Value) -> anyhow::Result<Value> {
-    let outcome = match serde_json::from_value(call)? {
-        Call::Find { machine, name } => store.find(&machine, name.as_deref()).await.map(|record| json!(record)),
-        Call::Get(names) => {
-            let mut records = Vec::new();
-            for name in names {
-                records.extend(store.get(&name).await?);
+impl Ledger {
+    /// Lists the records of the server on this socket. After that, the index sees only this process's own writes.
+    pub async fn through(socket: AdminSocket) -> anyhow::Result<Self> {
+        let mut list = Index::default();
+        let mut last = String::new();
+        while let page @ [_, ..] = socket.call::<Vec<NodeJoin>>("/v1/records/list", &last).await?.as_slice() {
+            for record in page {
+                last = list.set(Ok(record.clone()), None).to_string();
             }
-            Ok(json!(records))
         }
-        Call::Names => store.names().await.map(|names| json!(names)),
-        Call::Create(record) => store.create(record).await.map(|record| json!(record)),
-        Call::Replace(record) => store.replace(record).await.map(|record| json!(record)),
-        Call::GetApprovals => store.get_approvals().await.map(|list| json!(list)),
-        Call::PutApprovals(list) => store.put_approvals(list).await.map(|()| Value::Null),
-        Call::Delete(record) => store.delete(&record).await.map(|()| Value::Null),
-    };
-    Ok(match outcome {
-        Err(StoreError::Conflict) => json!(Reply::<()>::Conflict),
-        outcome => json!(Reply::Done(outcome?)),
-    })
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-enum Reply<T> {
-    Done(T),
-    Conflict,
-}
-
-impl RemoteStore {
-    async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T, StoreError> {
-        match self.0.call(&Request::Store(json!(call))).await {
-            Ok(Reply::Done(value)) => Ok(value),
-            Ok(Reply::Conflict) => Err(StoreError::Conflict),
-            Err(error) => Err(StoreError::Unavailable(format!("{error:#}"))),
+        for object in socket.call::<Vec<Unreadable>>("/v1/records/unreadable", &()).await? {
+            list.set(Err(object), None);
         }
+        let cache = Cache::default();
+        cache.replace(list);
+        Ok(Self::new(RemoteStore { socket, cache: cache.clone() }, cache))
     }
 
-    async fn get_all(&self, names: &[String]) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
-        self.call(Call::Get(names.to_vec())).await
+    /// The routes that answer a ledger which was opened with [`Self::through`].
+    pub fn admin_routes(self: Arc<Self>) -> Router {
+        type Own = State<Arc<Ledger>>;
+        let list = async |own: Own, after: Json<String>| {
+            let page: Snapshot =
+                own.cache.read(|index| index.after(&after).take(PAGE).map(|it| &it.record).collect())?;
+            Ok::<_, StoreError>(Json(page.unpack()?))
+        };
+        let unreadable = async |own: Own| own.cache.read(|index| Json(Vec::from_iter(index.unreadable().cloned())));
+        let get = async |own: Own, name: Json<String>| own.store.get(&name).await.map(Json);
+        let put = async |own: Own, Json(record)| own.store.put(record).await.map(Json);
+        let delete = async |own: Own, record: Json<NodeJoin>| own.store.delete(&record).await.map(Json);
+        let get_approvals = async |own: Own| own.store.get_approvals().await.map(Json);
+        let put_approvals = async |own: Own, Json(list)| own.store.put_approvals(list).await.map(Json);
+        Router::new()
+            .route("/v1/records/list", post(list))
+            .route("/v1/records/unreadable", post(unreadable))
+            .route("/v1/records/get", post(get))
+            .route("/v1/records/put", post(put))
+            .route("/v1/records/delete", post(delete))
+            .route("/v1/approvals/get", post(get_approvals))
+            .route("/v1/approvals/put", post(put_approvals))
+            .route("/v1/time", post(async || Json(Timestamp::now())))
+            .with_state(self)
+    }
+}
+
+impl IntoResponse for StoreError {
+    fn into_response(self) -> Response {
+        let status =
+            if matches!(self, Self::Conflict) { StatusCode::CONFLICT } else { StatusCode::SERVICE_UNAVAILABLE };
+        (status, self.to_string()).into_response()
     }
 }
 
 #[async_trait]
 impl Store for RemoteStore {
-    async fn find(&self, machine: &str, name: Option<&str>) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        self.call(Call::Find { machine: machine.to_owned(), name: name.map(str::to_owned) }).await
+    async fn get(&self, name: &str) -> Result<Option<Object<NodeJoin>>, StoreError> {
+        self.socket.call("/v1/records/get", &name).await
     }
 
-    async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        Ok(self.get_all(&[name.to_owned()]).await?.pop())
-    }
-
-    async fn names(&self) -> Result<Vec<String>, StoreError> {
-        self.call(Call::Names).await
-    }
-
-    async fn all(&self) -> Result<Vec<PackedRecord>, StoreError> {
-        let mut found = Vec::new();
-        for page in self.names().await?.chunks(PAGE) {
-            for record in self.get_all(page).await? {
-                found.push(PackedRecord::new(&record)?);
-            }
-        }
-        Ok(found)
-    }
-
-    async fn create(&self, record: NodeJoin) -> Result<NodeJoin, StoreError> {
-        self.call(Call::Create(record)).await
-    }
-
-    async fn replace(&self, record: NodeJoin) -> Result<NodeJoin, StoreError> {
-        self.call(Call::Replace(record)).await
+    async fn put(&self, record: NodeJoin) -> Result<NodeJoin, StoreError> {
+        self.socket
+            .call("/v1/records/put", &record)
+            .await
+            .inspect(|written: &NodeJoin| self.cache.set(Ok(written.clone())))
     }
 
     async fn delete(&self, record: &NodeJoin) -> Result<(), StoreError> {
-        self.call(Call::Delete(record.clone())).await
+        self.socket.call("/v1/records/delete", record).await.inspect(|()| self.cache.remove(record.name()))
     }
 
     async fn get_approvals(&self) -> Result<Option<ApprovalList>, StoreError> {
-        self.call(Call::GetApprovals).await
+        self.socket.call("/v1/approvals/get", &()).await
     }
 
     async fn put_approvals(&self, list: ApprovalList) -> Result<(), StoreError> {
-        self.call(Call::PutApprovals(list)).await
+        self.socket.call("/v1/approvals/put", &list).await
     }
 
     async fn probe(&self) -> Option<Timestamp> {
-        None
+        self.socket.call("/v1/time", &()).await.ok()
     }
 
     /// Each call reports its own failure.
-    async fn readiness(&self) -> Result<(), StoreError> {
+    fn health(&self) -> Result<(), StoreError> {
         Ok(())
     }
 }

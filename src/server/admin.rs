@@ -1,14 +1,18 @@
 //! Answers the admin's commands, on a standalone server's socket.
 
-use serde_json::json;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::routing::post;
+use axum::{Json, Router};
 
 use super::app::Live;
 use crate::config::Config;
-use crate::ledger::socket::{AdminSocket, Listener, Request};
+use crate::ledger::socket::{CONFIG, LOG, Listener};
 
 /// Opens the socket if the server is standalone. Joins do not need it, so a failure is only a warning.
 pub fn listen(config: &Config) -> Option<Listener> {
-    let listener = AdminSocket::beside(&config.ledger_file()?).listen();
+    let listener = Listener::beside(&config.ledger_file()?);
     let warn = |error: &anyhow::Error| {
         tracing::warn!(cause = format!("{error:#}"), "the admin's commands work only while this server is stopped");
     };
@@ -16,13 +20,11 @@ pub fn listen(config: &Config) -> Option<Listener> {
 }
 
 pub async fn serve(listener: &Listener, live: &Live) {
-    let answer = async |request: Request| {
-        let app = live.get();
-        match request {
-            Request::Store(call) => app.admission.ledger.answer_remote(call).await,
-            Request::Log => Ok(json!(app.process.audit.decisions.snapshot(false, &app.process.clocks))),
-            Request::Config => Ok(json!(app.config_text)),
-        }
+    let log = async |live: State<Live>| {
+        let process = &live.get().process;
+        Json(process.audit.decisions.snapshot(false, &process.clocks))
     };
-    listener.serve(answer).await;
+    let config = async |live: State<Live>| Json(live.get().config_text.clone());
+    let routes = Router::new().route(LOG, post(log)).route(CONFIG, post(config)).with_state(live.clone());
+    listener.serve(routes.merge(Arc::clone(&live.get().admission.ledger).admin_routes())).await;
 }

@@ -1,9 +1,11 @@
 //! Who owns each name, in both stores.
 
+mod admin_clock;
 mod file;
 mod model;
 mod ownership;
 mod replacement;
+mod socket;
 
 mod cluster {
     mod foreign_nodes;

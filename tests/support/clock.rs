@@ -1,6 +1,7 @@
-//! Moves one server's wall clock, by a library that is preloaded into it.
+//! Moves one program's wall clock, by a library that is preloaded into it.
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use super::process::command;
 use super::{Run, Server, World, unique, write};
@@ -28,14 +29,20 @@ pub struct Clock(PathBuf);
 impl Clock {
     /// A server that is listening, with a clock that is this many seconds ahead.
     pub fn start_server(world: &World, seconds: i64) -> (Server<'_>, Self) {
+        let mut server = world.server_command(&world.config_file(&world.config.to_string()));
+        let clock = Self::preload(world, &mut server, seconds);
+        (world.listening(super::process::Daemon::start(&mut server, &world.path(""))), clock)
+    }
+
+    /// Gives a program a clock that is this many seconds ahead.
+    pub fn preload(world: &World, program: &mut Command, seconds: i64) -> Self {
         let clock = Self(world.path(&unique("offset")));
         let library = clock.0.with_extension("so");
         write(world.path("clock.c"), SOURCE);
         command("cc").words("-shared -fPIC -o").arg(&library).arg(world.path("clock.c")).run().ok();
         clock.set(seconds);
-        let mut server = world.server_command(&world.config_file(&world.config.to_string()));
-        server.env("LD_PRELOAD", library).env("CLOCK_OFFSET", &clock.0);
-        (world.listening(super::process::Daemon::start(&mut server, &world.path(""))), clock)
+        program.env("LD_PRELOAD", library).env("CLOCK_OFFSET", &clock.0);
+        clock
     }
 
     pub fn set(&self, seconds: i64) {

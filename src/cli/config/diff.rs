@@ -15,7 +15,7 @@ use crate::cli::table::table;
 use crate::cli::terminal::progress;
 use crate::config::Config;
 use crate::deny_brake::DenyBrake;
-use crate::ledger::socket::Request;
+use crate::ledger::socket::CONFIG;
 use crate::ledger::{Ledger, NodeJoin, Owner};
 use crate::lifecycle::{latest_request, terms_of};
 use crate::net::MutualTls;
@@ -128,7 +128,7 @@ async fn present(
 ) -> Result<Present> {
     let config = if from.is_none() && connection.client.is_none() {
         let socket = connection.socket.as_ref().context("the server is not running")?;
-        let text: String = socket.call(&Request::Config).await?;
+        let text: String = socket.call(CONFIG, &()).await?;
         // The new config names the same ledger, so its relative paths are taken to start at the same folder.
         Config::parse(&text)?.in_folder_of(new)
     } else {

@@ -11,7 +11,6 @@ use crate::cli::table::table;
 use crate::cli::times::{ago, parse_span, until};
 use crate::ledger::{Approved, MOST_PENDING, Owner};
 use crate::policy::LONGEST_NEW_NAME;
-use crate::system::time::now_to_the_second;
 use crate::wire::{Fingerprint, NodeName};
 
 #[derive(clap::Args)]
@@ -76,7 +75,7 @@ impl Options {
             Some((_, false)) => {}
             None => check_name_is_free(session, name).await?,
         }
-        let until = now_to_the_second().checked_add(Duration::from_secs(self.valid_for.as_secs()))?;
+        let until = session.ledger.now().checked_add(Duration::from_secs(self.valid_for.as_secs()))?;
         let approval = Approved { name: name.clone(), by: session.user().await, until };
         let request = session.ledger.change_approvals(|list| list.approve(fingerprint, &approval)).await?;
         let next = match &request {
@@ -94,7 +93,7 @@ pub(super) async fn reject(session: &Session, fingerprint: &Fingerprint) -> Resu
         bail!("{fingerprint} has already joined; to cut it off, run `node-authorizer nodes revoke {name}`");
     }
     let by = session.user().await;
-    let until = session.ledger.change_approvals(|list| list.reject(fingerprint, &by, now_to_the_second())).await?;
+    let until = session.ledger.change_approvals(|list| list.reject(fingerprint, &by, session.ledger.now())).await?;
     let text = format!("Rejected {fingerprint}. It is denied, and stays off the list until {until}.");
     session.print(text, &json!({ "fingerprint": fingerprint, "until": until }));
     Ok(())

@@ -50,10 +50,11 @@ pub struct Options {
 
 impl Options {
     pub(super) async fn run(&self, session: &Session, format: Format) -> Result<()> {
+        let now = session.ledger.now();
         let mut rules = BTreeSet::new();
         let records = session.ledger.snapshot().await?.filter(|record| {
             rules.extend(record.state().details().map(|details| details.rule.clone()));
-            self.picks(record.state())
+            self.picks(record.state(), now)
         })?;
         for rule in self.rule.iter().filter(|rule| !rules.contains(*rule)) {
             let for_deny = "for a deny rule, use `nodes revoke --rule NAME --dry-run`";
@@ -67,7 +68,7 @@ impl Options {
         match format {
             Format::Name => records.iter().try_for_each(|record| record.map(|record| say(record.name())))?,
             Format::Json | Format::Yaml => {
-                session.output.print_array(records.iter().map(|it| it.map(|it| describe(&it, heartbeat(&it)))))?;
+                session.output.print_array(records.iter().map(|it| it.map(|it| describe(&it, heartbeat(&it), now))))?;
             }
             Format::Text => print_table(session, &records, NARROW_COLUMNS, heartbeat)?,
             Format::Wide => print_table(session, &records, HEADS.len(), heartbeat)?,
@@ -75,8 +76,7 @@ impl Options {
         session.check_all_readable()
     }
 
-    fn picks(&self, state: &NameState) -> bool {
-        let now = Timestamp::now();
+    fn picks(&self, state: &NameState, now: Timestamp) -> bool {
         let expires_within =
             |span: Duration| state.expires_at().zip(now.checked_add(span).ok()).is_some_and(|(at, limit)| at <= limit);
         (self.state.is_empty() || self.state.iter().any(|wanted| wanted == state.summary(now)))
@@ -92,8 +92,9 @@ fn print_table(
     columns: usize,
     heartbeat: impl Fn(&NodeJoin) -> Option<Timestamp>,
 ) -> Result<()> {
+    let now = session.ledger.now();
     let rows = || {
-        let rows = records.iter().map(|record| record.map(|record| row(&record, heartbeat(&record))));
+        let rows = records.iter().map(|record| record.map(|record| row(&record, heartbeat(&record), now)));
         std::iter::once(Ok(HEADS.map(str::to_owned))).chain(rows)
     };
     let mut columns = Columns::new(columns);
@@ -106,12 +107,12 @@ fn print_table(
     Ok(())
 }
 
-fn row(record: &NodeJoin, heartbeat: Option<Timestamp>) -> [String; 11] {
+fn row(record: &NodeJoin, heartbeat: Option<Timestamp>, now: Timestamp) -> [String; 11] {
     let state = record.state();
     let details = state.details().cloned().unwrap_or_default();
     [
         record.name().to_owned(),
-        state.summary(Timestamp::now()).to_owned(),
+        state.summary(now).to_owned(),
         state.machine().unwrap_or_default().to_owned(),
         details.rule,
         ago(state.last_join_at()),

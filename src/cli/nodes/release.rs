@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use serde_json::json;
 
 use super::identify::Identifier;
@@ -73,7 +73,7 @@ impl Options {
         }
         let heartbeat = view::heartbeat(session, name).await?;
         if let Some(at) =
-            heartbeat.filter(|at| !self.keep_secret && Timestamp::now().duration_since(*at) < RECENT_HEARTBEAT)
+            heartbeat.filter(|at| !self.keep_secret && session.ledger.now().duration_since(*at) < RECENT_HEARTBEAT)
         {
             warnings.push(format!(
                 "a kubelet renewed the Lease of {name} at {at:.0}, so its machine may not have lost anything"
@@ -81,9 +81,10 @@ impl Options {
         }
         let change = session.change(Action::Release, &self.reason).await;
         // A record keeps its times to the second.
-        let window = if self.keep_secret { 0 } else { self.window.as_secs() };
-        let until = change.at.checked_add(Duration::from_secs(window))?;
-        let release = Release { until, cut_off: self.cut_off, vacate: self.vacate, change: change.clone() };
+        let window_end = change.at.checked_add(Duration::from_secs(self.window.as_secs()))?;
+        let window_end = (!self.keep_secret).then_some(window_end);
+        let until = window_end.unwrap_or(change.at);
+        let release = Release { until: window_end, cut_off: self.cut_off, vacate: self.vacate, change: change.clone() };
         let Recorded { before, after } = session.ledger.record(name.as_str(), &Event::Release(release)).await?;
         let was_revoked = before.as_ref().is_some_and(|record| record.state().revocation().is_some());
         let is_cut_off = self.cut_off || (self.vacate && after.state().is_contested(change.at));

@@ -12,7 +12,6 @@ use super::identify::Identifier;
 use crate::cli::connection::Connection;
 use crate::cli::output::Output;
 use crate::ledger::{Action, Change, NameState, NodeSummary};
-use crate::system::time::now_to_the_second;
 use crate::text::printable;
 use crate::wire::NodeName;
 
@@ -60,7 +59,8 @@ impl Session {
 
     /// An entry for a record's history.
     pub async fn change(&self, action: Action, note: &str) -> Change {
-        Change { at: now_to_the_second(), action, by: self.user().await, note: printable(note), ..Change::default() }
+        let by = self.user().await;
+        Change { at: self.ledger.now(), action, by, note: printable(note), ..Change::default() }
     }
 
     /// Fails if a record cannot be read, so that a list which leaves it out is not mistaken for a whole one.

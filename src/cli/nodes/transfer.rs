@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -61,7 +60,7 @@ async fn check_related(session: &Session, records: &[(NodeName, NameState)]) -> 
         let provider_id = revoked_id.or(imported.details().and_then(|details| details.provider_id.as_ref()));
         let is_anothers = |node: NodeSummary| node.is_control_plane || node.provider_id.as_ref() != provider_id;
         if own.and_then(NameState::live_owner).is_some()
-            || (imported.denies_unknown_certificates(Timestamp::now())
+            || (imported.denies_unknown_certificates(session.ledger.now())
                 && session.ledger.node(name.as_str()).await?.is_some_and(is_anothers))
         {
             names.push(name.as_str());
@@ -108,7 +107,8 @@ async fn merge(
     let event = Event::Import { copy: Box::new(imported.clone()), change: change.clone() };
     if dry_run {
         let Some(own) = ledger.get(name.as_str()).await? else { return Ok("would be created") };
-        let is_same = apply(Some(own.state()), &event, Timestamp::now()).is_ok_and(|next| next.state() == own.state());
+        let is_same =
+            apply(Some(own.state()), &event, session.ledger.now()).is_ok_and(|next| next.state() == own.state());
         return Ok(if is_same { "unchanged" } else { "would be updated" });
     }
     let recorded = ledger.record(name.as_str(), &event).await?;

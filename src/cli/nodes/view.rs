@@ -5,13 +5,20 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::session::Session;
-use crate::ledger::NodeJoin;
+use crate::cli::output::warn;
+use crate::ledger::{NodeJoin, StoreError};
 use crate::wire::NodeName;
 
 pub async fn show(session: &Session, name: &NodeName) -> Result<()> {
-    let record =
-        session.ledger.get(name.as_str()).await?.with_context(|| format!("there is no record named {name}"))?;
-    let description = describe(&record, heartbeat(session, name).await?);
+    let record = match session.ledger.get(name.as_str()).await {
+        Err(duplicate @ StoreError::Duplicate { .. }) => {
+            warn(duplicate);
+            session.ledger.last_seen(name.as_str()).await?
+        }
+        record => record?,
+    };
+    let record = record.with_context(|| format!("there is no record named {name}"))?;
+    let description = describe(&record, heartbeat(session, name).await?, session.ledger.now());
     session.print(serde_saphyr::to_string(&description)?.trim_end(), &description);
     Ok(())
 }
@@ -22,11 +29,11 @@ pub async fn heartbeat(session: &Session, name: &NodeName) -> Result<Option<Time
     Ok(nodes.lease_renewed_at(name.as_str()).await?)
 }
 
-pub fn describe(record: &NodeJoin, heartbeat: Option<Timestamp>) -> Value {
+pub fn describe(record: &NodeJoin, heartbeat: Option<Timestamp>, now: Timestamp) -> Value {
     let state = record.state();
     json!({
         "name": record.name(),
-        "state": state.summary(Timestamp::now()),
+        "state": state.summary(now),
         "heartbeat": heartbeat,
         "expiresAt": state.expires_at(),
         "record": record.stored_spec(),

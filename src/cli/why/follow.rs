@@ -15,7 +15,7 @@ use crate::cli::connection::{Connection, STANDALONE};
 use crate::cli::output::{Output, warn};
 use crate::cli::terminal::GAP;
 use crate::kube::watch::{self, Event};
-use crate::ledger::socket::{AdminSocket, Request};
+use crate::ledger::socket::{AdminSocket, LOG};
 use crate::telemetry::decision_log::{Decision, DecisionLog, Log};
 use crate::text::{printable, report};
 
@@ -69,7 +69,7 @@ fn updates(connection: Connection) -> Result<LocalBoxStream<'static, Result<(Str
         (_, Some(socket)) => {
             let poll = async |socket: AdminSocket| {
                 tokio::time::sleep(POLL_INTERVAL).await;
-                let log = socket.call(&Request::Log).await.map_err(|error| format!("{error:#}"))?;
+                let log = socket.call(LOG, &()).await.map_err(|error| format!("{error:#}"))?;
                 Ok((STANDALONE.to_owned(), log))
             };
             Ok(futures::stream::repeat(socket).then(poll).boxed_local())

@@ -133,7 +133,8 @@ pub enum Lineage {
 }
 
 pub struct Release {
-    pub until: Timestamp,
+    /// The end of the window in which the owner may bring a new secret. With none, the release only ends a revocation.
+    pub until: Option<Timestamp>,
     /// Void every certificate that exists now, and the join secret.
     pub cut_off: bool,
     /// Forget the owner.

@@ -50,6 +50,7 @@ enum Step {
     Release {
         cut_off: bool,
         vacate: bool,
+        has_window: bool,
     },
     Adopt {
         machine: u8,
@@ -155,7 +156,9 @@ fn step() -> impl Strategy<Value = Step> {
         2 => (0..2u8, 0..2u8).prop_map(|(certificate, secret)| Step::Bind { certificate, secret }),
         3 => prop::sample::select(vec![Presence::Present, Presence::Absent, Presence::Gone]).prop_map(Step::Observe),
         2 => any::<bool>().prop_map(|by_admin| Step::AcceptAbsence { by_admin }),
-        3 => any::<(bool, bool)>().prop_map(|(cut_off, vacate)| Step::Release { cut_off, vacate }),
+        3 => (any::<(bool, bool)>(), prop::bool::weighted(0.8)).prop_map(|((cut_off, vacate), has_window)| {
+            Step::Release { cut_off, vacate, has_window }
+        }),
         1 => (0..2u8).prop_map(|machine| Step::Adopt { machine }),
         2 => (0..3u8).prop_map(|export| Step::Import { export }),
         2 => (0..3u8).prop_map(|export| Step::Restore { export }),
@@ -181,7 +184,7 @@ impl Model {
                 self.released_until = None;
                 self.end_tokens();
             }
-            Step::Release { cut_off, vacate } => self.release(cut_off, vacate),
+            Step::Release { cut_off, vacate, has_window } => self.release(cut_off, vacate, has_window),
             Step::Adopt { machine } => return self.adopt(machine),
             // A record is withdrawn straight after the write that gave it an owner, before anyone can export it.
             Step::Withdraw if self.owner.is_some() => {
@@ -364,11 +367,11 @@ impl Model {
         }
     }
 
-    fn release(&mut self, cut_off: bool, vacate: bool) {
-        let until = self.now + RELEASE_WINDOW;
+    fn release(&mut self, cut_off: bool, vacate: bool, has_window: bool) {
+        let until = has_window.then(|| self.now + RELEASE_WINDOW);
         self.apply(&Event::Release(Release { until, cut_off, vacate, change: self.change(Action::Release) })).unwrap();
         self.is_revoked = false;
-        self.released_until = Some(until);
+        self.released_until = until;
         if cut_off {
             if let Some(Owner { machine, secret: Secret::Bound(secret), .. }) = self.owner {
                 self.voided.insert((machine, secret));

@@ -126,7 +126,7 @@ fn release(state: &mut NameState, request: &Release, now: Timestamp) {
     if request.vacate {
         state.vacate(now);
     }
-    state.access = Access::Released { until: request.until };
+    state.access = request.until.map_or(Access::Normal, |until| Access::Released { until });
     state.log(&request.change);
 }
 

@@ -96,6 +96,35 @@ fn a_second_name_that_a_dead_replica_left_is_never_used() {
 
 #[test]
 #[ignore = "needs a control plane: use tests/run"]
+fn reading_a_duplicate_record_changes_nothing() {
+    // Any running server would remove the duplicate, so no other test may share this cluster.
+    let world = World::in_own_cluster("127.0.0.1");
+    let instance = world.launch(|_| {});
+    world.start().join_as(&instance).send().ok();
+    let copy = with(&world.cluster().record(&instance.dns_name).unwrap(), json!({"metadata": null}));
+    world.cluster().create(NODE_JOINS, &with(&copy, json!({"metadata": {"name": "second"}})));
+    let before = world.records();
+    write(world.path("export.json"), world.nodes("export").ok());
+
+    let cause = format!("its machine is already registered as {}", instance.dns_name);
+    let shown = world.nodes("show second");
+    assert_has!(shown.stdout, instance.machine());
+    assert_has!(shown.exits(0), cause);
+    assert_has!(world.admin("explain second --config admin.yaml").exits(1), cause);
+    assert_has!(world.nodes("revoke second --dry-run").exits(1), cause);
+    assert_has!(world.nodes("confirm-gone second --dry-run").exits(1), cause);
+    world.nodes("import export.json --dry-run").exits(1);
+    // A write would settle the duplicate, and so give its machine two names for good.
+    assert_has!(world.nodes("release second").exits(1), cause);
+    assert_eq!(world.records(), before);
+
+    let _server = world.start();
+    until("the server to remove it", || world.cluster().record("second").is_none());
+    assert!(world.cluster().record(&instance.dns_name).is_some());
+}
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
 fn a_stale_cache_gives_no_denial() {
     let world = World::in_shared_cluster();
     let current = world.start();
