@@ -1,6 +1,6 @@
-//! `nodes confirm-gone`: lets the admin confirm that absent machines are gone, when the server has held them back.
+//! `nodes confirm-gone`: lets the admin confirm that absent machines are gone, when the brake holds them.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::identify::Identifier;
 use super::report::{self, Row};
@@ -37,15 +37,15 @@ impl Options {
         let mut rows = Vec::new();
         for name in &names {
             let state = session.ledger.node_state(name.as_str()).await?;
-            let (result, detail) = if state == NodeState::ControlPlane && !self.control_plane {
-                ("skipped", "it is a control-plane node; if you mean that, add --control-plane")
+            let outcome = if state == NodeState::ControlPlane && !self.control_plane {
+                Err(anyhow!("it is a control-plane node; if you mean that, add --control-plane"))
             } else if !self.confirm(session, name, &change).await? {
-                ("skipped", "its state is not `absent`")
+                Err(anyhow!("its state is not `absent`"))
             } else {
                 let detail = if state == NodeState::Running { "its kubelet is still running" } else { "" };
-                (if self.dry_run { "would be cut off" } else { "gone" }, detail)
+                Ok((if self.dry_run { "would be cut off" } else { "gone" }, detail.to_owned()))
             };
-            rows.push(Row { name: name.to_string(), result, detail: detail.to_owned() });
+            rows.push(Row::new(name, outcome));
         }
         report::print(session, &rows, "No machine is absent.");
         let skipped = rows.iter().filter(|row| row.is_skipped()).count();

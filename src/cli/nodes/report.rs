@@ -6,23 +6,27 @@ use serde_json::json;
 use super::session::Session;
 use crate::cli::table::table;
 
+/// A row is only for printing. A command that needs to know what it has done keeps that as a value.
 #[derive(Serialize)]
 pub struct Row {
-    pub name: String,
+    name: String,
     /// What was done, or `skipped`.
     pub result: &'static str,
-    pub detail: String,
+    detail: String,
+    #[serde(skip)]
+    is_skipped: bool,
 }
 
 impl Row {
     /// `outcome` is the result and its detail, or why the node was skipped.
     pub fn new(name: impl ToString, outcome: anyhow::Result<(&'static str, String)>) -> Self {
+        let is_skipped = outcome.is_err();
         let (result, detail) = outcome.unwrap_or_else(|error| ("skipped", format!("{error:#}")));
-        Self { name: name.to_string(), result, detail }
+        Self { name: name.to_string(), result, detail, is_skipped }
     }
 
     pub fn is_skipped(&self) -> bool {
-        self.result == "skipped"
+        self.is_skipped
     }
 }
 

@@ -8,12 +8,12 @@ use serde_json::json;
 
 use super::identify::Identifier;
 use super::report::{self, Row};
-use super::select::{Selected, Selection};
+use super::select::{Matches, Selection, Target};
 use super::session::{Session, check_not_control_plane};
 use crate::cli::output::counted;
 use crate::cli::terminal::{ask, progress};
 use crate::config::Config;
-use crate::ledger::{Action, Change, Event};
+use crate::ledger::{Action, Change, Event, StoreError};
 use crate::server::is_webhook_asked;
 use crate::text::report;
 use crate::wire::NodeName;
@@ -85,42 +85,50 @@ impl Options {
         let provider_id = node.and_then(|node| node.provider_id);
         let change = session.change(Action::Revoke, &self.reason).await;
         session.ledger.record(name.as_str(), &Event::Revoke(Change { provider_id, ..change.clone() })).await?;
-        let cordoned = self.cordon(session, name).await;
-        let is_cordoned = matches!(cordoned, Ok(true));
+        let cordon = self.cordon(session, name).await;
+        let is_cordoned = matches!(cordon, Cordon::Done);
         let (is_enforced, effect) = effect(session).await;
         let also = if is_cordoned { " and cordoned" } else { "" };
         session.print(
             format!("Revoked{also} {name}. It cannot join again. {effect}"),
             &json!({ "name": name, "change": change, "webhookAsked": is_enforced, "cordoned": is_cordoned }),
         );
-        cordoned.map(drop)
+        if let Cordon::Failed(error) = cordon { Err(error.into()) } else { Ok(()) }
     }
 
-    async fn revoke_selected(&self, session: &Session, selected: Selected) -> Result<()> {
-        let Selected { picked, undecided, fleet } = selected;
-        let check = async |(name, machine): (NodeName, String)| {
-            let outcome = async {
-                check_not_control_plane(&name, session.ledger.node(name.as_str()).await?.as_ref(), self.control_plane)?;
-                Ok(("would revoke", machine))
-            };
-            Row::new(&name, outcome.await)
+    async fn revoke_selected(&self, session: &Session, matches: Matches) -> Result<()> {
+        let check = async |target: Target| {
+            let node = session.ledger.node(target.name.as_str()).await.map_err(anyhow::Error::from);
+            (node.and_then(|node| check_not_control_plane(&target.name, node.as_ref(), self.control_plane)), target)
         };
-        let checked: Vec<Row> = futures::stream::iter(picked).map(check).buffered(IN_FLIGHT).collect().await;
-        let (mut skipped, mut rows): (Vec<Row>, Vec<Row>) = checked.into_iter().partition(Row::is_skipped);
-        skipped.extend(undecided);
-        ensure!(!rows.is_empty() || !skipped.is_empty(), "no node that is live and not yet revoked matches");
-
-        let mut failures = skipped.len();
-        if !self.dry_run && !rows.is_empty() {
-            self.confirm(&rows, fleet)?;
-            let change = session.change(Action::Revoke, &self.reason).await;
-            let bar = progress("Revoking", rows.len());
-            let revoke = async |row: Row| Row::new(&row.name, self.revoke_one(session, &row, &change).await);
-            let revoked = futures::stream::iter(rows).map(revoke).buffered(IN_FLIGHT);
-            rows = revoked.inspect(move |_| bar.inc(1)).collect().await;
-            failures += rows.iter().filter(|row| row.result != self.success()).count();
+        let checks: Vec<_> = futures::stream::iter(matches.targets).map(check).buffered(IN_FLIGHT).collect().await;
+        let (mut targets, mut skipped) = (Vec::new(), Vec::new());
+        for (check, target) in checks {
+            match check {
+                Ok(()) => targets.push(target),
+                Err(why) => skipped.push(Row::new(target.name, Err(why))),
+            }
         }
-        let has_revoked = !self.dry_run && !rows.iter().all(Row::is_skipped);
+        skipped.extend(matches.undecided);
+        ensure!(!targets.is_empty() || !skipped.is_empty(), "no node that is live and not yet revoked matches");
+
+        let preview = |target: &Target| Row::new(&target.name, Ok(("would revoke", target.machine.clone())));
+        let mut rows: Vec<Row> = targets.iter().map(preview).collect();
+        let mut failures = skipped.len();
+        let mut has_revoked = false;
+        if !self.dry_run && !targets.is_empty() {
+            self.confirm(&rows, matches.fleet)?;
+            let change = session.change(Action::Revoke, &self.reason).await;
+            let bar = progress("Revoking", targets.len());
+            let outcomes = futures::stream::iter(&targets).map(|target| self.revoke_one(session, target, &change));
+            let outcomes: Vec<_> = outcomes.buffered(IN_FLIGHT).inspect(move |_| bar.inc(1)).collect().await;
+            failures += outcomes.iter().filter(|outcome| matches!(outcome, Err(_) | Ok(Cordon::Failed(_)))).count();
+            has_revoked = outcomes.iter().any(Result::is_ok);
+            let row = |(target, outcome): (&Target, Result<Cordon>)| {
+                Row::new(&target.name, outcome.map(|cordon| cordon.describe(&target.machine)))
+            };
+            rows = targets.iter().zip(outcomes).map(row).collect();
+        }
         rows.extend(skipped);
         report::print(session, &rows, "");
         if has_revoked {
@@ -151,32 +159,44 @@ impl Options {
         Ok(())
     }
 
-    /// Revokes the name in a row of the selection, whose detail is the machine that was picked.
-    async fn revoke_one(&self, session: &Session, row: &Row, change: &Change) -> Result<(&'static str, String)> {
-        let name: NodeName = row.name.parse().map_err(anyhow::Error::msg)?;
+    async fn revoke_one(&self, session: &Session, target: &Target, change: &Change) -> Result<Cordon> {
+        let Target { name, machine } = target;
         // The admin may have taken long to confirm.
         let record = session.ledger.get(name.as_str()).await?;
         ensure!(
-            record.is_some_and(|it| it.state().machine() == Some(&row.detail)),
+            record.is_some_and(|it| it.state().machine() == Some(machine)),
             "its name has passed to another machine"
         );
         session.ledger.record(name.as_str(), &Event::Revoke(change.clone())).await?;
-        Ok(match self.cordon(session, &name).await {
-            Ok(was_cordoned) if was_cordoned == self.cordon => (self.success(), row.detail.clone()),
-            Ok(_) => (self.success(), format!("{}; it has no Node to cordon", row.detail)),
-            Err(error) => ("revoked", format!("{}; {error:#}", row.detail)),
-        })
+        Ok(self.cordon(session, name).await)
     }
 
-    fn success(&self) -> &'static str {
-        if self.cordon { "revoked and cordoned" } else { "revoked" }
+    async fn cordon(&self, session: &Session, name: &NodeName) -> Cordon {
+        let Some(nodes) = session.ledger.nodes().filter(|_| self.cordon) else { return Cordon::NotAsked };
+        match nodes.cordon(name.as_str()).await {
+            Ok(true) => Cordon::Done,
+            Ok(false) => Cordon::NoNode,
+            Err(error) => Cordon::Failed(error),
+        }
     }
+}
 
-    /// Returns whether a Node was cordoned.
-    async fn cordon(&self, session: &Session, name: &NodeName) -> Result<bool> {
-        match session.ledger.nodes().filter(|_| self.cordon) {
-            Some(nodes) => Ok(nodes.cordon(name.as_str()).await?),
-            None => Ok(false),
+/// What became of a revoked node's Node.
+enum Cordon {
+    NotAsked,
+    Done,
+    NoNode,
+    Failed(StoreError),
+}
+
+impl Cordon {
+    /// The result and the detail of the node's row.
+    fn describe(self, machine: &str) -> (&'static str, String) {
+        match self {
+            Self::NotAsked => ("revoked", machine.to_owned()),
+            Self::Done => ("revoked and cordoned", machine.to_owned()),
+            Self::NoNode => ("revoked and cordoned", format!("{machine}; it has no Node to cordon")),
+            Self::Failed(error) => ("revoked", format!("{machine}; {error}")),
         }
     }
 }

@@ -26,9 +26,14 @@ pub struct Selection {
     conditions: Vec<Condition>,
 }
 
-pub struct Selected {
-    /// Each node's name and machine.
-    pub picked: Vec<(NodeName, String)>,
+/// A node that a selection picks, with the machine that had its name then.
+pub struct Target {
+    pub name: NodeName,
+    pub machine: String,
+}
+
+pub struct Matches {
+    pub targets: Vec<Target>,
     /// The nodes whose facts could not be looked up.
     pub undecided: Vec<Row>,
     /// How many nodes are live and not revoked.
@@ -36,14 +41,14 @@ pub struct Selected {
 }
 
 /// The part of a selection that needs the config, and may need the cloud.
-struct ByFacts<'a> {
+struct FactFilter<'a> {
     rules: Rules,
     deny_rule: Option<&'a String>,
     selector: Option<Selector>,
 }
 
 impl Selection {
-    pub async fn find(&self, session: &Session, config: impl AsyncFnOnce() -> Result<Config>) -> Result<Selected> {
+    pub async fn find(&self, session: &Session, config: impl AsyncFnOnce() -> Result<Config>) -> Result<Matches> {
         let mut recorded = BTreeSet::new();
         let is_active = |state: &NameState| {
             recorded.extend(state.details().map(|details| details.rule.clone()));
@@ -55,7 +60,7 @@ impl Selection {
             Some(rule) if recorded.contains(rule) => (Some(rule), None),
             rule => (None, rule.as_ref()),
         };
-        let mut by_facts = None;
+        let mut filter = None;
         if other_rule.is_some() || !self.conditions.is_empty() {
             let unknown =
                 |rule: &String| format!("no record has the rule {}{}", quoted(rule), suggest(rule, &recorded));
@@ -66,19 +71,19 @@ impl Selection {
             }
             let catalog = config.authorizers.enabled().catalog();
             let selector = (!self.conditions.is_empty()).then(|| Selector::new(&self.conditions, &catalog));
-            by_facts =
-                Some(ByFacts { rules, deny_rule: other_rule, selector: selector.transpose().context("--match")? });
+            filter =
+                Some(FactFilter { rules, deny_rule: other_rule, selector: selector.transpose().context("--match")? });
         }
 
         let active =
             records.iter().filter_map(|record| Some((record.name().parse().ok()?, record.state().active_owner()?)));
         let mut candidates: Vec<(NodeName, &Owner)> = active.collect();
-        let mut selected = Selected { picked: Vec::new(), undecided: Vec::new(), fleet: candidates.len() };
+        let mut matches = Matches { targets: Vec::new(), undecided: Vec::new(), fleet: candidates.len() };
         candidates.retain(|(_, owner)| own_rule.is_none_or(|rule| owner.details().rule == *rule));
         let bar = progress("Looking up", candidates.len());
         let judge = async |(name, owner): (NodeName, &Owner)| {
-            let is_picked = match &by_facts {
-                Some(by_facts) => by_facts.picks(session, owner).await,
+            let is_picked = match &filter {
+                Some(filter) => filter.picks(session, owner).await,
                 None => Ok(true),
             };
             (name, owner.machine().to_owned(), is_picked)
@@ -87,20 +92,20 @@ impl Selection {
         while let Some((name, machine, is_picked)) = outcomes.next().await {
             bar.inc(1);
             match is_picked {
-                Ok(is_picked) => selected.picked.extend(is_picked.then_some((name, machine))),
+                Ok(is_picked) => matches.targets.extend(is_picked.then_some(Target { name, machine })),
                 // The server cuts off a machine that is gone by itself.
                 Err(refusal) if refusal.reason == Reason::MachineGone => {}
                 Err(refusal) => {
                     let why = anyhow::Error::from(refusal).context("cannot tell whether it matches");
-                    selected.undecided.push(Row::new(name, Err(why)));
+                    matches.undecided.push(Row::new(name, Err(why)));
                 }
             }
         }
-        Ok(selected)
+        Ok(matches)
     }
 }
 
-impl ByFacts<'_> {
+impl FactFilter<'_> {
     async fn picks(&self, session: &Session, owner: &Owner) -> Result<bool, Refusal> {
         if let Some(selector) = &self.selector {
             let identified = self.rules.authorizers.recall(&owner.stored_machine())?;
