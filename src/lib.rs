@@ -14,8 +14,6 @@ mod wire;
 #[cfg(feature = "server")]
 mod admission;
 #[cfg(feature = "server")]
-mod approvals;
-#[cfg(feature = "server")]
 mod cli;
 #[cfg(feature = "server")]
 mod cloud;
@@ -24,17 +22,17 @@ mod config;
 #[cfg(feature = "server")]
 mod controller;
 #[cfg(feature = "server")]
-mod deny_brake;
+mod decision;
 #[cfg(feature = "server")]
 mod gates;
 #[cfg(feature = "server")]
 mod issuer;
 #[cfg(feature = "server")]
+mod judge;
+#[cfg(feature = "server")]
 mod kube;
 #[cfg(feature = "server")]
 mod ledger;
-#[cfg(feature = "server")]
-mod lifecycle;
 #[cfg(feature = "server")]
 mod limits;
 #[cfg(feature = "server")]

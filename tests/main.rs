@@ -12,6 +12,7 @@ mod cli;
 mod client;
 mod config;
 mod controller;
+mod decision;
 mod deploy;
 mod gates;
 mod issuer;

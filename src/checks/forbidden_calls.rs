@@ -3,18 +3,19 @@
 
 use jiff::Timestamp;
 
-use crate::gates::GatesPassed;
+use crate::decision::{Candidate, Inputs};
+use crate::gates::{Gates, Grant};
 use crate::issuer::{Authority, CredentialRequest, Issuer, Profile};
 use crate::ledger::{Claim, Event, Ledger, NameState, Offer};
 use crate::machine::{Evidence, Machine, Proved, Recalled, Simulated};
-use crate::policy::{Assessment, Grant, Policy};
+use crate::policy::{Assessment, Policy};
 
-fn decide_on_a_machine_from_the_admins_description(policy: &Policy, machine: Machine<Simulated>) {
-    policy.judge_join(machine, Timestamp::now()); // E0308
+fn decide_on_a_machine_from_the_admins_description(policy: &Policy, inputs: Inputs<Simulated>) {
+    Candidate::decide(policy, inputs, Timestamp::now()); // E0308
 }
 
-fn decide_on_a_machine_from_its_record(policy: &Policy, machine: Machine<Recalled>) {
-    policy.judge_join(machine, Timestamp::now()); // E0308
+fn decide_on_a_machine_from_its_record(policy: &Policy, inputs: Inputs<Recalled>) {
+    Candidate::decide(policy, inputs, Timestamp::now()); // E0308
 }
 
 fn call_a_machine_proved(evidence: &Evidence) -> Proved<'_> {
@@ -25,12 +26,16 @@ fn keep_a_proof_for_a_later_request<'r>(machine: Machine<Proved<'r>>) -> Machine
     machine // lifetime may not live long enough
 }
 
-fn skip_the_gates() -> GatesPassed {
-    GatesPassed(()) // E0423
+fn change_a_decision(candidate: &mut Candidate<'_>, assessment: Assessment) {
+    candidate.assessment = assessment; // E0616
 }
 
-fn make_a_grant(policy: &Policy, machine: Machine<Proved<'_>>) {
-    Grant(policy.judge_join(machine, Timestamp::now()).decide(&Default::default()).unwrap()); // E0423
+fn skip_the_gates(candidate: Candidate<'_>) -> Grant<'_> {
+    Grant(candidate) // E0423
+}
+
+fn make_gates_that_check_nothing() -> Gates {
+    Gates::default() // E0599
 }
 
 fn ask_for_a_name_with_no_grant(ledger: &Ledger, assessment: &Assessment) {

@@ -11,10 +11,11 @@ use super::config_source::Installation;
 use super::connection::Connection;
 use super::nodes::identify::Identifier;
 use super::output::Output;
-use super::rules::Rules;
-use super::simulation::{Described, Request, result};
+use super::rules::judge_of;
+use super::simulation::{Description, Request, result};
 use super::table::table;
 use crate::config::{self, Config};
+use crate::judge::Judge;
 use crate::ledger::Owner;
 use crate::machine::{Identified, Machine, Provisioner, Simulated};
 use crate::policy::Policy;
@@ -74,7 +75,7 @@ pub async fn run(options: Options) -> Result<()> {
     let request_facts = request.by(&machine, &policy);
     let now = request.time.unwrap_or_else(Timestamp::now);
     let rules = policy.explain(&machine, &request_facts, now);
-    let result = result(&policy, &machine, &request_facts);
+    let result = result(&policy, machine.simulated(), request_facts);
 
     let mut lines = Vec::new();
     for rule in &rules {
@@ -104,15 +105,16 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 fn described(config: &Config, path: &Path) -> Result<(Machine<Simulated>, Request)> {
-    let described: Described = config::from_yaml(&files::read_text(path)?)?;
+    let described: Description = config::from_yaml(&files::read_text(path)?)?;
     Ok((described.simulate(&config.authorizers.enabled().catalog())?, described.request))
 }
 
 /// Looks the machine up in its cloud, with the admin's own credentials.
 async fn live(options: &Options, config: &Config, needs_cluster: bool) -> Result<(Machine<Simulated>, Request)> {
-    // If the cluster cannot be reached, `Rules` warns of that.
+    // If the cluster cannot be reached, `judge_of` warns of that.
     let client = if needs_cluster { options.installation.cluster.connect().await.ok() } else { None };
-    let Rules { authorizers, policy, gates, .. } = &Rules::new(config, client.as_ref()).await?;
+    let judge = judge_of(config, client.as_ref()).await?;
+    let Judge { authorizers, policy, .. } = &judge;
     let mut request = Request::default();
     let mut candidates: Vec<Identified<'_, Simulated>> = Vec::new();
     if let Some((path, name)) = options.proof.as_ref().zip(options.authorizer.as_ref()) {
@@ -141,8 +143,8 @@ async fn live(options: &Options, config: &Config, needs_cluster: bool) -> Result
     }
     let mut failures = Vec::new();
     for identified in candidates {
-        match identified.look_up(&policy.all_keys()).await {
-            Ok(machine) => return Ok((gates.add_vouchers(machine).await, request)),
+        match judge.look_up(identified, &policy.all_keys()).await {
+            Ok(machine) => return Ok((machine, request)),
             Err(refusal) => failures.push(format!(
                 "{} {}",
                 refusal.detail,

@@ -7,15 +7,16 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::decision::{Inputs, Purpose, decide};
 use crate::machine::{Catalog, Machine, Provisioner, Simulated, Voucher};
 use crate::policy::{Policy, RequestFacts};
 use crate::text::duration;
-use crate::wire::{CredentialKind, Reason, Refusal};
+use crate::wire::{CredentialKind, Refusal};
 
 /// A machine and its request, as the admin describes them.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Described {
+pub struct Description {
     pub authorizer: String,
     pub machine: Map<String, Value>,
     #[serde(default)]
@@ -33,7 +34,7 @@ pub struct Request {
     pub time: Option<Timestamp>,
 }
 
-impl Described {
+impl Description {
     pub fn simulate(&self, catalog: &Catalog) -> Result<Machine<Simulated>> {
         let now = self.request.time.unwrap_or_else(Timestamp::now);
         let answer = |by: Provisioner| {
@@ -50,34 +51,29 @@ impl Request {
         let usual = if has_certificates { CredentialKind::Certificate } else { CredentialKind::Token };
         RequestFacts {
             source: source.or(Some([127, 0, 0, 1].into())),
-            credential: self.credential.unwrap_or(usual),
+            credential: self.credential.or(Some(usual)),
             time: self.time,
         }
     }
 }
 
 /// What a first join would give, if the name is free.
-pub fn result(policy: &Policy, machine: &Machine<Simulated>, request_facts: &RequestFacts) -> Value {
-    let judgement = policy.judge(machine, request_facts, request_facts.time.unwrap_or_else(Timestamp::now));
-    let admitting = judgement.otherwise.as_ref().ok().map(|assessment| assessment.rule().to_owned());
-    let rule = judgement.denied_by.first().cloned().or(admitting);
+pub fn result(policy: &Policy, machine: Machine<Simulated>, request: RequestFacts) -> Value {
+    let now = request.time.unwrap_or_else(Timestamp::now);
+    let decision = decide(policy, &Inputs::of_new_machine(machine, request), Purpose::Join, now);
+    let rule = decision.rule.clone();
     let allowed = || -> Result<Value, Refusal> {
-        let assessment = judgement.verdict()?;
-        assessment.check_join(request_facts)?;
-        assessment.check_vouched()?;
+        let assessment = decision.into_assessment()?;
         let name = assessment.proposed_name()?;
-        assessment.check_name(name)?;
-        if !assessment.is_within_join_window() {
-            return Err(Refusal::new(Reason::JoinWindowClosed, "The machine started too long ago for a first join."));
-        }
-        let is_token = request_facts.credential == CredentialKind::Token;
+        let credential = request.credential.unwrap_or_default();
+        let is_token = credential == CredentialKind::Token;
         let hosts = assessment.serving_names(name).filter(|_| !is_token).unwrap_or_default();
         Ok(json!({
             "outcome": "allow",
             "rule": assessment.rule(),
             "nodeName": name,
-            "credential": request_facts.credential,
-            "lifetime": duration::show(assessment.lifetime(request_facts.credential)),
+            "credential": credential,
+            "lifetime": duration::show(assessment.lifetime(credential)),
             "servingNames": hosts.iter().map(ToString::to_string).collect::<Vec<_>>(),
             "kubelet": assessment.kubelet(),
         }))

@@ -13,13 +13,14 @@ use super::helm::{self, HelmConfig};
 use super::source;
 use super::yaml::{from_generated, from_yaml};
 use crate::gates::{self, ClusterApiSettings, TokenSettings};
+use crate::judge::lifecycle;
 use crate::machine::HostName;
 use crate::net::{Limits, Listen, TlsSettings};
 use crate::policy::{KubeletSettings, Policy, Reserved, RuleSettings};
 use crate::protocols::{Protocol, ServerSetup, kops_legacy, kubeconfig, nodeup, v1};
 use crate::settings::{AtKey, ConfigPath, Folder, List, SettingProblem, cidrs, ensure_at, or_default, with_commas};
 use crate::wire::{CredentialKind, HttpsUrl};
-use crate::{authorizers, lifecycle, pki, signers};
+use crate::{authorizers, pki, signers};
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]

@@ -6,7 +6,8 @@ use kube::Client;
 
 use crate::kube::access::Subject;
 use crate::kube::{Right, call, csr};
-use crate::ledger::{CertificateEntry, Ledger, NameState, NodeState, Owner};
+use crate::ledger::{CertificateEntry, Ledger, NameState, Owner};
+use crate::machine::NodeState;
 use crate::telemetry::metrics::{METRICS, set_count};
 
 /// The first minor version of Kubernetes that says which certificate asks for a renewal.

@@ -1,4 +1,4 @@
-//! The trait that a gate implements, and what it is built from.
+//! The traits that a gate implements, and what it is built from.
 
 use std::collections::BTreeMap;
 
@@ -6,16 +6,37 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::machine::{Machine, Proved, Provisioner, Vouchers};
+use crate::decision::Candidate;
+use crate::kube::Right;
+use crate::machine::{Provisioner, Vouchers};
 use crate::settings::{ConfigPath, Folder};
 use crate::wire::{ProviderId, Refusal};
+
+/// A gate's line in the list of gates.
+#[async_trait]
+pub trait GateEntry: Sync {
+    /// Returns `None` if the config does not need the gate.
+    async fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<Option<Box<dyn Gate>>>;
+
+    /// Finds the errors that can be seen without reading a file.
+    fn check(&self, _: &BuildContext<'_>, _is_standalone: bool) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// What the server's account must be allowed to do in its own cluster.
+    fn rights(&self, _: &BuildContext<'_>) -> Vec<Right> {
+        Vec::new()
+    }
+}
 
 #[async_trait]
 pub trait Gate: Send + Sync {
     /// Passes or refuses a machine that the rules admit. If the gate cannot ask, the refusal must be a retry.
-    async fn check(&self, applicant: &Applicant<'_>) -> Result<(), Refusal>;
+    async fn check(&self, _: &Candidate<'_>) -> Result<(), Refusal> {
+        Ok(())
+    }
 
-    /// What its provisioner says of a machine, if a rule reads that.
+    /// What its provisioner says of a machine.
     async fn vouchers(&self, _: &ProviderId) -> Vouchers {
         Vouchers::new()
     }
@@ -27,15 +48,6 @@ pub trait Gate: Send + Sync {
     fn problem(&self) -> Option<String> {
         None
     }
-}
-
-/// A machine that the rules admit.
-pub struct Applicant<'a> {
-    pub machine: &'a Machine<Proved<'a>>,
-    /// Its rule's `vouchedBy`.
-    pub vouched_by: Option<Provisioner>,
-    /// Whether it has joined before. This is looked up only for a rule with `vouchedBy`.
-    pub is_on_record: bool,
 }
 
 /// What a gate may need from the config. Each gate decides from this whether it is on.

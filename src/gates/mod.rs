@@ -1,4 +1,5 @@
-//! Checks that ask someone else before a machine is admitted. They run after the rules, and before the ledger.
+//! Asks the cluster and its provisioners about a machine. The decision reads what a provisioner says, and a gate's own
+//! check runs after the decision and before the ledger.
 
 mod cluster_api;
 mod gate;
@@ -8,34 +9,40 @@ mod vouching;
 
 use anyhow::Result;
 
-use self::gate::Gate;
-pub use self::gate::{Applicant, BuildContext, ClusterApiSettings, TokenSettings};
+pub use self::gate::{BuildContext, ClusterApiSettings, TokenSettings};
+use self::gate::{Gate, GateEntry};
+use crate::decision::Candidate;
 use crate::kube::Right;
-use crate::machine::{Machine, Vouchers};
+use crate::machine::{Machine, Proved, Vouchers};
+use crate::policy::Assessment;
 use crate::wire::Refusal;
 
+/// The list of gates, in the order in which they are asked.
+const ALL: [&dyn GateEntry; 3] = [&karpenter::Entry, &cluster_api::Entry, &token_approval::Entry];
+
 /// The gates of one config.
-#[derive(Default)]
 pub struct Gates(Vec<Box<dyn Gate>>);
 
-/// Proof that every gate has passed a machine. Only [`Gates::check`] makes one.
-pub struct GatesPassed(());
+/// Permission for a machine to claim a name. Only [`Gates::check`] makes one.
+pub struct Grant<'r>(Candidate<'r>);
 
 impl Gates {
     pub async fn new(context: &BuildContext<'_>) -> Result<Self> {
-        // The list of gates, in the order in which they are asked.
-        let all = [karpenter::build(context)?, cluster_api::build(context).await?, token_approval::build(context)];
-        Ok(Self(all.into_iter().flatten().collect()))
-    }
-
-    pub async fn check(&self, applicant: &Applicant<'_>) -> Result<GatesPassed, Refusal> {
-        for gate in &self.0 {
-            gate.check(applicant).await?;
+        let mut gates = Vec::new();
+        for entry in ALL {
+            gates.extend(entry.build(context).await?);
         }
-        Ok(GatesPassed(()))
+        Ok(Self(gates))
     }
 
-    /// Adds the provisioners' objects that the rules read.
+    pub async fn check<'r>(&self, candidate: Candidate<'r>) -> Result<Grant<'r>, Refusal> {
+        for gate in &self.0 {
+            gate.check(&candidate).await?;
+        }
+        Ok(Grant(candidate))
+    }
+
+    /// Adds what the provisioners say of the machine.
     pub async fn add_vouchers<How>(&self, machine: Machine<How>) -> Machine<How> {
         let mut vouchers = Vouchers::new();
         for gate in self.0.iter().filter(|_| machine.schema().has_cloud) {
@@ -54,15 +61,24 @@ impl Gates {
     }
 }
 
+impl<'r> Grant<'r> {
+    pub fn machine(&self) -> &Machine<Proved<'r>> {
+        self.0.machine()
+    }
+
+    pub fn assessment(&self) -> &Assessment {
+        self.0.assessment()
+    }
+}
+
 impl BuildContext<'_> {
     /// Finds the errors that can be seen without reading a file.
     pub fn check(&self, is_standalone: bool) -> Result<()> {
-        karpenter::check(self, is_standalone)?;
-        cluster_api::check(self, is_standalone)
+        ALL.iter().try_for_each(|entry| entry.check(self, is_standalone))
     }
 
     /// What the server's account must be allowed to do in its own cluster.
     pub fn rights(&self) -> Vec<Right> {
-        karpenter::rights(self).into_iter().chain(cluster_api::rights(self)).collect()
+        ALL.iter().flat_map(|entry| entry.rights(self)).collect()
     }
 }

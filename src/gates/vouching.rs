@@ -1,4 +1,4 @@
-//! What the provisioners' gates share: they follow a provisioner's objects, and pass the machines that those name.
+//! What the provisioners' gates share: they follow a provisioner's objects, and find the one that names a machine.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::sync::watch;
 
-use super::gate::{Applicant, Gate};
+use super::gate::Gate;
 use crate::kube::watch::{Event, follow_path};
 use crate::machine::{Provisioner, Voucher, Vouchers};
 use crate::system::tasks::supervised;
@@ -35,9 +35,6 @@ pub struct Listing {
     pub voucher: Voucher,
     /// The machines that it names. An object of another cluster names none.
     pub provider_ids: Vec<String>,
-    pub is_deleting: bool,
-    /// The Node that the provisioner has seen its machine become.
-    pub node: Option<String>,
 }
 
 /// A kind of object to follow.
@@ -115,7 +112,7 @@ impl VouchingGate {
             return Err(Refusal::outage(Reason::ProvisionerUnavailable, cause));
         }
         // An object that is being deleted comes first, so that a pool cannot vouch for a Machine that is on its way out.
-        let listing = found.into_iter().min_by_key(|listing| !listing.is_deleting);
+        let listing = found.into_iter().min_by_key(|listing| !listing.voucher.is_deleting);
         listing
             .ok_or_else(|| self.provisioner.does_not_vouch(format_args!("no object has the provider ID {provider_id}")))
     }
@@ -123,28 +120,7 @@ impl VouchingGate {
 
 #[async_trait]
 impl Gate for VouchingGate {
-    async fn check(&self, applicant: &Applicant<'_>) -> Result<(), Refusal> {
-        if applicant.vouched_by != Some(self.provisioner) {
-            return Ok(());
-        }
-        let listing = self.find(&applicant.machine.facts().provider_id).await?;
-        let Voucher { kind, name, .. } = &listing.voucher;
-        if listing.is_deleting {
-            return Err(self.provisioner.does_not_vouch(format_args!("its {kind} {name} is being deleted")));
-        }
-        // The machine joined some other way, so this request is not its first join, and may be from one of its pods.
-        if let Some(node) = listing.node.as_ref().filter(|_| !applicant.is_on_record) {
-            return Err(self.provisioner.does_not_vouch(format_args!(
-                "its {kind} {name} already has the Node {node}, which has no record; `nodes adopt` gives it one"
-            )));
-        }
-        Ok(())
-    }
-
     async fn vouchers(&self, provider_id: &ProviderId) -> Vouchers {
-        if !self.is_read {
-            return Vouchers::new();
-        }
         [(self.provisioner, self.find(provider_id).await.map(|listing| listing.voucher.clone()))].into()
     }
 

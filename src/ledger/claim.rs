@@ -7,8 +7,9 @@ use super::object::NodeJoin;
 use super::records::Ledger;
 use super::state::{Details, Effect, Event, Issuance, Join, NodeSummary, Rejection, TokenEntry, Transition, apply};
 use super::store::StoreError;
+use crate::gates::Grant;
 use crate::machine::{Evidence, Machine};
-use crate::policy::{Assessment, Grant};
+use crate::policy::Assessment;
 use crate::wire::{CredentialKind, NodeName, Reason, Refusal};
 
 /// The name that a machine will have, if its record does not change before it is claimed.

@@ -20,7 +20,7 @@ mod store;
 
 pub use self::approval_list::{Approvals, Approved, EnqueueResult, MOST_PENDING, Pending};
 pub use self::claim::{Claim, Offer, details_of};
-pub use self::nodes::{NodeState, Nodes, summarize};
+pub use self::nodes::{Nodes, summarize};
 pub use self::object::NodeJoin;
 pub use self::packed::Snapshot;
 pub use self::records::{Ledger, RecordError, Recorded};

@@ -11,26 +11,12 @@ use kube::{Api, Client, ResourceExt};
 use super::state::NodeSummary;
 use super::store::StoreError;
 use crate::kube::{call, list_in_pages};
+use crate::machine::NodeState;
 
 const CONTROL_PLANE_LABELS: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
 /// A Lease counts as live for this long. A kubelet renews it every ten seconds, and the rest allows for clock skew.
 const LIVE_LEASE: SignedDuration = SignedDuration::from_mins(2);
-
-/// What the cluster shows of a node, whatever its cloud says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NodeState {
-    ControlPlane,
-    /// Something renews its Lease.
-    Running,
-    /// The Node exists, but nothing renews its Lease.
-    Silent,
-    Deleted,
-    /// Its Node or Lease could not be read, so it may be in any of the states above.
-    Unreadable,
-    /// There is no cluster to ask.
-    Unknown,
-}
 
 #[derive(Clone)]
 pub struct Nodes(Api<Node>);

@@ -9,7 +9,8 @@ use super::approval_list::{ApprovalList, Approvals};
 use super::cache::Cache;
 use super::duplicates;
 use super::index::Index;
-use super::nodes::{NodeState, Nodes};
+use super::nodes::Nodes;
+use crate::machine::NodeState;
 use super::object::NodeJoin;
 use super::packed::{PackedRecord, Snapshot};
 use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Transition, apply};
@@ -104,14 +105,6 @@ impl Ledger {
         duplicates::remove_if_duplicate(&*self.store, &self.cache, &record).await
     }
 
-    /// Runs [`Self::remove_if_duplicate`] for every name.
-    pub async fn withdraw_second_names(&self) -> Result<(), StoreError> {
-        for name in self.cache.read(Index::names_sharing_a_machine).unwrap_or_default() {
-            self.remove_if_duplicate(&name).await?;
-        }
-        Ok(())
-    }
-
     /// The name's record as it is now. A duplicate is an error, so that no caller can act on one.
     pub async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
         for _ in 0..ATTEMPTS {
@@ -158,13 +151,6 @@ impl Ledger {
     /// The names whose records cannot be read, which [`Self::names`] and [`Self::snapshot`] leave out.
     pub fn unreadable(&self) -> Vec<String> {
         self.cache.read_last(|index| index.unreadable().map(|it| it.name.clone()).collect()).unwrap_or_default()
-    }
-
-    pub fn names_with_tokens(&self) -> Vec<String> {
-        let names = |index: &Index| {
-            index.all().filter(|entry| entry.has_tokens).map(|entry| entry.record.name().to_string()).collect()
-        };
-        self.cache.read(names).unwrap_or_default()
     }
 
     /// The name that the machine has. This may lag.

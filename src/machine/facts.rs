@@ -140,3 +140,18 @@ pub enum Presence {
     Absent,
     Gone,
 }
+
+/// What the cluster shows of a node, whatever its cloud says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodeState {
+    ControlPlane,
+    /// Something renews its Lease.
+    Running,
+    /// The Node exists, but nothing renews its Lease.
+    Silent,
+    Deleted,
+    /// Its Node or Lease could not be read, so it may be in any of the states above.
+    Unreadable,
+    /// There is no cluster to ask.
+    Unknown,
+}

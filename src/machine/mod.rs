@@ -11,7 +11,7 @@ mod verifier;
 mod voucher;
 
 pub use self::catalog::Catalog;
-pub use self::facts::{APPROVED_NAME, Approval, Facts, Presence, ProvenFacts, StoredMachine};
+pub use self::facts::{APPROVED_NAME, Approval, Facts, NodeState, Presence, ProvenFacts, StoredMachine};
 pub use self::host_name::HostName;
 pub use self::provenance::{Authorizer, Identified, Machine, Proved, Recalled, Simulated};
 pub use self::schema::{FactSchema, Key};

@@ -146,7 +146,13 @@ impl<How> Machine<How> {
         &self.facts
     }
 
-    /// Adds what provisioners say of it, for the rules to read. The gates do not rely on this, and ask again.
+    /// A copy that can be decided on, and never granted.
+    pub fn simulated(&self) -> Machine<Simulated> {
+        Machine::simulate(self.authorizer, Arc::clone(&self.schema), self.facts.clone())
+            .with_vouchers(self.vouchers.clone())
+    }
+
+    /// Adds what provisioners say of it.
     pub fn with_vouchers(self, vouchers: Vouchers) -> Self {
         Self { vouchers, ..self }
     }

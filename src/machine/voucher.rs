@@ -26,10 +26,32 @@ pub struct Voucher {
     pub labels: BTreeMap<String, String>,
     /// The name of a NodeClaim's node class.
     pub node_class: String,
+    #[serde(skip)]
+    pub is_deleting: bool,
+    /// The Node that the provisioner has seen its machine become.
+    #[serde(skip)]
+    pub node: Option<String>,
 }
 
 /// The answer of each provisioner that was asked about a machine.
 pub type Vouchers = BTreeMap<Provisioner, Result<Voucher, Refusal>>;
+
+impl Voucher {
+    /// Checks that the object lets its machine join.
+    pub fn check(&self, by: Provisioner, is_on_record: bool) -> Result<(), Refusal> {
+        let Self { kind, name, .. } = self;
+        if self.is_deleting {
+            return Err(by.does_not_vouch(format_args!("its {kind} {name} is being deleted")));
+        }
+        // The machine joined some other way, so this request is not its first join, and may be from one of its pods.
+        if let Some(node) = self.node.as_ref().filter(|_| !is_on_record) {
+            return Err(by.does_not_vouch(format_args!(
+                "its {kind} {name} already has the Node {node}, which has no record; `nodes adopt` gives it one"
+            )));
+        }
+        Ok(())
+    }
+}
 
 impl Provisioner {
     pub const ALL: [Self; 2] = [Self::Karpenter, Self::ClusterApi];

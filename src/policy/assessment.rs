@@ -24,7 +24,6 @@ pub struct Assessment {
     movable_names: Vec<HostName>,
     /// The values of `labelsFrom`. An error here stops a join, but not a renewal, which sets no label.
     computed_labels: Result<ComputedLabels, Refusal>,
-    is_vouched: Result<(), Refusal>,
 }
 
 impl Assessment {
@@ -55,7 +54,6 @@ impl Assessment {
             serving_names: facts.serving_names.clone(),
             movable_names: facts.movable_names.clone(),
             computed_labels,
-            is_vouched: rule.vouched_by.map_or(Ok(()), |by| machine.voucher(by).map(drop)),
         }
     }
 
@@ -82,8 +80,7 @@ impl Assessment {
             );
             return Err(by_rule(&self.rule, Reason::WrongSourceAddress, detail));
         }
-        if !self.rule.credentials.contains(&request.credential) {
-            let kind = request.credential;
+        if let Some(kind) = request.credential.filter(|kind| !self.rule.credentials.contains(kind)) {
             let detail = format!("This machine cannot have a {kind} here. Ask for the other kind of credential.");
             return Err(by_rule(&self.rule, Reason::CredentialNotAllowed, detail));
         }
@@ -123,17 +120,6 @@ impl Assessment {
 
     pub fn vouched_by(&self) -> Option<Provisioner> {
         self.rule.vouched_by
-    }
-
-    /// For a trial, which passes no gate: whether the rule's provisioner listed the machine when it was asked.
-    pub fn check_vouched(&self) -> Result<(), Refusal> {
-        self.is_vouched.clone()
-    }
-
-    /// The checks of a join that follow the choice of a rule and come before the gates.
-    pub fn check_join(&self, request: &RequestFacts) -> Result<(), Refusal> {
-        self.check_request(request)?;
-        self.computed_labels().map(drop)
     }
 
     pub fn computed_labels(&self) -> Result<&ComputedLabels, Refusal> {

@@ -31,7 +31,7 @@ pub struct RuleSettings {
     #[serde(default, deserialize_with = "given")]
     #[schemars(with = "Action")]
     action: Option<Action>,
-    /// For a deny rule: how many nodes it may keep from renewing. The brake suspends it for them if it matches more.
+    /// For a deny rule: how many nodes it may keep from renewing. The brake holds it for them if it matches more.
     #[serde(default, deserialize_with = "number_of_nodes")]
     max_nodes: Option<usize>,
     /// The provisioner whose own object must name the machine.

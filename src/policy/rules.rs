@@ -84,8 +84,10 @@ impl Policy {
         })
     }
 
-    pub fn has_labels(&self) -> bool {
-        self.rules.iter().any(|rule| !rule.kubelet.labels.is_empty() || !rule.labels_from.is_empty())
+    /// The key of every label that a rule can give.
+    pub fn label_keys(&self) -> BTreeSet<&str> {
+        let keys = self.rules.iter().flat_map(|rule| rule.kubelet.labels.keys().chain(rule.labels_from.keys()));
+        keys.map(String::as_str).collect()
     }
 
     pub fn needs_approvals(&self) -> bool {
@@ -101,28 +103,15 @@ impl Policy {
         self.with_action(Action::Deny).map(|rule| (rule.name.as_str(), rule.max_nodes))
     }
 
-    /// The provisioners that any rule names, each with whether its objects are needed before a rule is chosen. They are
-    /// if a rule reads them, or if there are shadow rules, whose verdict passes no gate.
+    /// The provisioners that any rule names, each with whether a rule reads its objects.
     pub fn provisioners(&self) -> BTreeMap<Provisioner, bool> {
         let mut named: BTreeMap<Provisioner, bool> = BTreeMap::new();
         for rule in &self.with_shadows().unwrap_or(self).rules {
             if let Some(provisioner) = rule.vouched_by {
-                *named.entry(provisioner).or_default() |= rule.reads_provisioner() || self.shadowed.is_some();
+                *named.entry(provisioner).or_default() |= rule.reads_provisioner();
             }
         }
         named
-    }
-
-    /// Whether the authorizer has more than one rule.
-    pub fn has_choice(&self, authorizer: &str) -> bool {
-        self.rules_for(authorizer).nth(1).is_some()
-    }
-
-    /// Whether this is the only rule for the authorizer, and has no expression. A node under it then has no other rule
-    /// or label to get, whatever its facts become.
-    pub fn is_only_choice(&self, rule: &str, authorizer: &str) -> bool {
-        let is_fixed = |only: &Arc<Rule>| only.name == rule && only.when.is_none() && only.labels_from.is_empty();
-        !self.has_choice(authorizer) && self.rules_for(authorizer).any(is_fixed)
     }
 
     /// Denies a machine that its proof alone rules out, or else returns the keys that the remaining rules read. This

@@ -16,42 +16,14 @@ use crate::wire::{Reason, Refusal};
 /// For this long after a start, a tag or profile that is missing may still be on its way.
 const SETTLING_TIME: Duration = Duration::from_secs(10 * 60);
 
-/// What the rules say of a machine. The deny rules' part is kept apart, because the brake can suspend them for a node
-/// that is already running.
-pub struct Judgement {
+/// The rules that have something to say of a machine. `decide` weighs them.
+pub struct RuleMatches {
     /// The deny rules that match, and that come before any rule that admits the machine.
     pub denied_by: Vec<String>,
     /// The first rule that cannot be evaluated, before any that admits the machine.
     pub undecided: Option<Refusal>,
-    /// What the other rules say.
-    pub otherwise: Result<Assessment, Refusal>,
-}
-
-/// What protects a node that is already running from a mistake in the rules. A new machine has none of it.
-#[derive(Default)]
-pub struct Exemptions {
-    /// The deny rules that the brake holds back from it.
-    pub suspended: Vec<String>,
-    /// The rule on its record. While that still admits it, another rule that cannot be evaluated does not stop it.
-    pub own_rule: Option<String>,
-}
-
-impl Judgement {
-    /// The answer for a new machine.
-    pub fn verdict(self) -> Result<Assessment, Refusal> {
-        self.except(&Exemptions::default())
-    }
-
-    pub fn except(self, exemptions: &Exemptions) -> Result<Assessment, Refusal> {
-        let has_own_rule = self.otherwise.as_ref().is_ok_and(|it| Some(it.rule()) == exemptions.own_rule.as_deref());
-        match self.denied_by.iter().find(|rule| !exemptions.suspended.contains(rule)) {
-            None => self.undecided.filter(|_| !has_own_rule).map_or(self.otherwise, Err),
-            Some(rule) => {
-                let detail = "A rule denies this machine. The server's log names the rule, under this request ID.";
-                Err(Refusal::new(Reason::DeniedByRule, detail).because(format_args!("rule {rule}")))
-            }
-        }
-    }
+    /// The first rule that admits the machine, or why there is none.
+    pub admission: Result<Assessment, Refusal>,
 }
 
 enum Fit {
@@ -60,29 +32,36 @@ enum Fit {
 }
 
 impl Policy {
-    /// The answer of the first rule that matches the machine.
-    pub fn assess<How>(
+    /// What the allow rule of this name gives the machine, whether or not it matches.
+    pub fn assess_under<How>(
         &self,
+        rule: &str,
         machine: &Machine<How>,
         request: &RequestFacts,
         now: Timestamp,
-    ) -> Result<Assessment, Refusal> {
-        self.judge(machine, request, now).verdict()
+    ) -> Option<Assessment> {
+        let rule = self.rules_for(machine.authorizer()).find(|it| it.name == rule && it.action == Action::Allow)?;
+        Some(self.assess(rule, machine, request, now))
     }
 
-    pub fn judge<How>(&self, machine: &Machine<How>, request: &RequestFacts, now: Timestamp) -> Judgement {
-        // A start in the future is a difference between clocks, and counts as just now.
-        let age =
-            machine.facts().started_at.map(|start| Duration::try_from(now.duration_since(start)).unwrap_or_default());
+    fn assess<How>(
+        &self,
+        rule: &Arc<Rule>,
+        machine: &Machine<How>,
+        request: &RequestFacts,
+        now: Timestamp,
+    ) -> Assessment {
+        Assessment::new(rule, &self.reserved, machine, age(machine, now), rule.labels_for(machine, request, now))
+    }
+
+    pub fn search<How>(&self, machine: &Machine<How>, request: &RequestFacts, now: Timestamp) -> RuleMatches {
         let mut denied_by = Vec::new();
         let mut mismatches = Vec::new();
         let mut may_match_later = false;
         // Once a rule cannot be evaluated, no later one may admit what it was meant to catch. A later one can deny.
         let mut undecided = None;
         let mut unapproved = None;
-        let assess = |rule: &Arc<Rule>| {
-            Assessment::new(rule, &self.reserved, machine, age, rule.labels_for(machine, request, now))
-        };
+        let assess = |rule: &Arc<Rule>| self.assess(rule, machine, request, now);
         for rule in self.rules_for(machine.authorizer()) {
             match (fit(rule, machine, request, now), rule.action) {
                 (Ok(Fit::Yes), Action::Deny) => denied_by.push(rule.name.clone()),
@@ -91,8 +70,7 @@ impl Policy {
                     unapproved.get_or_insert_with(|| ask_for_approval(&assess(rule), request));
                 }
                 (Ok(Fit::Yes), Action::Allow) => {
-                    let otherwise = Ok(assess(rule));
-                    return Judgement { denied_by, undecided, otherwise };
+                    return RuleMatches { denied_by, undecided, admission: Ok(assess(rule)) };
                 }
                 (Ok(Fit::No { .. }), Action::Deny) => {}
                 (Ok(Fit::No { why, may_change }), Action::Allow) => {
@@ -102,15 +80,20 @@ impl Policy {
                 (Err(refusal), _) => _ = undecided.get_or_insert(refusal),
             }
         }
-        let refusal = if may_match_later && age.is_some_and(|age| age < SETTLING_TIME) {
+        let refusal = if may_match_later && age(machine, now).is_some_and(|age| age < SETTLING_TIME) {
             let detail =
                 "No rule admits this machine yet, but the cloud may still be filling in its record. Try again.";
             Refusal::new(Reason::MachineNotReady, detail).because(summary(&mismatches))
         } else {
             no_rule_matched(&mismatches)
         };
-        Judgement { denied_by, undecided, otherwise: Err(unapproved.unwrap_or(refusal)) }
+        RuleMatches { denied_by, undecided, admission: Err(unapproved.unwrap_or(refusal)) }
     }
+}
+
+/// The time since the machine started. A start in the future is a difference between clocks, and counts as just now.
+fn age<How>(machine: &Machine<How>, now: Timestamp) -> Option<Duration> {
+    machine.facts().started_at.map(|start| Duration::try_from(now.duration_since(start)).unwrap_or_default())
 }
 
 /// Only a request that the rule would take may get a place in the list of waiting machines.
@@ -160,11 +143,8 @@ mod tests {
         let offered = [CredentialKind::Certificate, CredentialKind::Token];
         let policy = Policy::new(&rules, &catalog, &offered, Reserved::new([], &[]), &Default::default()).unwrap();
         let now = Timestamp::UNIX_EPOCH;
-        policy.assess(
-            &catalog.simulate("test", machine.as_object().unwrap(), now).unwrap(),
-            &RequestFacts::default(),
-            now,
-        )
+        let machine = catalog.simulate("test", machine.as_object().unwrap(), now).unwrap();
+        policy.search(&machine, &RequestFacts::default(), now).admission
     }
 
     #[test]
@@ -185,7 +165,7 @@ mod tests {
         let assessment = assess(json!({"pool": "web-1", "addresses": "10.0.0.1"})).unwrap();
         let refusal = |source: [u8; 4], credential| {
             assessment
-                .check_request(&RequestFacts { source: Some(source.into()), credential, time: None })
+                .check_request(&RequestFacts { source: Some(source.into()), credential: Some(credential), time: None })
                 .err()
                 .map(|it| it.reason)
         };

@@ -14,16 +14,16 @@ use crate::wire::CredentialKind;
 /// What a rule can know of a request.
 #[derive(Clone, Copy, Default)]
 pub struct RequestFacts {
-    /// Absent for a node that was adopted, and has never asked.
+    /// This and the credential are absent for a node that was adopted, and has never asked.
     pub source: Option<IpAddr>,
-    pub credential: CredentialKind,
+    pub credential: Option<CredentialKind>,
     /// When it was made, if that is not now.
     pub time: Option<Timestamp>,
 }
 
 impl RequestFacts {
     pub fn of(evidence: &Evidence) -> Self {
-        Self { source: Some(evidence.caller), credential: evidence.request.credential, time: None }
+        Self { source: Some(evidence.caller), credential: Some(evidence.request.credential), time: None }
     }
 }
 
@@ -87,7 +87,7 @@ impl Variables {
     ) -> Self {
         let fields = |object: Value| if let Value::Object(fields) = object { fields } else { Map::new() };
         let source = request.source.map(|source| source.to_string()).unwrap_or_default();
-        let asked = json!({ "authorizer": authorizer, "credential": request.credential, "sourceAddress": source });
+        let asked = json!({ "authorizer": authorizer, "credential": request.credential.unwrap_or_default(), "sourceAddress": source });
         let provisioner = json!(voucher.unwrap_or(&Voucher::default()));
         Self {
             objects: [("machine", machine), ("request", fields(asked)), ("provisioner", fields(provisioner))],

@@ -9,6 +9,7 @@ use crate::issuer::{CredentialRequest, Relay};
 use crate::machine::Evidence;
 use crate::net::{Activity, MutualTls, Peer};
 use crate::telemetry::audit::AuditFields;
+use crate::telemetry::join_trace::JoinTrace;
 use crate::wire::{HttpsUrl, JoinReply, JoinRequest, Kubelet, Reason, Refusal, Secret};
 
 /// What the server gives a protocol for one request.
@@ -22,6 +23,7 @@ pub struct Pipeline<'a> {
     pub timeout: Duration,
     pub peer: &'a Peer,
     pub audit: &'a mut AuditFields,
+    pub trace: &'a mut JoinTrace,
 }
 
 impl Pipeline<'_> {
@@ -30,18 +32,18 @@ impl Pipeline<'_> {
         self.audit.credential = Some(request.credential);
         let evidence = self.evidence(request.binding(self.cluster_name).into(), request)?;
         let wanted = CredentialRequest::of(&evidence.request)?;
-        let admit = self.admission.admit(&evidence, &wanted, self.audit);
-        let (released, grant) = within(self.timeout, &self.peer.activity, admit).await?;
-        self.audit.issued = released.identifiers;
+        let admit = self.admission.admit(&evidence, &wanted, self.trace);
+        let (issued, grant) = within(self.timeout, &self.peer.activity, admit).await?;
+        self.audit.issued = issued.identifiers;
         Ok(JoinReply {
-            node_name: released.name,
+            node_name: issued.name,
             provider_id: grant.machine().facts().provider_id.clone(),
             api_server: self.api_server.clone(),
             ca_bundle: self.ca_bundle.to_owned(),
-            expires_at: released.expires_at,
-            client_certificate: released.client_certificate,
-            serving_certificate: released.serving_certificate,
-            token: released.token,
+            expires_at: issued.expires_at,
+            client_certificate: issued.client_certificate,
+            serving_certificate: issued.serving_certificate,
+            token: issued.token,
             kubelet: Some(grant.assessment().kubelet()).filter(|kubelet| *kubelet != Kubelet::default()),
         })
     }
@@ -50,10 +52,10 @@ impl Pipeline<'_> {
     pub async fn relay(&mut self, evidence: &Evidence, relay: &dyn Relay) -> Result<Vec<u8>, Refusal> {
         self.audit.credential = Some(evidence.request.credential);
         let wanted = CredentialRequest::Relayed(relay);
-        let admit = self.admission.admit(evidence, &wanted, self.audit);
-        let (released, _) = within(self.timeout, &self.peer.activity, admit).await?;
-        self.audit.issued = released.identifiers;
-        Ok(released.relayed_reply.unwrap_or_default())
+        let admit = self.admission.admit(evidence, &wanted, self.trace);
+        let (issued, _) = within(self.timeout, &self.peer.activity, admit).await?;
+        self.audit.issued = issued.identifiers;
+        Ok(issued.relayed_reply.unwrap_or_default())
     }
 
     /// Runs `work` if the machine could join now. It gets no credential and claims no name.
@@ -63,7 +65,7 @@ impl Pipeline<'_> {
         work: impl Future<Output = Result<T, Refusal>>,
     ) -> Result<T, Refusal> {
         within(self.timeout, &self.peer.activity, async {
-            self.admission.check(evidence, self.audit).await?;
+            self.admission.check(evidence, self.trace).await?;
             work.await
         })
         .await
@@ -71,7 +73,7 @@ impl Pipeline<'_> {
 
     /// Puts the request together with what the connection shows. `binding` is what its proof must carry.
     pub fn evidence(&mut self, binding: Secret, request: JoinRequest) -> Result<Evidence, Refusal> {
-        let authorizer = self.admission.authorizers.get(&request.authorizer);
+        let authorizer = self.admission.judge.authorizers.get(&request.authorizer);
         self.audit.authorizer = authorizer.map(|authorizer| authorizer.name);
         let is_own_proof = authorizer.is_some_and(|authorizer| authorizer.verifier.reads_client_certificate());
         let mutual_tls = self.mutual_tls.filter(|_| !is_own_proof);

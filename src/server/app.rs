@@ -11,9 +11,9 @@ use super::process::Process;
 use super::proxy_port::Proxy;
 use crate::admission::Admission;
 use crate::config::Config;
-use crate::deny_brake::DenyBrake;
 use crate::gates::Gates;
 use crate::issuer::Issuer;
+use crate::judge::Judge;
 use crate::ledger::Ledger;
 use crate::net::{Identity, MutualTls, Tls};
 use crate::pki;
@@ -40,10 +40,11 @@ pub struct App {
 }
 
 impl App {
-    /// `ledger` is called last, so that a bad config leaves no file behind.
+    /// `issuer` takes the place of the config's own signer. `ledger` is called last, so that a bad config leaves no file behind.
     pub async fn new(
         config: &Config,
         process: &Arc<Process>,
+        issuer: Option<Arc<Issuer>>,
         ledger: impl FnOnce() -> Result<Arc<Ledger>>,
     ) -> Result<Self> {
         let Config { cluster, folder, .. } = config;
@@ -53,9 +54,11 @@ impl App {
         let other_cas: &Vec<_> = &bundle.iter().chain(client_cas).cloned().collect();
         let proof_formats: Vec<_> = process.protocols.iter().filter_map(|protocol| protocol.proof_format()).collect();
         let limits = process.limits.for_back_ends();
-        let authorizers =
-            config.authorizers.enabled().build(folder, other_cas, &proof_formats, &process.cache, limits)?;
-        let issuer = Issuer::new(config.signer()?, process.client.as_ref(), &bundle, folder).await?;
+        let authorizers = config.authorizers.enabled().build(folder, other_cas, &proof_formats, &process.cache, limits)?;
+        let issuer = match issuer {
+            Some(issuer) => issuer,
+            None => Arc::new(Issuer::new(config.signer()?, process.client.as_ref(), &bundle, folder).await?),
+        };
         let identity = Arc::new(Identity::new(&config.tls, issuer.authority(), folder).await.context("tls")?);
         let tls = Tls::new(Arc::clone(&identity)).context("tls")?;
         let kubelets = pki::ClientTrust::new(&bundle).context("cluster.caFile")?;
@@ -68,15 +71,11 @@ impl App {
             tracing::warn!(rule, "{warning}");
         }
         config.protocol_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-        let gates = Gates::new(&config.gates(&policy, process.client.as_ref())).await?;
+        let gates = Arc::new(Gates::new(&config.gates(&policy, process.client.as_ref())).await?);
         Ok(Self {
             process: Arc::clone(process),
             admission: Arc::new(Admission {
-                authorizers,
-                deny_brake: DenyBrake::new(policy.deny_rules()),
-                review_notices: Default::default(),
-                approvals: Default::default(),
-                policy,
+                judge: Judge::new(authorizers, policy, Some(Arc::clone(&gates))),
                 gates,
                 ledger: ledger()?,
                 issuer,
@@ -97,6 +96,27 @@ impl App {
             kubelets,
             webhook_callers: config.webhook.allow_from.to_vec(),
         })
+    }
+
+    /// Why no join could succeed now, if that is so. The cloud is left out, because its outage would make every
+    /// replica unready at once.
+    pub async fn not_ready_reason(&self) -> Option<&'static str> {
+        let Admission { ledger, clocks, issuer, .. } = &*self.admission;
+        if ledger.readiness().await.is_err() {
+            return Some("the ledger is unavailable");
+        }
+        if clocks.check().is_err() {
+            return Some("the clock is wrong");
+        }
+        issuer.authority()?.not_ready_reason().await
+    }
+
+    /// Why a balancer should send the clients of this protocol's port to another replica, if it should.
+    pub async fn proxy_not_ready_reason(&self, proxy: &Proxy) -> Option<&'static str> {
+        if proxy.protocol.check_upstream().await.is_err() {
+            return Some("the upstream server does not answer");
+        }
+        self.not_ready_reason().await.filter(|_| proxy.protocol.proxy_port().is_some_and(|port| !port.is_shadow))
     }
 
     /// It is `None` if a reload has removed the protocol, whose port stays open until a restart.

@@ -12,6 +12,7 @@ use super::problem::{REQUEST_ID, problem, problem_with_status};
 use crate::net::{Peer, read_body};
 use crate::protocols::{Call, Pipeline, Protocol};
 use crate::telemetry::audit::{AuditFields, request_id};
+use crate::telemetry::join_trace::JoinTrace;
 use crate::telemetry::metrics::timed;
 use crate::wire::{Reason, Refusal};
 
@@ -20,8 +21,9 @@ pub async fn serve(app: Arc<App>, peer: Peer, request: Request, protocol: Arc<dy
     let process = Arc::clone(&app.process);
     let work = async move {
         let mut audit = AuditFields::begin(peer.address);
-        let answer = timed("whole", decide(&app, &peer, request, protocol.as_ref(), &mut audit)).await;
-        app.process.audit.record_join(&audit, answer.as_ref().err());
+        let mut trace = JoinTrace::default();
+        let answer = timed("whole", decide(&app, &peer, request, protocol.as_ref(), &mut audit, &mut trace)).await;
+        app.process.audit.record_join(&audit, &trace, answer.as_ref().err());
         let (response, delay) = match answer {
             Ok(response) => {
                 let headers = [(CACHE_CONTROL, "no-store"), (REQUEST_ID, &audit.request_id)];
@@ -52,6 +54,7 @@ async fn decide(
     request: Request,
     protocol: &dyn Protocol,
     audit: &mut AuditFields,
+    trace: &mut JoinTrace,
 ) -> Result<Response, Refusal> {
     let limits = app.process.limits;
     let (head, body) = request.into_parts();
@@ -66,6 +69,7 @@ async fn decide(
         timeout: limits.join_timeout.0,
         peer,
         audit,
+        trace,
     };
     protocol.serve(call, &mut pipeline).await
 }

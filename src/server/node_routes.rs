@@ -10,8 +10,10 @@ use jiff::Timestamp;
 
 use super::app::App;
 use super::problem::{REQUEST_ID, problem};
+use crate::admission::Admission;
+use crate::decision::Purpose;
+use crate::judge::terms_of;
 use crate::ledger::{CertificateEntry, Event, RecordError, Rejection, Usage};
-use crate::lifecycle::terms_of;
 use crate::net::{Peer, read_body};
 use crate::pki::{self, sha256_hex};
 use crate::protocols::v1;
@@ -42,14 +44,15 @@ pub async fn bind(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>,
 
 async fn settings(app: &App, peer: &Peer, uri: &Uri) -> Result<Kubelet, Refusal> {
     let (node, certificate) = identify(app, peer)?;
-    let record = app.admission.ledger.get(node.as_str()).await?;
+    let Admission { judge, ledger, .. } = &*app.admission;
+    let record = ledger.get(node.as_str()).await?;
     let owner = (record.as_ref().ok_or(Rejection::NoRecord))
         .and_then(|record| record.state().authenticate(&certificate.sha256, Timestamp::now()))
         .map_err(|rejection| rejection.into_refusal(&node))?;
     let rule = &owner.details().rule;
-    let kubelet = match terms_of(&app.admission.policy, owner) {
+    let kubelet = match terms_of(&judge.policy, owner) {
         Some(terms) => terms.kubelet,
-        None => app.admission.reassess(node.as_str(), owner).await?.kubelet(),
+        None => judge.decide_for_node(ledger, node.as_str(), owner, Purpose::Renew).await?.into_assessment()?.kubelet(),
     };
     // A node reports the settings that its kubelet died on. That matters only if they are still the present ones.
     if uri.query() == Some(&format!("rejected={}", sha256_hex(kubelet.drop_in().as_bytes()))) {

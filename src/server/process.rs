@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -28,9 +29,17 @@ pub struct Process {
     pub downloads_in_progress: ConcurrencyLimiter,
     pub clocks: Arc<Clocks>,
     pub audit: AuditLog,
+    pub reload: Mutex<ReloadState>,
     /// The connections and joins that a shutdown waits for.
     pub tasks: TaskTracker,
     pub stopping: CancellationToken,
+}
+
+/// What the latest reload has left undone.
+#[derive(Clone, Copy, Default)]
+pub struct ReloadState {
+    pub failure: Option<&'static str>,
+    pub needs_restart: bool,
 }
 
 impl Process {
@@ -45,6 +54,7 @@ impl Process {
             downloads_in_progress: ConcurrencyLimiter::default(),
             clocks: Arc::default(),
             audit: AuditLog::new(),
+            reload: Mutex::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
         })

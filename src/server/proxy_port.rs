@@ -1,10 +1,9 @@
-//! The port of a protocol that stands in front of another server: its certificate, and its health.
+//! The port of a protocol that stands in front of another server, with its certificate.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::admission::Admission;
 use crate::net::{Identity, Tls};
 use crate::protocols::Protocol;
 use crate::settings::Folder;
@@ -33,13 +32,5 @@ impl Proxy {
             port.server_name
         );
         Ok(Some(Self { key, protocol: Arc::clone(protocol), tls: Tls::new(Arc::clone(&identity))?, identity }))
-    }
-
-    /// Why a balancer should send this port's clients to another replica, if it should.
-    pub async fn not_ready_reason(&self, admission: &Admission) -> Option<&'static str> {
-        if self.protocol.check_upstream().await.is_err() {
-            return Some("the upstream server does not answer");
-        }
-        admission.not_ready_reason().await.filter(|_| self.protocol.proxy_port().is_some_and(|port| !port.is_shadow))
     }
 }

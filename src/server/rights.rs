@@ -18,7 +18,7 @@ pub fn needed(config: &Config, policy: &Policy) -> Vec<Right> {
         (true, "get list watch create patch", "decisionlogs.nodeauthorizer.dev"),
         (policy.needs_approvals(), "get create update", "approvallists.nodeauthorizer.dev"),
         (true, "get list", "nodes"),
-        (policy.has_labels(), "watch patch", "nodes"),
+        (!policy.label_keys().is_empty(), "watch patch", "nodes"),
         (config.lifecycle.delete_stale_nodes, "delete", "nodes"),
         (true, "get", "leases.coordination.k8s.io@kube-node-lease"),
         (true, "create", "events@default"),

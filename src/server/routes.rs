@@ -58,7 +58,7 @@ pub fn proxy(live: &Live, key: &'static str, path: &str) -> Router {
     // The body names us, so that the admin can see that the port has been redirected.
     let health = async move |State(app): State<Arc<App>>, Extension(peer): Extension<Peer>| {
         let not_ready_reason = match app.proxy(key) {
-            Some(proxy) => peer.activity.during(proxy.not_ready_reason(&app.admission)).await,
+            Some(proxy) => peer.activity.during(app.proxy_not_ready_reason(proxy)).await,
             None => Some("the protocol is off"),
         };
         match not_ready_reason {
@@ -79,7 +79,7 @@ async fn info(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>) -> 
         cluster_name: app.cluster_name.clone(),
         api_server: Some(app.api_server.clone()),
         ca_bundle: app.ca_bundle.clone(),
-        authorizers: app.admission.authorizers.names().into_iter().map(str::to_owned).collect(),
+        authorizers: app.admission.judge.authorizers.names().into_iter().map(str::to_owned).collect(),
         source_address: peer.address.to_string(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
     })
@@ -87,7 +87,7 @@ async fn info(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>) -> 
 
 /// Anyone may ask, so the cause stays in the log.
 async fn ready(State(app): State<Arc<App>>) -> (StatusCode, String) {
-    match app.admission.not_ready_reason().await {
+    match app.not_ready_reason().await {
         None => (StatusCode::OK, "ok\n".to_owned()),
         Some(part) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {part}\n")),
     }

@@ -14,8 +14,9 @@ use super::port::{PortKind, service};
 use super::process::Process;
 use super::status::Reporter;
 use super::{admin, reload, rights, routes};
+use crate::admission::Admission;
 use crate::config::{Config, Origin};
-use crate::controller;
+use crate::controller::{self, Reconciler};
 use crate::ledger::Ledger;
 use crate::net::{self, AcceptRuntime};
 use crate::system::tasks::{self, supervised};
@@ -67,7 +68,7 @@ impl Server {
                 None => Ledger::in_file(&config.ledger_file().context("there is no ledger")?)?,
             }))
         };
-        let app = App::new(&config, &process, ledger).await?;
+        let app = App::new(&config, &process, None, ledger).await?;
         Ok(Self { origin, config, app, listener, metrics_listener, proxy_listeners })
     }
 
@@ -80,7 +81,7 @@ impl Server {
         let address = self.address()?;
         let metrics = self.metrics_listener.as_ref().map_or(Ok(address), TcpListener::local_addr)?;
         let process = Arc::clone(&self.app.process);
-        let needed = rights::needed(&self.config, &self.app.admission.policy);
+        let needed = rights::needed(&self.config, &self.app.admission.judge.policy);
         let (apps, live) = watch::channel(Arc::new(self.app));
         let live = Live(live);
 
@@ -103,8 +104,11 @@ impl Server {
         }
         tracing::info!(%address, %metrics, version = env!("CARGO_PKG_VERSION"), "listening");
 
-        let background = supervised("approves CSRs and checks machines", work_in_background(live.clone(), log_name));
-        let background = AbortOnDropHandle::new(tokio::spawn(background));
+        let admissions = watch::Sender::new(Arc::clone(&live.get().admission));
+        let reconciler = Arc::new(Reconciler::new(process.client.as_ref(), admissions.subscribe()));
+        let background = work_in_background(live.clone(), admissions, Arc::clone(&reconciler), log_name);
+        let background =
+            AbortOnDropHandle::new(tokio::spawn(supervised("approves CSRs and reconciles records", background)));
         let reports = async {
             if let Some(client) = &process.client {
                 tokio::join!(events::publish(client, &process.audit.decisions), rights::report(client, &needed));
@@ -118,7 +122,7 @@ impl Server {
         let failed_task = tokio::select! {
             () = reload::follow(&self.origin, &self.config, &apps) => None,
             () = reports => None,
-            () = reporter.run(&live) => None,
+            () = reporter.run(&live, &reconciler) => None,
             () = stop => None,
             name = tasks::failure() => Some(name),
         };
@@ -144,11 +148,14 @@ async fn publish_decisions(process: Arc<Process>, name: String, end: Cancellatio
 }
 
 /// Runs the controllers, hands them each new config, and renews the certificate of the latest.
-async fn work_in_background(mut live: Live, own_log: String) {
-    let first = Arc::clone(&live.0.borrow_and_update());
-    let (admissions, latest) = watch::channel(Arc::clone(&first.admission));
-    let controllers = controller::run(first.process.client.clone(), latest, &own_log);
-    let mut app = first;
+async fn work_in_background(
+    mut live: Live,
+    admissions: watch::Sender<Arc<Admission>>,
+    reconciler: Arc<Reconciler>,
+    own_log: String,
+) {
+    let mut app = live.get();
+    let controllers = controller::run(app.process.client.clone(), admissions.subscribe(), &reconciler, &own_log);
     let reloads = async {
         loop {
             tokio::select! {

@@ -5,27 +5,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use super::decision_log::{Decision, RecentDecisions};
+use super::join_trace::JoinTrace;
 use super::metrics::METRICS;
 use crate::limits::RateLimiter;
 use crate::pki::random;
 use crate::wire::{CredentialKind, NodeName, Refusal};
 
-/// What is known of a request by the time it ends. Each step fills in what it finds out.
+/// What the protocol knows of a request by the time it ends. Only the audit log reads it.
 pub struct AuditFields {
     pub request_id: String,
     caller: IpAddr,
     start: Instant,
     pub authorizer: Option<&'static str>,
     pub credential: Option<CredentialKind>,
-    pub machine: Option<String>,
-    /// The names that a rule could have given the machine.
-    pub names: Vec<String>,
-    /// The proof is valid, and does not by itself fail every rule.
-    pub may_be_ours: bool,
-    pub rule: Option<String>,
-    pub node: Option<String>,
-    /// What policy would have said if the shadow rules were real: `allow` and a rule, or a reason.
-    pub shadow: Option<String>,
     /// The certificates' serials, or a token's ID.
     pub issued: Vec<String>,
     /// What an allowed request got, if that was not a credential.
@@ -51,12 +43,6 @@ impl AuditFields {
             start: Instant::now(),
             authorizer: None,
             credential: None,
-            machine: None,
-            names: Vec::new(),
-            may_be_ours: false,
-            rule: None,
-            node: None,
-            shadow: None,
             issued: Vec::new(),
             note: None,
             waived: None,
@@ -74,7 +60,7 @@ impl AuditLog {
         }
     }
 
-    pub fn record_join(&self, fields: &AuditFields, refusal: Option<&Refusal>) {
+    pub fn record_join(&self, fields: &AuditFields, trace: &JoinTrace, refusal: Option<&Refusal>) {
         let refusal = refusal.or(fields.waived.as_ref());
         let outcome = refusal.map_or("allow", Refusal::outcome);
         let reason = refusal.map(|refusal| refusal.reason.as_str());
@@ -83,16 +69,16 @@ impl AuditLog {
         self.decisions.add(Decision {
             request_ids: vec![fields.request_id.clone()],
             caller: fields.caller.to_string(),
-            machine: fields.machine.clone().unwrap_or_default(),
-            node: fields.node.clone().unwrap_or_default(),
-            names: fields
+            machine: trace.machine.clone().unwrap_or_default(),
+            node: trace.node.clone().unwrap_or_default(),
+            names: trace
                 .names
                 .iter()
-                .filter(|_| fields.node.is_none())
+                .filter(|_| trace.node.is_none())
                 .filter_map(|name| NodeName::in_any_case(name).ok())
                 .map(|name| name.to_string())
                 .collect(),
-            rule: fields.rule.clone().unwrap_or_default(),
+            rule: trace.rule.clone().unwrap_or_default(),
             outcome: outcome.to_owned(),
             reason: reason.unwrap_or_default().to_owned(),
             detail: detail.unwrap_or_default().to_owned(),
@@ -101,7 +87,7 @@ impl AuditLog {
             ..Decision::default()
         });
         METRICS.count_decision(fields.authorizer.unwrap_or_default(), outcome, reason.unwrap_or_default());
-        if !fields.may_be_ours && self.skips_strangers_line() {
+        if !trace.may_be_ours && self.skips_strangers_line() {
             return;
         }
         tracing::info!(
@@ -110,14 +96,14 @@ impl AuditLog {
             caller = %fields.caller,
             authorizer = fields.authorizer,
             credential = fields.credential.map(CredentialKind::as_str),
-            machine = fields.machine,
-            rule = fields.rule,
-            node = fields.node,
+            machine = trace.machine,
+            rule = trace.rule,
+            node = trace.node,
             outcome,
             reason,
             detail,
             cause,
-            shadow = fields.shadow,
+            shadow = trace.shadow,
             issued = Some(fields.issued.join(" ")).filter(|issued| !issued.is_empty()),
             milliseconds = u64::try_from(fields.start.elapsed().as_millis()).ok(),
             unlogged = self.take_unlogged(),

@@ -3,6 +3,7 @@
 pub mod audit;
 pub mod decision_log;
 pub mod events;
+pub mod join_trace;
 mod log_writer;
 pub mod logging;
 pub mod metrics;

@@ -44,7 +44,7 @@ pub struct Notice {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum NoticeKind {
-    /// A deny rule matches them, and the brake has suspended it.
+    /// The config would refuse them, and the brake holds that back.
     Held,
     /// A deny rule keeps them from renewing.
     Denied,
@@ -78,7 +78,7 @@ impl NoticeKind {
     pub fn advice(self) -> &'static str {
         match self {
             Self::Held => {
-                "If the rule is right, raise its maxNodes, or run `node-authorizer nodes revoke --rule RULE`."
+                "Correct the config. If it is right, run `node-authorizer nodes revoke --rule RULE`, or raise a deny rule's maxNodes."
             }
             Self::Denied => "Replace them before their certificates expire, or correct the rule.",
             Self::Refused => "`node-authorizer config diff` says why. They cannot renew until a rule matches them.",

@@ -173,6 +173,6 @@ fn a_sweep_spreads_its_calls_over_the_interval() {
     // Only a lower bound, which a slow machine cannot fail.
     let start = std::time::Instant::now();
     let _server = world.start();
-    until("the sweep and the first review", || google.state().calls.len() == 22);
+    until("one call for each machine", || google.state().calls.len() == 11);
     assert!(start.elapsed().as_secs() >= 2);
 }

@@ -4,6 +4,7 @@ mod cluster {
     mod brake;
     mod clocks;
     mod kubelet_requests;
+    mod labels;
     mod renewals;
     mod watches;
 }

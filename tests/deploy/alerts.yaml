@@ -25,6 +25,7 @@ tests:
   - {series: node_authorizer_csr_backlog, values: 0+0x40 900+0x8 0+0x10}
   - {series: node_authorizer_watch_broken, values: 0+0x47 1+0x2 0+0x10}
   - {series: node_authorizer_records_unreadable, values: 0+0x60}
+  - {series: node_authorizer_reconcile_failures, values: 0+0x40 20+0x10 0+0x8}
   - {series: node_authorizer_webhook_calls_total, values: 0+0x60}
   - {series: node_authorizer_settings_rejected_total, values: 3+0x60}
   - {series: node_authorizer_log_lines_lost_total, values: 3+0x60}
@@ -57,6 +58,7 @@ tests:
   - {series: node_authorizer_csr_backlog, values: 1+1x60}
   - {series: node_authorizer_watch_broken, values: 1+0x60}
   - {series: node_authorizer_records_unreadable, values: 1+0x60}
+  - {series: node_authorizer_reconcile_failures, values: 1+0x60}
   - {series: 'node_authorizer_webhook_calls_total{instance="a"}', values: 0+9x60}
   - {series: 'node_authorizer_webhook_calls_total{instance="b"}', values: 0+0x60}
   - {series: node_authorizer_settings_rejected_total, values: 0+0x20 1+0x40}
@@ -87,6 +89,7 @@ tests:
     - {labels: '{alertname="NodeAuthorizerCsrsWaiting"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerWatchBroken"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerRecordUnreadable"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerReconcileFailing"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerWebhookNotAsked"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerSettingsRejected"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerLogLinesLost"}', value: 1}

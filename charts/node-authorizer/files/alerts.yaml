@@ -62,7 +62,7 @@ groups:
   - alert: NodeAuthorizerDenyRuleHeld
     expr: max(node_authorizer_nodes_reviewed{finding="held"}) > 0
     labels: {severity: critical}
-    annotations: {summary: "A deny rule matches too many running nodes, so they go on renewing. `node-authorizer status` names it."}
+    annotations: {summary: "The config would refuse too many running nodes, so they go on renewing. `node-authorizer status` says more."}
   - alert: NodeAuthorizerNodesNoLongerAdmitted
     expr: max by (finding) (node_authorizer_nodes_reviewed{finding=~"denied|refused|undecided"}) > 0
     for: 15m
@@ -100,6 +100,11 @@ groups:
     for: 5m
     labels: {severity: warning}
     annotations: {summary: "A NodeJoin cannot be read, so its node cannot join, and may not be cut off. `node-authorizer doctor` names it."}
+  - alert: NodeAuthorizerReconcileFailing
+    expr: max(node_authorizer_reconcile_failures) > 0
+    for: 20m
+    labels: {severity: warning}
+    annotations: {summary: "Some machines cannot be checked, or their Nodes or tokens cannot be updated. `node-authorizer doctor` names them."}
   - alert: NodeAuthorizerWebhookNotAsked
     # Silent in a cluster that has not used the webhook for a week.
     expr: |

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::cli::output::Output;
-use crate::cli::simulation::{self, Described, Request};
+use crate::cli::simulation::{self, Description, Request};
 use crate::config::{self, Config};
 use crate::machine::Voucher;
 use crate::policy::{Labels, Taints};
@@ -44,9 +44,10 @@ pub fn run(config: &Config, path: &Path, output: Output) -> Result<()> {
     let mut failed = 0;
     for Case { name, authorizer, machine, request, provisioner, expect } in cases {
         ensure!(!expect.is_empty(), "the case {name:?} expects nothing");
-        let described = Described { authorizer, machine, request, provisioner };
+        let described = Description { authorizer, machine, request, provisioner };
         let machine = described.simulate(&catalog).with_context(|| format!("the case {name:?}"))?;
-        let result = simulation::result(&policy, &machine, &request.by(&machine, &policy));
+        let request = request.by(&machine, &policy);
+        let result = simulation::result(&policy, machine, request);
         let passed = meets(&result, &expect).with_context(|| format!("the case {name:?}: expect"))?;
         failed += usize::from(!passed);
         lines.push(if passed {

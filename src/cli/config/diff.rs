@@ -1,23 +1,26 @@
 //! `config diff`: what a config would do to each node on record.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::cli::config_source::Installation;
 use crate::cli::connection::Connection;
 use crate::cli::differences::Difference;
 use crate::cli::output::{Output, counted, warn};
-use crate::cli::rules::{IN_FLIGHT, Rules};
+use crate::cli::rules::{IN_FLIGHT, judge_of};
 use crate::cli::table::table;
 use crate::cli::terminal::progress;
 use crate::config::Config;
-use crate::deny_brake::DenyBrake;
+use crate::decision::{Decision, Inputs, Purpose, decide};
+use crate::judge::{Judge, terms_of};
+use crate::ledger::Owner;
 use crate::ledger::socket::CONFIG;
-use crate::ledger::{Ledger, NodeJoin, Owner};
-use crate::lifecycle::{latest_request, terms_of};
+use crate::machine::Recalled;
 use crate::net::MutualTls;
 use crate::policy::{Assessment, Policy};
 use crate::wire::{Outcome, Reason, Refusal};
@@ -30,12 +33,18 @@ struct Present {
     mutual_tls: Option<MutualTls>,
 }
 
-struct Comparison<'a> {
-    rules: Rules,
+struct Comparison {
+    judge: Judge,
     mutual_tls: Option<MutualTls>,
     present: Option<Present>,
-    ledger: &'a Ledger,
-    brake: DenyBrake,
+}
+
+/// What the new config does to one node.
+enum Effect {
+    Admitted(Changes),
+    /// It would be refused for this reason, but the brake would let it go on renewing.
+    Held(Refusal),
+    Refused(Refusal),
 }
 
 /// What changes for a node that is still admitted.
@@ -54,7 +63,7 @@ pub async fn run(
     output: Output,
 ) -> Result<()> {
     let connection = Connection::open(&installation.cluster, Some(config), false).await?;
-    let rules = Rules::new(config, connection.client.as_ref()).await?;
+    let judge = judge_of(config, connection.client.as_ref()).await?;
     let mutual_tls = MutualTls::new(&config.tls, &config.folder).unwrap_or_else(|error| {
         warn(format_args!("mutual TLS is not judged: {error:#}"));
         None
@@ -69,13 +78,20 @@ pub async fn run(
         present => Some(present?),
     };
     let records = connection.ledger.select(|state| state.active_owner().is_some()).await?;
-    let brake = DenyBrake::new(rules.policy.deny_rules());
-    brake.set_fleet(&records.iter().map(|record| record.name().to_owned()).collect());
-    let comparison = Comparison { rules, mutual_tls, present, ledger: &connection.ledger, brake };
+    let owners: Vec<(&str, &Owner)> = records.iter().filter_map(|it| Some((it.name(), it.state().owner()?))).collect();
+    judge.brake.lock().start(HashSet::new());
+    owners.iter().for_each(|(name, _)| judge.brake.lock().add(name));
+    let comparison = Comparison { judge, mutual_tls, present };
 
-    let bar = progress("Judging", records.len());
-    let outcomes = futures::stream::iter(&records).map(|record| comparison.compare(record)).buffered(IN_FLIGHT);
-    let outcomes: Vec<_> = outcomes.inspect(move |_| bar.inc(1)).collect().await;
+    // Every node is counted before any is decided on, as the server's brake would have it in the end.
+    let bar = progress("Judging", owners.len());
+    let gather = async |&(name, owner): &(&str, &Owner)| {
+        comparison.judge.gather_for_node(&connection.ledger, name, owner, purpose_for(owner)).await
+    };
+    let inputs = futures::stream::iter(&owners).map(gather).buffered(IN_FLIGHT);
+    let inputs: Vec<_> = inputs.inspect(move |_| bar.inc(1)).collect().await;
+    let compare = |(&(name, owner), inputs)| comparison.compare(name, owner, inputs).unwrap_or_else(Effect::Refused);
+    let outcomes: Vec<Effect> = owners.iter().zip(inputs).map(compare).collect();
 
     let mut rows = vec![["NAME", "RESULT", "RULE NOW", "WHY"].map(str::to_owned)];
     let mut items = Vec::new();
@@ -89,8 +105,9 @@ pub async fn run(
                 .push(json!({ "name": record.name(), "result": result, "rule": rule, "why": why, "changes": changes }));
         }
     }
-    let refused = outcomes.iter().filter(|outcome| outcome.is_err()).count();
-    let changed = items.len() - refused;
+    let refused = outcomes.iter().filter(|outcome| matches!(outcome, Effect::Refused(_))).count();
+    let held = outcomes.iter().filter(|outcome| matches!(outcome, Effect::Held(_))).count();
+    let changed = items.len() - refused - held;
     let all = records.len();
     let text = match (items.is_empty(), &comparison.present) {
         (true, Some(_)) => format!("All {all} nodes on record would still be admitted, and nothing changes for them."),
@@ -105,16 +122,21 @@ pub async fn run(
         ),
     };
     output.print(text, &items.into());
-    for reach in comparison.brake.reaches().iter().filter(|reach| reach.is_suspended()) {
-        warn(format_args!(
-            "the rule {} denies {} nodes, which is more than {}, so the brake would let them go on renewing; if you mean \
-             it, set its maxNodes",
-            reach.rule,
-            reach.nodes.len(),
-            reach.limit
-        ));
+    for tally in comparison.judge.brake.lock().tallies().filter(|tally| tally.is_held()) {
+        let (count, limit) = (tally.nodes.len(), tally.limit);
+        warn(match tally.objection.deny_rule() {
+            Some(rule) => format!(
+                "the rule {rule} denies {count} nodes, which is more than {limit}, so the brake would let them go on \
+                 renewing; if you mean it, set its maxNodes"
+            ),
+            None => format!(
+                "the config no longer admits {count} nodes, which is more than {limit}, so the brake would let them go \
+                 on renewing; if you mean it, revoke them"
+            ),
+        });
     }
     ensure!(refused == 0, "{refused} of {all} nodes would be refused, or could not be judged");
+    ensure!(held == 0, "{held} of {all} nodes would renew only because of the brake");
     ensure!(changed == 0 || !strict, "{changed} of {all} nodes would change");
     Ok(())
 }
@@ -138,25 +160,40 @@ async fn present(
     Ok(Present { policy: config.policy(&[])?, mutual_tls: MutualTls::new(&config.tls, &config.folder).ok().flatten() })
 }
 
-impl Comparison<'_> {
-    /// Judges a node that is live and not revoked, as if it repeated its latest join.
-    async fn compare(&self, record: &NodeJoin) -> Result<Changes, Refusal> {
-        let Some(owner) = record.state().owner() else { return Ok(Changes::default()) };
-        let judgement = self.rules.lifecycle(self.ledger).rejudge(owner).await?;
-        self.brake.count(record.name(), &judgement.denied_by);
-        let assessment = judgement.verdict()?;
-        self.check_mutual_tls(owner)?;
-        assessment.check_request(&latest_request(owner))?;
-        record.name().parse().map_or(Ok(()), |name| assessment.check_name(&name))?;
-        if self.rules.asks_provisioners {
-            assessment.check_vouched()?;
+/// A node is judged as if it repeated its latest join. One that was adopted and has never joined can only renew.
+fn purpose_for(owner: &Owner) -> Purpose {
+    if owner.credential().is_some() { Purpose::Join } else { Purpose::Renew }
+}
+
+impl Comparison {
+    fn compare(&self, name: &str, owner: &Owner, inputs: Result<Inputs<Recalled>, Refusal>) -> Result<Effect, Refusal> {
+        let mut inputs = inputs?;
+        let mut is_control_plane = false;
+        if let Some(node) = &mut inputs.node {
+            node.brake = self.judge.brake.lock().states(name);
+            is_control_plane = node.is_control_plane;
         }
-        self.changes(owner, &assessment)
+        let decide = |purpose: Purpose| decide(&self.judge.policy, &inputs, purpose, Timestamp::now());
+        let Decision { verdict, objections, .. } = decide(Purpose::Renew);
+        verdict?;
+        if let Some((_, refusal)) = objections.into_iter().next().filter(|_| !is_control_plane) {
+            return Ok(Effect::Held(refusal));
+        }
+        self.check_mutual_tls(owner)?;
+        let Decision { verdict, assessment, .. } = decide(purpose_for(owner));
+        // No config decides whether a provisioner is deleting a machine, or can be reached from here.
+        let is_listed = |by| inputs.machine.as_ref().is_ok_and(|machine| machine.voucher(by).is_ok());
+        let is_beside_the_point = |refusal: &Refusal| {
+            let by = assessment.as_ref().and_then(Assessment::vouched_by);
+            refusal.reason == Reason::NotVouched && (self.judge.gates.is_none() || by.is_some_and(is_listed))
+        };
+        verdict.or_else(|refusal| if is_beside_the_point(&refusal) { Ok(()) } else { Err(refusal) })?;
+        Ok(Effect::Admitted(assessment.map(|assessment| self.changes(owner, &assessment)).unwrap_or_default()))
     }
 
     fn check_mutual_tls(&self, owner: &Owner) -> Result<(), Refusal> {
         let details = owner.details();
-        let authorizer = self.rules.authorizers.get(&details.authorizer);
+        let authorizer = self.judge.authorizers.get(&details.authorizer);
         let is_own_proof = authorizer.is_some_and(|authorizer| authorizer.verifier.reads_client_certificate());
         let Some(new) = self.mutual_tls.as_ref().filter(|_| !is_own_proof) else { return Ok(()) };
         let old = self.present.as_ref().and_then(|present| present.mutual_tls.as_ref());
@@ -168,11 +205,11 @@ impl Comparison<'_> {
         objection.map_or(Ok(()), |why| Err(Refusal::new(Reason::UntrustedClient, why)))
     }
 
-    fn changes(&self, owner: &Owner, assessment: &Assessment) -> Result<Changes, Refusal> {
-        let policy = &self.rules.policy;
+    fn changes(&self, owner: &Owner, assessment: &Assessment) -> Changes {
+        let policy = &self.judge.policy;
         let details = owner.details();
         let credential = owner.credential().unwrap_or_default();
-        let computed = assessment.computed_labels()?;
+        let computed = assessment.computed_labels().unwrap_or(&details.labels);
         // The server adds a label that the node's own rule has gained, and changes no value by itself.
         let mut kept = if assessment.rule() == details.rule { computed.clone() } else { Default::default() };
         kept.extend(details.labels.clone());
@@ -192,18 +229,19 @@ impl Comparison<'_> {
             changes.direct.extend(changes.after_a_move.extract_if(.., |it| it.what.starts_with("setting ")));
         }
         changes.after_a_move.splice(..0, Difference::of_rule(&details.rule, assessment.rule()));
-        Ok(changes)
+        changes
     }
 }
 
 /// The result in a word, a line for each reason, and the changes as JSON.
-fn describe(outcome: &Result<Changes, Refusal>) -> (&'static str, Vec<String>, Value) {
+fn describe(outcome: &Effect) -> (&'static str, Vec<String>, Value) {
     match outcome {
-        Err(refusal) if refusal.reason.outcome() == Outcome::Retry => {
+        Effect::Held(refusal) => ("held", vec![refusal.to_string()], Value::Null),
+        Effect::Refused(refusal) if refusal.reason.outcome() == Outcome::Retry => {
             ("unknown", vec![refusal.to_string()], Value::Null)
         }
-        Err(refusal) => ("refused", vec![refusal.to_string()], Value::Null),
-        Ok(Changes { direct, after_a_move }) => {
+        Effect::Refused(refusal) => ("refused", vec![refusal.to_string()], Value::Null),
+        Effect::Admitted(Changes { direct, after_a_move }) => {
             let later = after_a_move.iter().map(|it| format!("{it}{AFTER_A_MOVE}"));
             let reasons = direct.iter().map(ToString::to_string).chain(later).collect();
             ("changed", reasons, json!({ "direct": direct, "afterAMove": after_a_move }))

@@ -6,9 +6,9 @@ use jiff::{SignedDuration, Timestamp};
 use super::cluster::Checks;
 use super::findings::Findings;
 use crate::controller::renewals;
+use crate::judge::lifecycle::Settings;
 use crate::kube::call;
 use crate::ledger::{Ledger, NameState};
-use crate::lifecycle::Settings;
 
 /// How many names a finding shows.
 const MOST_NAMES: usize = 10;

@@ -11,9 +11,11 @@ use kube::ResourceExt;
 use super::identify::Identifier;
 use super::report::{self, Row};
 use super::session::{Session, check_not_control_plane};
-use crate::cli::rules::{IN_FLIGHT, Rules};
+use crate::cli::rules::{IN_FLIGHT, judge_of};
 use crate::cli::terminal::progress;
 use crate::config::Config;
+use crate::decision::{NameSource, Purpose, decide};
+use crate::judge::{Applicant, Judge, Subject};
 use crate::ledger::{Action, Change, Event, Nodes, RecordError, details_of, summarize};
 use crate::machine::{Approval, Facts, Identified, Machine, Simulated};
 use crate::policy::{Assessment, RequestFacts};
@@ -60,7 +62,7 @@ struct Adopter<'a> {
     options: &'a Options,
     session: &'a Session,
     nodes: &'a Nodes,
-    rules: &'a Rules,
+    judge: &'a Judge,
     /// The machines of `--proof`.
     proved: Vec<Identified<'a, Simulated>>,
     change: Change,
@@ -70,10 +72,10 @@ impl Options {
     pub(super) async fn run(&self, session: &Session, config: &Config) -> Result<()> {
         ensure!(self.provider_id.is_none() || self.names.len() == 1, "--provider-id is for one node");
         let nodes = session.ledger.nodes().context("adopt needs a cluster, and this config is standalone")?;
-        let rules = &Rules::new(config, session.client.as_ref()).await?;
-        let proved = self.read_proofs(rules).await?;
+        let judge = &judge_of(config, session.client.as_ref()).await?;
+        let proved = self.read_proofs(judge).await?;
         let change = session.change(Action::Adopt, "").await;
-        let adopter = Adopter { options: self, session, nodes, rules, proved, change };
+        let adopter = Adopter { options: self, session, nodes, judge, proved, change };
 
         let mut names = session.resolve_all(&self.names).await?;
         if self.all {
@@ -89,16 +91,16 @@ impl Options {
     }
 
     /// Verifies every proof first, so that one bad file stops the command before it changes anything.
-    async fn read_proofs<'a>(&self, rules: &'a Rules) -> Result<Vec<Identified<'a, Simulated>>> {
+    async fn read_proofs<'a>(&self, judge: &'a Judge) -> Result<Vec<Identified<'a, Simulated>>> {
         let Some(name) = &self.authorizer else { return Ok(Vec::new()) };
         let on = || {
             format!(
                 "--authorizer: {} is not on; those that are: {}",
                 quoted(name),
-                rules.authorizers.names().join(", ")
+                judge.authorizers.names().join(", ")
             )
         };
-        let schema = &rules.authorizers.get(name).with_context(on)?.schema;
+        let schema = &judge.authorizers.get(name).with_context(on)?.schema;
         ensure!(
             !schema.has_cloud,
             "--authorizer: {name} has a cloud, which finds each machine by its Node's provider ID"
@@ -110,7 +112,7 @@ impl Options {
         );
         let mut proved = Vec::new();
         for path in &self.proof {
-            let verified = rules.authorizers.simulate_proof(name, &files::read_text(path)?).await;
+            let verified = judge.authorizers.simulate_proof(name, &files::read_text(path)?).await;
             proved.push(verified.with_context(|| path.display().to_string())?);
         }
         Ok(proved)
@@ -132,9 +134,9 @@ impl Adopter<'_> {
                 let approval = Approval { name: name.to_string(), by: self.change.by.clone() };
                 let identified = self.find_without_cloud(authorizer, name, &node).await?;
                 // An adoption is the admin's approval, but is recorded as one only if a rule needs that.
-                match self.assess(identified.simulated()).await {
+                match self.decide(name, identified.simulated()).await {
                     Err(refusal) if refusal.reason == Reason::ApprovalPending => {
-                        self.assess(identified.approved(Some(approval))).await?
+                        self.decide(name, identified.approved(Some(approval))).await?
                     }
                     assessed => assessed?,
                 }
@@ -142,8 +144,6 @@ impl Adopter<'_> {
             None => self.find_in_cloud(name, &node).await?,
         };
         let facts = machine.facts();
-        assessment.check_name(name)?;
-        assessment.computed_labels()?;
         if let Some(other) = ledger.name_of(&facts.id).await?.filter(|other| other != name.as_str()) {
             bail!("{} already has the name {other}", facts.id);
         }
@@ -175,8 +175,8 @@ impl Adopter<'_> {
         let provider_id = self.options.provider_id.clone().or(claimed);
         let provider_id = provider_id.context("the Node has no provider ID; if it has no cloud, give --authorizer")?;
         let mut refusals = Vec::new();
-        for identified in self.rules.authorizers.locate(&provider_id, &|key| self.rules.policy.values_of(key)).await? {
-            match self.assess(identified.simulated()).await {
+        for identified in self.judge.authorizers.locate(&provider_id, &|key| self.judge.policy.values_of(key)).await? {
+            match self.decide(name, identified.simulated()).await {
                 Ok((machine, _)) if self.options.provider_id.is_none() && !has_name(machine.facts(), name) => bail!(
                     "the cloud does not give this name to {}, and a kubelet writes its own provider ID; if it is right, give --provider-id",
                     machine.facts().id
@@ -205,7 +205,7 @@ impl Adopter<'_> {
         let mut named =
             self.proved.iter().filter(|machine| machine.facts().names.values().any(|it| it == name.as_str()));
         match (self.proved.as_slice(), named.next()) {
-            ([], _) => Ok(self.rules.authorizers.simulate_proof(authorizer, name.as_str()).await?),
+            ([], _) => Ok(self.judge.authorizers.simulate_proof(authorizer, name.as_str()).await?),
             // With one Node and one proof, the admin has said which belongs to which.
             ([only], _) if self.options.names.len() == 1 => Ok(only.simulated()),
             (_, Some(first)) if named.all(|other| other.facts().id == first.facts().id) => Ok(first.simulated()),
@@ -216,12 +216,21 @@ impl Adopter<'_> {
         }
     }
 
-    async fn assess(&self, identified: Identified<'_, Simulated>) -> Result<(Machine<Simulated>, Assessment), Refusal> {
-        let Rules { policy, gates, .. } = self.rules;
-        let keys = policy.screen(&identified)?;
-        let machine = gates.add_vouchers(identified.look_up(&keys).await?).await;
-        let assessment = policy.assess(&machine, &RequestFacts::default(), Timestamp::now())?;
-        Ok((machine, assessment))
+    async fn decide(
+        &self,
+        name: &NodeName,
+        identified: Identified<'_, Simulated>,
+    ) -> Result<(Machine<Simulated>, Assessment), Refusal> {
+        let applicant = Applicant {
+            subject: Subject::Identified(identified),
+            request: RequestFacts::default(),
+            name: NameSource::Fixed(name.clone()),
+            is_on_record: false,
+            node: None,
+        };
+        let inputs = self.judge.gather(&self.session.ledger, applicant, Purpose::Adopt).await?;
+        let assessment = decide(&self.judge.policy, &inputs, Purpose::Adopt, Timestamp::now()).into_assessment()?;
+        Ok((inputs.machine?, assessment))
     }
 }
 

@@ -5,7 +5,8 @@ use anyhow::{Result, anyhow, ensure};
 use super::identify::Identifier;
 use super::report::{self, Row};
 use super::session::Session;
-use crate::ledger::{Action, Change, Event, NameState, NodeState, RecordError};
+use crate::ledger::{Action, Change, Event, NameState, RecordError};
+use crate::machine::NodeState;
 use crate::wire::NodeName;
 
 #[derive(clap::Args)]

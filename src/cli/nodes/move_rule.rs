@@ -7,12 +7,13 @@ use super::identify::Identifier;
 use super::report::{self, Row};
 use super::session::{Session, check_not_control_plane};
 use crate::cli::differences::Difference;
-use crate::cli::rules::{IN_FLIGHT, Rules};
+use crate::cli::rules::{IN_FLIGHT, judge_of};
 use crate::cli::terminal::progress;
 use crate::config::Config;
-use crate::controller::labels;
+use crate::controller::relabel;
+use crate::decision::Purpose;
+use crate::judge::{Judge, terms_of};
 use crate::ledger::{Action, Change, Event, RecordError};
-use crate::lifecycle::{latest_request, terms_of};
 use crate::wire::NodeName;
 
 const UNCHANGED: &str = "unchanged";
@@ -38,14 +39,14 @@ pub struct Options {
 
 impl Options {
     pub(super) async fn run(&self, session: &Session, config: &Config) -> Result<()> {
-        let rules = Rules::new(config, session.client.as_ref()).await?;
+        let judge = judge_of(config, session.client.as_ref()).await?;
         let mut names = session.resolve_all(&self.names).await?;
         if self.all {
             names = session.names_of(|state| state.active_owner().is_some()).await?;
         }
         let change = session.change(Action::Move, "").await;
         let bar = progress("Moving", names.len());
-        let move_one = async |name: &NodeName| Row::new(name, self.move_one(session, &rules, name, &change).await);
+        let move_one = async |name: &NodeName| Row::new(name, self.move_one(session, &judge, name, &change).await);
         let rows = futures::stream::iter(&names).map(move_one).buffered(IN_FLIGHT);
         let mut rows: Vec<Row> = rows.inspect(move |_| bar.inc(1)).collect().await;
         rows.retain(|row| !self.all || row.result != UNCHANGED);
@@ -57,7 +58,7 @@ impl Options {
     async fn move_one(
         &self,
         session: &Session,
-        rules: &Rules,
+        judge: &Judge,
         name: &NodeName,
         change: &Change,
     ) -> Result<(&'static str, String)> {
@@ -65,21 +66,16 @@ impl Options {
         let record = ledger.last_seen(name.as_str()).await?.context("there is no such record")?;
         let owner = record.state().active_owner().context("it is revoked, or has no live owner")?;
         let details = owner.details();
-        let assessment = rules.lifecycle(ledger).rejudge(owner).await?.verdict()?;
+        let assessment = judge.decide_for_node(ledger, name.as_str(), owner, Purpose::Move).await?.into_assessment()?;
         let computed = assessment.computed_labels()?;
 
         let mut differences = Vec::from_iter(Difference::of_rule(&details.rule, assessment.rule()));
-        let after = rules.policy.terms_of(assessment.rule(), computed, latest_request(owner).credential);
-        if let Some((before, after)) = terms_of(&rules.policy, owner).zip(after) {
+        let after = judge.policy.terms_of(assessment.rule(), computed, owner.credential().unwrap_or_default());
+        if let Some((before, after)) = terms_of(&judge.policy, owner).zip(after) {
             differences.extend(Difference::between(&before, &after));
         }
         if differences.is_empty() {
             return Ok((UNCHANGED, String::new()));
-        }
-        // A move must give a node no rule that a join would not.
-        if assessment.rule() != details.rule {
-            assessment.check_request(&latest_request(owner))?;
-            assessment.check_vouched()?;
         }
         check_not_control_plane(name, ledger.node(name.as_str()).await?.as_ref(), self.control_plane)?;
         let summary = differences.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ");
@@ -94,12 +90,9 @@ impl Options {
             recorded => recorded?.after,
         };
         if let Some(client) = &session.client
-            && let Err(error) = labels::relabel(client, &rules.policy, &moved).await
+            && let Err(error) = relabel(client, &judge.policy, &moved).await
         {
-            return Ok((
-                "moved",
-                format!("{summary}; the server labels it at its next status report, since: {error:#}"),
-            ));
+            return Ok(("moved", format!("{summary}; the server will label it, since: {error:#}")));
         }
         Ok(("moved", summary))
     }

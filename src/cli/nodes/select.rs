@@ -7,9 +7,11 @@ use futures::StreamExt;
 
 use super::report::Row;
 use super::session::Session;
-use crate::cli::rules::{IN_FLIGHT, Rules};
+use crate::cli::rules::{IN_FLIGHT, judge_of};
 use crate::cli::terminal::progress;
 use crate::config::Config;
+use crate::decision::Purpose;
+use crate::judge::Judge;
 use crate::ledger::{NameState, Owner};
 use crate::policy::{Condition, Selector};
 use crate::text::{quoted, suggest};
@@ -42,7 +44,7 @@ pub struct Matches {
 
 /// The part of a selection that needs the config, and may need the cloud.
 struct FactFilter<'a> {
-    rules: Rules,
+    judge: Judge,
     deny_rule: Option<&'a String>,
     selector: Option<Selector>,
 }
@@ -65,14 +67,14 @@ impl Selection {
             let unknown =
                 |rule: &String| format!("no record has the rule {}{}", quoted(rule), suggest(rule, &recorded));
             let config = config().await.with_context(|| other_rule.map_or("--match".to_owned(), unknown))?;
-            let rules = Rules::new(&config, session.client.as_ref()).await?;
+            let judge = judge_of(&config, session.client.as_ref()).await?;
             if let Some(rule) = other_rule {
-                ensure!(rules.policy.deny_rules().any(|(name, _)| name == rule), unknown(rule));
+                ensure!(judge.policy.deny_rules().any(|(name, _)| name == rule), unknown(rule));
             }
             let catalog = config.authorizers.enabled().catalog();
             let selector = (!self.conditions.is_empty()).then(|| Selector::new(&self.conditions, &catalog));
             filter =
-                Some(FactFilter { rules, deny_rule: other_rule, selector: selector.transpose().context("--match")? });
+                Some(FactFilter { judge, deny_rule: other_rule, selector: selector.transpose().context("--match")? });
         }
 
         let active =
@@ -83,7 +85,7 @@ impl Selection {
         let bar = progress("Looking up", candidates.len());
         let judge = async |(name, owner): (NodeName, &Owner)| {
             let is_picked = match &filter {
-                Some(filter) => filter.picks(session, owner).await,
+                Some(filter) => filter.picks(session, &name, owner).await,
                 None => Ok(true),
             };
             (name, owner.machine().to_owned(), is_picked)
@@ -106,9 +108,9 @@ impl Selection {
 }
 
 impl FactFilter<'_> {
-    async fn picks(&self, session: &Session, owner: &Owner) -> Result<bool, Refusal> {
+    async fn picks(&self, session: &Session, name: &NodeName, owner: &Owner) -> Result<bool, Refusal> {
         if let Some(selector) = &self.selector {
-            let identified = self.rules.authorizers.recall(&owner.stored_machine())?;
+            let identified = self.judge.authorizers.recall(&owner.stored_machine())?;
             let authorizer = identified.authorizer().name;
             let is_picked = match selector.picks(authorizer, identified.facts()) {
                 None => selector.picks(authorizer, identified.look_up(&selector.keys()).await?.facts()),
@@ -119,9 +121,9 @@ impl FactFilter<'_> {
             }
         }
         let Some(rule) = self.deny_rule else { return Ok(true) };
-        let judgement = self.rules.lifecycle(&session.ledger).rejudge(owner).await?;
-        match judgement.undecided {
-            _ if judgement.denied_by.contains(rule) => Ok(true),
+        let decision = self.judge.decide_for_node(&session.ledger, name.as_str(), owner, Purpose::Renew).await?;
+        match decision.undecided {
+            _ if decision.objections.iter().any(|(objection, _)| objection.deny_rule() == Some(rule)) => Ok(true),
             // The rule that could not be evaluated may be this one.
             Some(refusal) if refusal.reason == Reason::PolicyError => Err(refusal),
             _ => Ok(false),

@@ -5,6 +5,7 @@ use jiff::Timestamp;
 
 use super::verdict::{Verdict, read_client_csr, read_csr};
 use crate::admission::Admission;
+use crate::decision::Purpose;
 use crate::kube::certificate_fingerprint;
 use crate::kube::csr::{self, CLIENT_SIGNER, Request};
 use crate::ledger::Holder;
@@ -35,9 +36,9 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
         (Holder::Owner, _) if state.is_full() => return Ok(Verdict::too_many()),
         (Holder::Owner, Some(owner)) => owner,
     };
-    let reassessed = admission.reassess(node.as_str(), owner).await;
-    let assessment = match reassessed.and_then(|assessment| assessment.check_name(&node).map(|()| assessment)) {
-        Ok(assessment) => assessment,
+    let decision = admission.judge.decide_for_node(&admission.ledger, node.as_str(), owner, Purpose::Renew).await;
+    let decision = match decision.and_then(|decision| decision.verdict.clone().map(|()| decision)) {
+        Ok(decision) => decision,
         Err(refusal) if refusal.reason.outcome() == Outcome::Retry => return Err(refusal.into()),
         Err(refusal) => {
             tracing::warn!(node = node.as_str(), cause = %refusal, "a node would no longer be admitted");
@@ -50,7 +51,7 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
     let verdict = if request.spec.signer_name == CLIENT_SIGNER {
         renewal(request, &node)
     } else {
-        serving(request, &node, &assessment)
+        serving(request, &node, &decision.into_assessment()?)
     };
     Ok(verdict.unwrap_or_else(|denial| denial))
 }

@@ -27,7 +27,7 @@ pub async fn record(admission: &Admission, request: &Request) -> Result<bool> {
         Err(RecordError::Rejected(rejection)) => return Ok(rejection == Rejection::NoRecord),
         recorded => recorded?.after,
     };
-    // The new node may be waiting for us to notice that the name's owner has gone. If this fails, a sweep notices.
+    // The new node may be waiting for us to notice that the name's owner has gone. If this fails, the next round notices.
     if is_newcomer && record.state().owner().is_some_and(Owner::has_cloud) {
         let _ = admission.lifecycle().check_presence(record).await;
     }

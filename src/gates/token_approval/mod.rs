@@ -8,7 +8,8 @@ use kube::Client;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::gate::{Applicant, BuildContext, Gate};
+use super::gate::{BuildContext, Gate, GateEntry};
+use crate::decision::Candidate;
 use crate::kube::csr::{self, TOKEN_GROUP, TOKEN_USER};
 use crate::kube::{CallError, Right};
 use crate::wire::{CredentialKind, Reason, Refusal};
@@ -22,18 +23,21 @@ struct TokenApproval {
     latest: Mutex<Option<(Instant, Result<(), Refusal>)>>,
 }
 
-pub fn build(context: &BuildContext<'_>) -> Option<Box<dyn Gate>> {
-    Some(Box::new(TokenApproval {
-        client: context.client?.clone(),
-        accept_auto_approval: context.tokens?.accept_auto_approval,
-        latest: Mutex::new(None),
-    }))
+pub struct Entry;
+
+#[async_trait]
+impl GateEntry for Entry {
+    async fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<Option<Box<dyn Gate>>> {
+        let (Some(client), Some(tokens)) = (context.client, context.tokens) else { return Ok(None) };
+        let accept_auto_approval = tokens.accept_auto_approval;
+        Ok(Some(Box::new(TokenApproval { client: client.clone(), accept_auto_approval, latest: Mutex::new(None) })))
+    }
 }
 
 #[async_trait]
 impl Gate for TokenApproval {
-    async fn check(&self, applicant: &Applicant<'_>) -> Result<(), Refusal> {
-        if self.accept_auto_approval || applicant.machine.evidence().request.credential != CredentialKind::Token {
+    async fn check(&self, candidate: &Candidate<'_>) -> Result<(), Refusal> {
+        if self.accept_auto_approval || candidate.machine().evidence().request.credential != CredentialKind::Token {
             return Ok(());
         }
         let mut latest = self.latest.lock().await;

@@ -122,7 +122,7 @@ impl Exchange<'_> {
         let keys = request::read(self.body)?;
         let scheme = self.authorization.expose().split(' ').next();
         let known = SCHEMES.iter().find(|(known, _)| Some(*known) == scheme);
-        let known = known.filter(|(_, authorizer)| pipeline.admission.authorizers.get(authorizer).is_some());
+        let known = known.filter(|(_, authorizer)| pipeline.admission.judge.authorizers.get(authorizer).is_some());
         let (_, authorizer) = known.ok_or_else(|| {
             Refusal::invalid_proof("the header Authorization must have a token of kops for an authorizer that is on")
         })?;
@@ -169,18 +169,18 @@ impl Relay for CertificateCall<'_, '_> {
 /// Whether shadow mode passes a refused request on. What kops-controller then issues is on no record, so the request is
 /// not passed on if the name is revoked or has cut-off certificates: the webhook would deny the new certificate.
 async fn may_waive(refusal: &Refusal, pipeline: &Pipeline<'_>) -> bool {
-    let Pipeline { admission, audit, .. } = pipeline;
+    let Pipeline { admission, trace, .. } = pipeline;
     let forbids = |record: Result<Option<Arc<NodeJoin>>, StoreError>| match record {
         Ok(record) => record.is_some_and(|record| record.state().denies_unknown_certificates(Timestamp::now())),
         Err(error) => matches!(error, StoreError::Unreadable { is_revoked: true, .. }),
     };
-    if let Some(machine) = &audit.machine
+    if let Some(machine) = &trace.machine
         && forbids(admission.ledger.record_of(machine).await)
     {
         return false;
     }
     // This finds an earlier owner's record too, and works while the API server is down.
-    for name in audit.node.iter().chain(&audit.names) {
+    for name in trace.node.iter().chain(&trace.names) {
         if forbids(admission.ledger.last_seen(name).await) {
             return false;
         }

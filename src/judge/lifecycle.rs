@@ -1,19 +1,21 @@
-//! Asks the cloud and the policy about machines that are already on record.
+//! Records whether the machines on record still exist, so that the names of those that are gone can pass on.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::authorizers::Authorizers;
-use crate::gates::Gates;
-use crate::ledger::{Event, Ledger, NameState, NodeJoin, NodeState, Owner, RecordError, Rejection, apply};
+use crate::gates::Grant;
+use crate::ledger::{Event, Ledger, NameState, NodeJoin, Offer, Owner, RecordError, Rejection, apply};
+use crate::machine::NodeState;
 use crate::machine::Presence;
-use crate::policy::{Judgement, Policy, RequestFacts, Terms};
 use crate::settings::GoDuration;
 use crate::system::time::now_to_the_second;
+use crate::telemetry::join_trace::JoinTrace;
+use crate::telemetry::metrics::timed;
 use crate::wire::{NodeName, Reason, Refusal};
 
 /// The `lifecycle` block of the config file.
@@ -36,28 +38,34 @@ impl Default for Settings {
 
 pub struct Lifecycle<'a> {
     pub authorizers: &'a Authorizers,
-    pub policy: &'a Policy,
-    pub gates: &'a Gates,
     pub ledger: &'a Ledger,
     pub settings: Settings,
 }
 
 impl Lifecycle<'_> {
-    /// What policy says of an owner now. It fails if the machine no longer exists, or its proof alone rules it out.
-    pub async fn rejudge(&self, owner: &Owner) -> Result<Judgement, Refusal> {
-        let identified = self.authorizers.recall(&owner.stored_machine())?;
-        let keys = self.policy.screen(&identified)?;
-        let machine = self.gates.add_vouchers(identified.look_up(&keys).await?).await;
-        Ok(self.policy.judge(&machine, &latest_request(owner), Timestamp::now()))
+    /// Asks the ledger for the machine's name. If another machine has it, the cloud is asked whether that one is gone.
+    pub async fn find_name<'g>(
+        &self,
+        grant: &'g Grant<'g>,
+        may_use_cache: bool,
+        trace: &mut JoinTrace,
+    ) -> Result<Offer<'g>, Refusal> {
+        let mut offer = timed("name", self.ledger.offer(grant, may_use_cache)).await;
+        if offer.as_ref().is_err_and(|refusal| refusal.reason == Reason::NameInUse)
+            && self.try_to_free(grant.assessment().proposed_name()?).await?
+        {
+            offer = timed("name", self.ledger.offer(grant, false)).await;
+        }
+        offer.inspect(|offer| trace.node = Some(offer.name().to_string()))
     }
 
     /// Asks the cloud about the owner of a name that a newcomer wants. Returns whether that owner is gone.
-    pub async fn try_to_free(&self, name: &NodeName) -> Result<bool, Refusal> {
+    async fn try_to_free(&self, name: &NodeName) -> Result<bool, Refusal> {
         let record = self.ledger.get(name.as_str()).await?;
         let Some(record) = record.filter(|record| record.state().owner().is_some_and(Owner::has_cloud)) else {
             return Ok(false);
         };
-        // A sweep may have seen the owner go since the newcomer was refused.
+        // The reconciler may have seen the owner go since the newcomer was refused.
         if record.state().live_owner().is_none() {
             return Ok(true);
         }
@@ -65,7 +73,7 @@ impl Lifecycle<'_> {
         if presence != Presence::Absent || !self.has_outlasted_grace(record.state()) {
             return Ok(record.state().live_owner().is_none());
         }
-        // Whether a node that still runs may be cut off depends on the rest of the fleet, which only a sweep sees.
+        // Whether a node that still runs may be cut off depends on the rest of the fleet, which only a round sees.
         match self.ledger.node_state(record.name()).await {
             Ok(NodeState::Silent | NodeState::Deleted | NodeState::Unknown) => self.accept_absence(&record).await,
             Ok(NodeState::ControlPlane | NodeState::Running | NodeState::Unreadable) | Err(_) => Ok(false),
@@ -76,12 +84,17 @@ impl Lifecycle<'_> {
     pub async fn check_presence(&self, seen: Arc<NodeJoin>) -> Result<(Arc<NodeJoin>, Presence), Refusal> {
         let Some(owner) = seen.state().owner() else { return Ok((seen, Presence::Gone)) };
         let presence = self.authorizers.presence(&owner.stored_machine()).await?;
-        let event = Event::Observe { owner: owner.version(), presence };
-        Ok((self.record(seen, &event).await?, presence))
+        Ok((self.record_presence(seen, presence).await?, presence))
     }
 
-    /// Ends the repeats of an owner that has no join secret, once its kubelet has reported. A join reads the Node too,
-    /// but this keeps the fact after the Node is deleted.
+    pub async fn record_presence(&self, seen: Arc<NodeJoin>, presence: Presence) -> Result<Arc<NodeJoin>, Refusal> {
+        let Some(owner) = seen.state().owner() else { return Ok(seen) };
+        let event = Event::Observe { owner: owner.version(), presence };
+        self.record(seen, &event).await
+    }
+
+    /// A kops node may ask again until its kubelet first reports. Records that it has, so that the node cannot, even
+    /// after its Node is deleted.
     pub async fn check_kubelet(&self, seen: Arc<NodeJoin>) -> Result<Arc<NodeJoin>, Refusal> {
         let Some(owner) = seen.state().live_owner().filter(|owner| owner.awaits_kubelet()) else { return Ok(seen) };
         let Some(node) = self.ledger.node(seen.name()).await? else { return Ok(seen) };
@@ -120,18 +133,4 @@ impl Lifecycle<'_> {
         }
         Ok(recorded.after)
     }
-}
-
-/// The owner's latest join, which stands in for the request when there is none.
-pub fn latest_request(owner: &Owner) -> RequestFacts {
-    RequestFacts {
-        source: owner.details().source_address,
-        credential: owner.credential().unwrap_or_default(),
-        time: owner.latest_join_or_adoption(),
-    }
-}
-
-/// What the rule on the owner's record gives it, if the policy still has that rule.
-pub fn terms_of(policy: &Policy, owner: &Owner) -> Option<Terms> {
-    policy.terms_of(&owner.details().rule, &owner.details().labels, owner.credential().unwrap_or_default())
 }

@@ -1,18 +1,18 @@
-//! The brake, which keeps machines from being cut off when their absence from the cloud looks like a fault.
+//! The brake that keeps machines from being cut off when their absence from the cloud looks like a fault.
 //!
 //! A cloud that says "terminated" is believed at any scale, and never comes here. But a fault, or credentials for the
 //! wrong account, can make a whole fleet look absent, and believing that would cut every node off.
 
 use std::collections::HashSet;
 
-use crate::ledger::NodeState;
+use crate::machine::NodeState;
 
 /// Up to this many absent machines may still have a running kubelet, and be cut off all the same. That is how a
 /// stolen certificate looks once its machine has been deleted.
 const MOST_UNEXPLAINED: usize = 3;
 
 /// A machine on record that its cloud does not list.
-pub struct Absent<'a> {
+pub struct Absence<'a> {
     /// Its account and region, or its project and zone.
     pub location: &'a str,
     pub node: NodeState,
@@ -21,8 +21,12 @@ pub struct Absent<'a> {
 /// Returns, for each machine, the reason to hold it back, or `None` if it may count as gone. `answering` are the
 /// locations in which the cloud knew at least one machine on record. `recently_cut_off` counts the running machines
 /// that earlier sweeps cut off.
-pub fn holds(absent: &[Absent<'_>], answering: &HashSet<String>, recently_cut_off: usize) -> Vec<Option<&'static str>> {
-    let is_running = |machine: &&Absent<'_>| matches!(machine.node, NodeState::Running | NodeState::Unreadable);
+pub fn absence_holds(
+    absent: &[Absence<'_>],
+    answering: &HashSet<String>,
+    recently_cut_off: usize,
+) -> Vec<Option<&'static str>> {
+    let is_running = |machine: &&Absence<'_>| matches!(machine.node, NodeState::Running | NodeState::Unreadable);
     let running = absent.iter().filter(is_running).count();
     let most_running = if answering.is_empty() { 1 } else { MOST_UNEXPLAINED };
     let many_are_running = running > 0 && running + recently_cut_off > most_running;
@@ -34,7 +38,7 @@ pub fn holds(absent: &[Absent<'_>], answering: &HashSet<String>, recently_cut_of
     };
     let locations: HashSet<&str> = absent.iter().map(|machine| machine.location).collect();
     let blank: HashSet<&str> = locations.into_iter().filter(is_blank).collect();
-    let hold = |machine: &Absent<'_>| match machine.node {
+    let hold = |machine: &Absence<'_>| match machine.node {
         NodeState::ControlPlane => Some("it is a control-plane node"),
         NodeState::Unreadable => Some("its Node or Lease cannot be read"),
         _ if blank.contains(machine.location) => Some("the cloud lists no machine of its account and location"),
@@ -53,8 +57,8 @@ mod tests {
     /// How many are held, of absent machines in a location in which the cloud does or does not list others.
     fn held(groups: &[(&str, NodeState, usize)]) -> usize {
         let each =
-            groups.iter().flat_map(|&(location, node, count)| (0..count).map(move |_| Absent { location, node }));
-        holds(&each.collect::<Vec<_>>(), &["answering".to_owned()].into(), 0).iter().flatten().count()
+            groups.iter().flat_map(|&(location, node, count)| (0..count).map(move |_| Absence { location, node }));
+        absence_holds(&each.collect::<Vec<_>>(), &["answering".to_owned()].into(), 0).iter().flatten().count()
     }
 
     #[test]
@@ -78,14 +82,14 @@ mod tests {
 
     #[test]
     fn a_small_fleet_across_zones_is_held_when_no_zone_answers() {
-        let absent = ["a", "b"].map(|location| Absent { location, node: Running });
-        assert_eq!(holds(&absent, &HashSet::new(), 0).iter().flatten().count(), 2);
-        assert_eq!(holds(&absent[..1], &HashSet::new(), 0), [None]);
+        let absent = ["a", "b"].map(|location| Absence { location, node: Running });
+        assert_eq!(absence_holds(&absent, &HashSet::new(), 0).iter().flatten().count(), 2);
+        assert_eq!(absence_holds(&absent[..1], &HashSet::new(), 0), [None]);
     }
 
     #[test]
     fn a_fleet_cannot_be_cut_off_a_few_at_a_time() {
-        let held = |node| holds(&[Absent { location: "a", node }], &["a".to_owned()].into(), 3)[0].is_some();
+        let held = |node| absence_holds(&[Absence { location: "a", node }], &["a".to_owned()].into(), 3)[0].is_some();
         assert!(held(Running) && !held(Silent));
     }
 

@@ -1,0 +1,199 @@
+//! Says when each record is due: when it or its Node changes, when the config changes, and at each `checkInterval`.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::StreamExt;
+use kube::Client;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::absences::AbsenceHistory;
+use super::labels::Labeller;
+use super::machines::{self, Checks, MachineStep, readable_record};
+use super::tokens::TokenCleaner;
+use crate::admission::{Admission, LiveAdmission};
+use crate::controller::renewals;
+use crate::controller::work_queue::{Attempt, WorkQueue};
+use crate::telemetry::replica_status::Notice;
+
+/// A review can cost more calls than a check of presence, so only one round in this many has one.
+const REVIEW_EVERY: u64 = 6;
+
+/// One round in this many also looks for the machines that were taken for gone more than a day ago.
+const LONG_GONE_EVERY: u64 = 12;
+
+/// How many records may call the API server at once. It is low, to leave most of the calls for joins.
+const OBJECTS_IN_FLIGHT: usize = 16;
+
+pub struct Reconciler {
+    live: LiveAdmission,
+    machines: MachineStep,
+    objects: WorkQueue,
+    /// Absent when standalone.
+    cluster: Option<Cluster>,
+    /// Why the latest round could not finish its work on the whole fleet.
+    round_failure: Mutex<Option<String>>,
+}
+
+struct Cluster {
+    client: Client,
+    labels: Labeller,
+    tokens: TokenCleaner,
+}
+
+impl Reconciler {
+    pub fn new(client: Option<&Client>, live: LiveAdmission) -> Self {
+        let cluster = client.map(|client| Cluster {
+            client: client.clone(),
+            labels: Labeller::new(client),
+            tokens: TokenCleaner::new(client),
+        });
+        Self { live, machines: MachineStep::new(), objects: WorkQueue::new(), cluster, round_failure: Mutex::default() }
+    }
+
+    /// Runs until it is dropped. The queues and the schedule carry on through a reload.
+    pub async fn run(&self) {
+        let mut live = self.live.clone();
+        let first = Arc::clone(&live.borrow_and_update());
+        let changes = first.ledger.changes().map(|name| self.objects.add(name.to_string())).collect::<()>();
+        self.start_count(&first).await;
+        tokio::join!(
+            changes,
+            self.follow_config(live, first),
+            self.run_rounds(),
+            self.objects.run(OBJECTS_IN_FLIGHT, |name| self.reconcile_objects(name)),
+            self.machines.queue.run(machines::IN_FLIGHT, |name| self.reconcile_machine(name)),
+        );
+    }
+
+    /// What the rules say of the nodes on record.
+    pub fn notices(&self) -> Vec<Notice> {
+        self.machines.findings.notices(&self.live.borrow().judge.brake.lock())
+    }
+
+    /// What keeps failing: each record's name, or "the fleet", with the cause.
+    pub fn failures(&self) -> Vec<(String, String)> {
+        let of_round = self.round_failure.lock().clone().map(|cause| ("the fleet".to_owned(), cause));
+        [self.objects.failures(), self.machines.queue.failures(), Vec::from_iter(of_round)].concat()
+    }
+
+    async fn reconcile_machine(&self, name: String) -> Attempt {
+        self.machines.reconcile(&*self.admission_once_ready().await, &name).await.map(|()| None)
+    }
+
+    /// Each part is tried even if another fails.
+    async fn reconcile_objects(&self, name: String) -> Attempt {
+        let admission = self.admission_once_ready().await;
+        let Admission { ledger, judge, .. } = &*admission;
+        let repair = ledger.remove_if_duplicate(&name).await;
+        let record = readable_record(ledger, &name).await?;
+        self.machines.note_record(judge, &name, record.as_deref());
+        let Some(cluster) = &self.cluster else { return Ok(None) };
+        let labels = cluster.labels.reconcile(&judge.policy, ledger, record.as_deref()).await;
+        let pause =
+            cluster.tokens.reconcile(ledger, &name, record.as_deref()).await.context("cannot clean up a token")?;
+        repair.context("cannot remove a duplicate record")?;
+        labels.map(|()| pause)
+    }
+
+    /// Follows the Nodes under each config in turn, and reviews the fleet when the config changes.
+    async fn follow_config(&self, mut live: LiveAdmission, mut admission: Arc<Admission>) {
+        // The first round reviews the fleet under the first config.
+        let mut is_new = false;
+        loop {
+            let review = async {
+                if is_new {
+                    self.machines.request(self.start_count(&admission).await, Checks::REVIEW);
+                }
+            };
+            let nodes = async {
+                if let Some(cluster) = &self.cluster {
+                    cluster.labels.follow(&admission.judge.policy, |name| self.objects.add(name)).await;
+                }
+            };
+            let work = async { tokio::join!(review, nodes, admission.gates.report(), std::future::pending::<()>()) };
+            tokio::select! {
+                _ = work => {}
+                Ok(()) = live.changed() => {}
+            }
+            admission = Arc::clone(&live.borrow_and_update());
+            is_new = true;
+        }
+    }
+
+    /// Tells a config's brake which nodes it has to count, and returns their names.
+    async fn start_count(&self, admission: &Admission) -> Vec<String> {
+        let mut active = HashSet::new();
+        for name in self.names().await {
+            // A record that cannot be read now is counted, and its own review finds out.
+            let record = admission.ledger.last_seen(&name).await;
+            if record.map_or(true, |record| record.is_some_and(|record| record.state().active_owner().is_some())) {
+                active.insert(name);
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+        self.machines.findings.clear();
+        admission.judge.brake.lock().start(active.clone());
+        active.into_iter().collect()
+    }
+
+    /// Makes every record due at each `checkInterval`. They are due together, so that their look-ups can be batched,
+    /// and so that each absence can be weighed against all the others.
+    async fn run_rounds(&self) {
+        let mut live = self.live.clone();
+        let mut history = AbsenceHistory::default();
+        for number in 0_u64.. {
+            let names = self.names().await;
+            let started = Instant::now();
+            names.iter().for_each(|name| self.objects.add(name.clone()));
+            let checks =
+                Checks { presence: true, long_gone: number % LONG_GONE_EVERY == 0, review: number % REVIEW_EVERY == 0 };
+            let (answers, survey) = tokio::join!(self.machines.run_round(names, checks), self.survey_renewals());
+            let outcome = history.settle(&*self.admission_once_ready().await, answers).await;
+            let failure = outcome.context("cannot record that machines are gone").and(survey).err();
+            let failure = failure.map(|error| format!("{error:#}"));
+            failure.iter().for_each(|cause| tracing::warn!(cause, "cannot finish a check of the fleet"));
+            *self.round_failure.lock() = failure;
+
+            // A reload can change the interval, and does not start a round by itself.
+            let ended = Instant::now();
+            loop {
+                let interval = live.borrow_and_update().lifecycle.check_interval.0;
+                tokio::select! {
+                    () = tokio::time::sleep_until((started + interval).max(ended + interval / 5)) => break,
+                    Ok(()) = live.changed() => {}
+                }
+            }
+        }
+    }
+
+    async fn survey_renewals(&self) -> Result<()> {
+        let Some(cluster) = &self.cluster else { return Ok(()) };
+        let ledger = Arc::clone(&self.live.borrow().ledger);
+        renewals::measure(&cluster.client, &ledger).await.context("cannot tell whether every Node will be renewed")
+    }
+
+    async fn names(&self) -> Vec<String> {
+        loop {
+            match self.admission_once_ready().await.ledger.names().await {
+                Ok(names) => return names,
+                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            }
+        }
+    }
+
+    /// Waits while the ledger is unavailable or our clock is wrong. Each has its own alert, and is no record's fault.
+    async fn admission_once_ready(&self) -> Arc<Admission> {
+        loop {
+            let admission = Arc::clone(&self.live.borrow());
+            let _ = admission.ledger.first_contact().await;
+            if admission.ledger.readiness().await.is_ok() && admission.clocks.check().is_ok() {
+                return admission;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! [`Judge::gather`]: collects the inputs of a decision, whatever its purpose.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use super::approvals::ApprovalCache;
+use crate::authorizers::Authorizers;
+use crate::decision::{Brake, Decision, Inputs, NameSource, Purpose, RunningNode, decide, objections};
+use crate::gates::Gates;
+use crate::ledger::{Ledger, Owner, StoreError};
+use crate::machine::{Identified, Machine, Recalled};
+use crate::policy::{Policy, RequestFacts, Terms};
+use crate::wire::{NodeName, Refusal};
+
+/// One config's rules, with what it needs to apply them to live machines. The server and the commands each have one.
+pub struct Judge {
+    pub authorizers: Authorizers,
+    pub policy: Policy,
+    pub brake: Mutex<Brake>,
+    /// Absent for a command that cannot reach the provisioners.
+    pub gates: Option<Arc<Gates>>,
+    pub(super) approvals: ApprovalCache,
+}
+
+/// A machine to decide on, and what its caller knows of it. [`Inputs`] describes the fields.
+pub struct Applicant<'a, How> {
+    pub subject: Subject<'a, How>,
+    pub request: RequestFacts,
+    pub name: NameSource,
+    pub is_on_record: bool,
+    /// The name and owner of the running node that the caller is known to be.
+    pub node: Option<(&'a str, &'a Owner)>,
+}
+
+pub enum Subject<'a, How> {
+    Identified(Identified<'a, How>),
+    /// Its cloud has been asked already.
+    Known(Machine<How>),
+    /// The config no longer has its authorizer, or no longer trusts what vouched for it.
+    RuledOut(Refusal),
+}
+
+impl Judge {
+    pub fn new(authorizers: Authorizers, policy: Policy, gates: Option<Arc<Gates>>) -> Self {
+        let brake = Mutex::new(Brake::new(policy.deny_rules()));
+        Self { authorizers, policy, brake, gates, approvals: ApprovalCache::default() }
+    }
+
+    /// Collects the inputs of a decision. A running node is also counted for the brake, since that is one of them.
+    ///
+    /// An error means that no decision can be made: the machine is not running, or someone cannot be asked.
+    pub async fn gather<How>(
+        &self,
+        ledger: &Ledger,
+        applicant: Applicant<'_, How>,
+        purpose: Purpose,
+    ) -> Result<Inputs<How>, Refusal> {
+        self.gather_under(&self.policy, &self.brake, ledger, applicant, purpose).await
+    }
+
+    /// The same for a node on record. Its latest join stands in for the request.
+    pub async fn gather_for_node(
+        &self,
+        ledger: &Ledger,
+        name: &str,
+        owner: &Owner,
+        purpose: Purpose,
+    ) -> Result<Inputs<Recalled>, Refusal> {
+        let applicant = Applicant {
+            subject: self
+                .authorizers
+                .recall(&owner.stored_machine())
+                .map_or_else(Subject::RuledOut, Subject::Identified),
+            request: RequestFacts {
+                source: owner.details().source_address,
+                credential: owner.credential(),
+                time: owner.latest_join_or_adoption(),
+            },
+            name: NameSource::Fixed(name.parse::<NodeName>().map_err(StoreError::Unavailable)?),
+            is_on_record: true,
+            node: Some((name, owner)),
+        };
+        self.gather(ledger, applicant, purpose).await
+    }
+
+    pub async fn decide_for_node(
+        &self,
+        ledger: &Ledger,
+        name: &str,
+        owner: &Owner,
+        purpose: Purpose,
+    ) -> Result<Decision, Refusal> {
+        let inputs = self.gather_for_node(ledger, name, owner, purpose).await?;
+        Ok(decide(&self.policy, &inputs, purpose, Timestamp::now()))
+    }
+
+    /// Asks the cloud for the facts with these keys, and the provisioners for their objects.
+    pub async fn look_up<How>(&self, identified: Identified<'_, How>, keys: &[&str]) -> Result<Machine<How>, Refusal> {
+        let machine = identified.look_up(keys).await?;
+        Ok(match &self.gates {
+            Some(gates) => gates.add_vouchers(machine).await,
+            None => machine,
+        })
+    }
+
+    /// [`Self::gather`] under another policy, as for shadow rules.
+    pub(super) async fn gather_under<How>(
+        &self,
+        policy: &Policy,
+        brake: &Mutex<Brake>,
+        ledger: &Ledger,
+        Applicant { subject, request, name, is_on_record, node }: Applicant<'_, How>,
+        purpose: Purpose,
+    ) -> Result<Inputs<How>, Refusal> {
+        let machine = match subject {
+            Subject::Known(machine) => Ok(machine),
+            Subject::RuledOut(refusal) => Err(refusal),
+            Subject::Identified(identified) => match policy.screen(&identified) {
+                Ok(keys) => Ok(self.look_up(identified, &keys).await?),
+                // The brake may still let this node have credentials, but only if its machine exists.
+                Err(_) if node.is_some() && matches!(purpose, Purpose::Join | Purpose::Renew) => {
+                    Ok(self.look_up(identified, &policy.all_keys()).await?)
+                }
+                Err(refusal) => Err(refusal),
+            },
+        };
+        let running =
+            node.map(|(_, owner)| RunningNode { rule: owner.details().rule.clone(), ..RunningNode::default() });
+        let mut inputs = Inputs { machine, request, name, is_on_record, node: running };
+        let Some((name, _)) = node else { return Ok(inputs) };
+
+        let objections = objections(policy, &inputs, Timestamp::now())?;
+        let is_control_plane = !objections.is_empty() && ledger.node(name).await?.is_some_and(|it| it.is_control_plane);
+        if let Some(node) = &mut inputs.node {
+            let mut brake = brake.lock();
+            brake.count(name, if is_control_plane { &[] } else { &objections });
+            node.is_control_plane = is_control_plane;
+            node.brake = brake.states(name);
+        }
+        Ok(inputs)
+    }
+}
+
+/// What the rule on the owner's record gives it, if the policy still has that rule.
+pub fn terms_of(policy: &Policy, owner: &Owner) -> Option<Terms> {
+    policy.terms_of(&owner.details().rule, &owner.details().labels, owner.credential().unwrap_or_default())
+}
