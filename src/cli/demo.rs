@@ -11,7 +11,7 @@ use time::{Duration, OffsetDateTime};
 use super::output::say;
 use super::signals::stop_signal;
 use super::{nodes, status, why};
-use crate::client::files::NodeFiles;
+use crate::client::files::{CLIENT_PAIR, under};
 use crate::client::{self, keys};
 use crate::config::Origin;
 use crate::outbound::retry::Failure;
@@ -118,8 +118,8 @@ fn admin_command<T: Args + FromArgMatches>(dir: &Path, line: &str) -> Result<T> 
 }
 
 fn join_two_nodes(node: &client::Options, rival: &client::Options) -> Result<()> {
-    say(format_args!("3. Ran node-join: {}.", client::join(node)?));
-    let path = NodeFiles::new(&node.root, node.layout).client_pair();
+    say(format_args!("3. Ran node-join: {}.", client::run(node)?));
+    let path = under(&node.root, CLIENT_PAIR);
     let chain = pki::read_certificates(&path)?;
     let certificate = pki::parse(chain.first().context("no certificate was installed")?)?;
     let (from, until) = pki::validity(&certificate);
@@ -132,7 +132,7 @@ fn join_two_nodes(node: &client::Options, rival: &client::Options) -> Result<()>
 
 /// Runs a join that must be denied, and returns the reason.
 fn denial(options: &client::Options) -> Result<String> {
-    match client::join(options) {
+    match client::run(options) {
         Err(Failure::Denied { message, .. }) => Ok(message),
         other => bail!("the join should have been denied, but: {other:?}"),
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rcgen::KeyPair;
 
 use super::output::{say, warn};
-use crate::client::files::{Layout, NodeFiles};
+use crate::client::files::Layout;
 use crate::client::{self, keys::Keys};
 use crate::config::{Config, Origin};
 use crate::issuer::{Authority, Issuer, Profile};
@@ -95,7 +95,7 @@ pub async fn run(options: Options) -> Result<()> {
         token: None,
         kubelet: None,
     };
-    client::install(&reply, &keys, &NodeFiles::new(&options.root, options.layout))?;
+    client::save_issued(&reply, &keys, &options.root, options.layout)?;
     say(format_args!(
         "Issued system:node:{}, valid until {} (serials {} and {}).",
         options.node, client.entry.expires_at, client.entry.serial, serving.entry.serial

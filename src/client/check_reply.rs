@@ -7,19 +7,9 @@ use rcgen::{KeyPair, PublicKeyData};
 use super::keys::Keys;
 use crate::outbound::retry::AttemptError;
 use crate::pki::{self, Certificate};
-use crate::wire::{HttpsUrl, JoinReply, Kubelet, NodeName, ProviderId, Secret};
+use crate::wire::{JoinReply, NodeName, Secret};
 
-/// A reply that a kubelet can use.
-pub struct Checked {
-    pub node_name: NodeName,
-    pub provider_id: ProviderId,
-    pub api_server: HttpsUrl,
-    pub ca_bundle: String,
-    pub expires_at: Timestamp,
-    pub credential: Credential,
-    pub kubelet: Kubelet,
-}
-
+/// What a reply that has passed the checks gives the kubelet.
 pub enum Credential {
     /// Each is a chain and then its key, as the kubelet stores them.
     Certificates {
@@ -30,43 +20,23 @@ pub enum Credential {
 }
 
 /// Checks a reply. `keys` are those whose CSRs were sent, or `None` if a token was asked for.
-pub fn check(reply: &JoinReply, keys: Option<&Keys>, now: Timestamp) -> Result<Checked, AttemptError> {
+pub fn check(reply: &JoinReply, keys: Option<&Keys>, now: Timestamp) -> Result<Credential, AttemptError> {
     let refused = "the server's reply was not installed";
     let bundle = pki::certificates(&reply.ca_bundle).context("caBundle").context(refused)?;
-    let credential = match keys {
-        None => Credential::Token(token(reply).context(refused)?),
-        Some(keys) => {
-            let text = reply.client_certificate.as_deref().unwrap_or_default();
-            let chain = pki::certificates(text).context("clientCertificate").context(refused)?;
-            let (from, until) = node_certificate(&chain, &keys.client, &reply.node_name).context(refused)?;
-            if now < from || until < now {
-                return Err(AttemptError::retry(format!(
-                    "the certificate is valid from {from} to {until}, but this machine's clock says {now:.0}"
-                )));
-            }
-            pki::ClientTrust::new(&bundle)?
-                .verify(&chain, now)
-                .context("clientCertificate does not chain to caBundle")
-                .context(refused)?;
-            let serving = reply.serving_certificate.as_deref().map(|text| {
-                serving_pair(text, &keys.serving, &reply.node_name, &bundle, now).context("servingCertificate")
-            });
-            Credential::Certificates {
-                client: pair(&chain, &keys.client),
-                serving: serving.transpose().context(refused)?,
-            }
-        }
-    };
-    let JoinReply { node_name, provider_id, api_server, expires_at, .. } = reply.clone();
-    Ok(Checked {
-        node_name,
-        provider_id,
-        api_server,
-        ca_bundle: pki::to_pem(&bundle),
-        expires_at,
-        credential,
-        kubelet: reply.kubelet.clone().unwrap_or_default(),
-    })
+    let Some(keys) = keys else { return Ok(Credential::Token(token(reply).context(refused)?)) };
+    let text = reply.client_certificate.as_deref().unwrap_or_default();
+    let chain = pki::certificates(text).context("clientCertificate").context(refused)?;
+    let (from, until) = node_certificate(&chain, &keys.client, &reply.node_name).context(refused)?;
+    if now < from || until < now {
+        let why = format!("the certificate is valid from {from} to {until}, but this machine's clock says {now:.0}");
+        return Err(AttemptError::retry(why));
+    }
+    let verified = pki::ClientTrust::new(&bundle)?.verify(&chain, now);
+    verified.context("clientCertificate does not chain to caBundle").context(refused)?;
+    let serving = reply.serving_certificate.as_deref();
+    let serving = serving.map(|text| serving_pair(text, &keys.serving, &reply.node_name, &bundle, now));
+    let serving = serving.transpose().context("servingCertificate").context(refused)?;
+    Ok(Credential::Certificates { client: pair(&chain, &keys.client), serving })
 }
 
 /// Checks that the leaf is this node's and this key's, and returns its validity.

@@ -2,31 +2,29 @@
 
 use anyhow::anyhow;
 
-use super::files::NodeFiles;
+use super::files::{LEARNT_CAS, under};
 use super::options::Options;
 use super::transport::Servers;
 use crate::outbound::retry::{Deadline, Failure};
 use crate::text::{printable, report};
+use crate::wire::Info;
 
 /// Asks each server once, sends no proof, and writes nothing.
 pub fn run(options: &Options) -> Result<String, Failure> {
     let deadline = Deadline::after(options.timeout);
-    let files = NodeFiles::new(&options.root, options.layout);
-    let servers = Servers::new(options, files.learnt_cas(&options.discovery.digest()?))?;
+    let learnt = std::fs::read_to_string(under(&options.root, LEARNT_CAS)).ok();
+    let servers = Servers::new(options, learnt.as_deref())?;
     let mut failed = 0;
     for url in &options.servers {
-        match servers.verified(url, &deadline).and_then(|server| server.info().cloned()) {
-            Ok(info) => report(printable(&format!(
-                "node-join: {url}: verified; cluster {}, version {}, authorizers {}; it sees this machine as {}",
-                info.cluster_name,
-                info.version,
-                info.authorizers.join(", "),
-                info.source_address
+        let info = servers.verified(url, &deadline).and_then(|server| server.info().cloned());
+        failed += usize::from(info.is_err());
+        match info {
+            Ok(Info { cluster_name, version, authorizers, source_address, .. }) => report(printable(&format!(
+                "node-join: {url}: verified; cluster {cluster_name}, version {version}, authorizers {}; it sees this \
+                 machine as {source_address}",
+                authorizers.join(", ")
             ))),
-            Err(error) => {
-                failed += 1;
-                report(format_args!("node-join: {}", error.into_message()));
-            }
+            Err(error) => report(format_args!("node-join: {}", error.into_message())),
         }
     }
     if failed > 0 {

@@ -1,230 +1,162 @@
-//! `node-join`'s default action: gets credentials for the kubelet, unless the machine has valid ones.
+//! Asks a server for credentials, or to bind the join secret, and stages the edits that its answer calls for.
 
-use std::time::Duration;
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
 
-use super::files::NodeFiles;
-use super::installed_credentials::{self, InstalledCertificate};
+use super::certificate::InstalledCertificate;
+use super::disk::DiskState;
+use super::files::{CLIENT_PAIR, JOIN_SECRET, LEARNT_CAS, OWNER, under};
+use super::journal::Edit;
 use super::keys::Keys;
 use super::options::Options;
-use super::origin::{self, Machine, Origin};
+use super::owner::{self, DiskOwner, IdentityChange};
 use super::provers::Provers;
 use super::transport::{Server, Servers};
-use super::{check_reply, repair, restart, save_credentials, sync};
+use super::{check_reply, save_credentials, sync};
 use crate::authorizers::Attempt;
 use crate::outbound::retry::{self, AttemptError, Deadline, Failure};
-use crate::text::report;
+use crate::pki::random;
+use crate::system::files::{self, PRIVATE, PUBLIC};
 use crate::wire::{
-    BIND_PATH, Bound, Challenge, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, Reason,
+    BIND_PATH, Bound, Challenge, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, JoinSecret, Reason,
 };
 
-/// The time allowed for optional calls, on a node that could already start its kubelet.
-const OPTIONAL_CALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// The secrets of a machine that is renamed: the one for its new name, and the one that it had for its last.
+const NEXT_SECRET: &str = "/var/lib/node-authorizer/join-secret.next";
+const EARLIER_SECRET: &str = "/var/lib/node-authorizer/join-secret.earlier";
 
-/// Makes sure that the machine has credentials, and returns a summary of what was done.
-pub fn join(options: &Options) -> Result<String, Failure> {
-    let deadline = Deadline::after(options.timeout);
-    options.check_layout()?;
-    let provers = Provers::new(options)?;
-    let files = NodeFiles::new(&options.root, options.layout);
-    let servers = Servers::new(options, files.learnt_cas(&options.discovery.digest()?))?;
-    let _lock = retry::until(&deadline, || {
-        files.try_lock()?.ok_or_else(|| AttemptError::retry("another node-join is running"))
-    })?;
-    files.remove_unfinished();
-    let run = Run { options, provers, files, servers };
-    let held = || installed_credentials::inspect(&run.files, Timestamp::now());
-    if options.bind_secret {
-        let held =
-            held().context("--bind-secret needs the node's current kubelet certificate, and there is no valid one")?;
-        return run.bind(&held, &deadline);
+/// Joins, with a new secret if the admin has voided the old. Without `takes_settings`, they are left to `sync`.
+pub fn join(
+    options: &Options,
+    provers: &Provers,
+    disk: &mut DiskState,
+    takes_settings: bool,
+    deadline: &Deadline,
+) -> Result<String, Failure> {
+    let servers = Servers::new(options, disk.text(LEARNT_CAS))?;
+    let keys = (options.credential == CredentialKind::Certificate).then(Keys::generate).transpose()?;
+    // Check first that the credentials can be saved, since each that cannot still counts against this machine.
+    for folder in [CLIENT_PAIR, disk.layout.kubeconfig()].map(|file| under(&disk.root, file).with_file_name("")) {
+        let probe = fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder)?.write_all(b"probe"));
+        probe.with_context(|| format!("cannot write in {}", folder.display()))?;
     }
-    let mut origin = Origin::read(&run.files);
-    let machine = origin.compare(&run.provers, &deadline);
-    if matches!(machine, Machine::Cloned) {
-        // A kubelet that is running has the other machine's key in memory.
-        restart::request(options, &run.files)?;
-        Origin::discard(&run.files)?;
-        restart::run_if_requested(options, &run.files)
-            .unwrap_or_else(|error| report(format_args!("node-join: {error:#}")));
+    let (is_rename, secret_file) = match disk.identity {
+        IdentityChange::Rename { is_back } => (true, if is_back { EARLIER_SECRET } else { NEXT_SECRET }),
+        IdentityChange::None | IdentityChange::Clone => (false, JOIN_SECRET),
+    };
+    let secret_file = under(&disk.root, secret_file);
+    let request = || {
+        let join_secret = Some(read_or_make_secret(&secret_file)?);
+        let request = JoinRequest { credential: options.credential, join_secret, ..JoinRequest::default() };
+        servers.until_answer(deadline, |server| {
+            let reply = ask(provers, server, request.clone(), keys.as_ref(), deadline)?;
+            Ok((reply, provers.offered_by(server)?.1, server.roots.clone()))
+        })
+    };
+    let (reply, prover, roots) = match request() {
+        Err(Failure::Denied { reason: Some(Reason::SecretVoided), .. }) if !is_rename => {
+            files::write(&secret_file, "", PRIVATE)?;
+            request()?
+        }
+        outcome => outcome?,
+    };
+    // If the clock is wrong, retry the check until it is corrected. Asking for more certificates would not help.
+    let credential = retry::until(deadline, || check_reply::check(&reply, keys.as_ref(), Timestamp::now()))?;
+
+    let owner = DiskOwner {
+        earlier_machine: if is_rename { &disk.owner.machine } else { &disk.owner.earlier_machine }.clone(),
+        api_server: Some(reply.api_server.to_string()),
+        family: prover.family().to_owned(),
+        machine: prover.machine_ids(deadline).into_iter().flatten().next().unwrap_or_default(),
+        provider_id: reply.provider_id.clone(),
+        servers: owner::digest_of_servers(options)?,
+        has_joined: true,
+    };
+    if is_rename {
+        let earlier = read_or_make_secret(&under(&disk.root, JOIN_SECRET))?;
+        save_credentials::discard_identity(disk);
+        disk.write(EARLIER_SECRET, earlier.expose(), PRIVATE);
+        disk.write(JOIN_SECRET, read_or_make_secret(&secret_file)?.expose(), PRIVATE);
+        disk.remove(&[NEXT_SECRET]);
     }
-    if options.kubelet.save(&run.files)? && run.files.has_kubeconfig() {
-        restart::request(options, &run.files)?;
+    if let Some(text) = options.discovery.learn(&reply.ca_bundle, &roots)? {
+        disk.write(LEARNT_CAS, text, PUBLIC);
     }
-    let Some(held) = held().filter(|_| !options.force) else { return run.join(&machine, &deadline) };
-    let deadline = Deadline::after(deadline.limit(OPTIONAL_CALL_TIMEOUT));
-    origin.fill_in(&run.provers, &run.files, &deadline)?;
-    run.maintain(&held, &origin, &machine, &deadline)
+    disk.write(OWNER, owner.to_json()?, PUBLIC);
+    if takes_settings {
+        sync::take_from_join(disk, &reply.kubelet.clone().unwrap_or_default());
+    }
+    save_credentials::save(disk, &reply, &credential, &options.kubelet)?;
+    if options.force && keys.is_none() && !is_rename {
+        // A kubelet ignores its bootstrap kubeconfig while it has a certificate that has not expired.
+        [disk.layout.kubeconfig(), CLIENT_PAIR].iter().for_each(|path| disk.stage(path, Edit::MoveAside));
+    }
+    Ok(format!("joined as {}; the {} is valid until {}", reply.node_name, options.credential, reply.expires_at))
 }
 
-struct Run<'a> {
-    options: &'a Options,
-    provers: Provers,
-    files: NodeFiles,
-    servers: Servers<'a>,
+/// Registers the join secret with the server, using the kubelet's certificate. An adopted node can then join again by
+/// itself once that certificate has expired.
+pub fn bind(
+    options: &Options,
+    disk: &mut DiskState,
+    certificate: &InstalledCertificate,
+    deadline: &Deadline,
+) -> Result<String, Failure> {
+    let servers = Servers::new(options, disk.text(LEARNT_CAS))?.as_node(certificate)?;
+    let request = serde_json::json!({ "joinSecret": read_or_make_secret(&under(&disk.root, JOIN_SECRET))? });
+    let bound: Bound = servers.until_answer(deadline, |server| server.post(BIND_PATH, &request))?;
+    let settings = sync::fetch(&servers, disk, deadline)?;
+    sync::take_from_join(disk, &settings);
+    save_credentials::save_name(disk, bound.node_name.as_str(), &bound.provider_id);
+    Ok(format!("the join secret of {} is bound", bound.node_name))
 }
 
-impl Run<'_> {
-    /// Looks after a node whose certificate is valid. The kubelet can start, so no server may hold up the boot.
-    fn maintain(
-        &self,
-        held: &InstalledCertificate,
-        origin: &Origin,
-        machine: &Machine,
-        deadline: &Deadline,
-    ) -> Result<String, Failure> {
-        let Self { options, files, .. } = self;
-        origin.check_cluster(options, &self.servers, files, held, deadline)?;
-        let mut notes =
-            vec![format!("{} already holds a certificate that is valid until {}", held.node, held.expires_at)];
-        let has_joined = files.has_joined() || origin.has_joined;
-        if repair::needs_server(files, held) {
-            if has_joined {
-                restart::request(options, files)?;
+/// Asks one server. If it wants other names in the CSRs, or a second round of proof, this asks again at once.
+fn ask(
+    provers: &Provers,
+    server: &Server<'_>,
+    mut request: JoinRequest,
+    keys: Option<&Keys>,
+    deadline: &Deadline,
+) -> Result<JoinReply, AttemptError> {
+    let (authorizer, prover) = provers.offered_by(server)?;
+    request.authorizer = authorizer.to_owned();
+    request.node_name = prover.node_name().map(ToString::to_string);
+    let mut expected: Option<ExpectedCsr> = None;
+    let mut challenge: Option<Challenge> = None;
+    loop {
+        // A challenge is for one set of CSRs, so they are not made again while it is being answered.
+        if let Some(keys) = keys.filter(|_| challenge.is_none()) {
+            keys.fill(&mut request, expected.as_ref())?;
+        }
+        request.challenge_state = challenge.as_ref().map(|challenge| challenge.state.clone());
+        let binding = &|| Ok(request.binding(&server.info()?.cluster_name));
+        let data = challenge.as_ref().map(|challenge| challenge.data.as_str());
+        request.proof = prover.prove(&Attempt { binding, challenge: data, deadline })?;
+        match server.post(JOIN_PATH, &request) {
+            Err(AttemptError::Challenge(next)) if challenge.is_none() => challenge = Some(next),
+            Err(AttemptError::Mismatch(names)) if expected.is_none() => {
+                expected = Some(names);
+                challenge = None;
             }
-            let bound = self.bind(held, deadline);
-            notes.push(bound.unwrap_or_else(|failure| format!("its join secret is not bound: {failure}")));
+            answer => return answer,
         }
-        if has_joined {
-            let restored = repair::restore(files, held, origin, || restart::request(options, files))?;
-            notes.extend((!restored.is_empty()).then(|| format!("restored {}", restored.join(", "))));
-        }
-        notes.extend(restart::run_if_requested(options, files).err().map(|error| format!("{error:#}")));
-        // Renew early only with a certificate. A token would expire unread, since the kubelet still runs on its
-        // certificate.
-        let is_due = held.is_due && options.credential == CredentialKind::Certificate;
-        // A machine that may only have been renamed keeps its credentials until it has new ones.
-        let is_renamed = matches!(machine, Machine::Renamed { .. });
-        if is_due || is_renamed {
-            match self.join(machine, deadline) {
-                Ok(summary) => return Ok(summary),
-                // The new files are partly or wholly in place, and the kubelet has not been restarted on them.
-                Err(failure @ Failure::Other(_)) if files.restart_marker().exists() => return Err(failure),
-                Err(failure) if is_renamed => notes.push(format!("it could not join under its new name: {failure}")),
-                Err(failure) => notes.push(format!("it is due for renewal, which failed: {failure}")),
-            }
-        }
-        Ok(notes.join("; "))
-    }
-
-    /// Joins, with a new secret if the admin has voided the old.
-    fn join(&self, machine: &Machine, deadline: &Deadline) -> Result<String, Failure> {
-        match self.join_and_install(machine, deadline) {
-            Err(Failure::Denied { reason: Some(Reason::SecretVoided), .. })
-                if !matches!(machine, Machine::Renamed { .. }) =>
-            {
-                self.files.discard_join_secret()?;
-                self.join_and_install(machine, deadline)
-            }
-            outcome => outcome,
-        }
-    }
-
-    fn join_and_install(&self, machine: &Machine, deadline: &Deadline) -> Result<String, Failure> {
-        let Self { options, files, .. } = self;
-        let keys = (options.credential == CredentialKind::Certificate).then(Keys::generate).transpose()?;
-        files.check_writable()?;
-        // The secret is saved before it is sent. If the reply were lost, nothing else would get this machine back in.
-        let secret = match machine {
-            Machine::Renamed { is_back } => files.next_join_secret(*is_back)?,
-            Machine::Same | Machine::Cloned => files.join_secret()?,
-        };
-        let request =
-            JoinRequest { credential: options.credential, join_secret: Some(secret.clone()), ..JoinRequest::default() };
-        let (reply, prover, roots) = retry::until(deadline, || {
-            self.servers.first_answer(deadline, |server| {
-                let reply = self.ask(server, request.clone(), keys.as_ref(), deadline)?;
-                Ok((reply, self.provers.offered_by(server)?.1, server.roots.clone()))
-            })
-        })?;
-        // If the clock is wrong, retry the check until it is corrected. Asking for more certificates would not help.
-        let checked = retry::until(deadline, || check_reply::check(&reply, keys.as_ref(), Timestamp::now()))?;
-        if files.has_kubeconfig() {
-            restart::request(options, files)?;
-        }
-        files.learn_cas(&checked.ca_bundle, &roots, &options.discovery.digest()?)?;
-        let mut earlier = Origin::read(files);
-        if let Machine::Renamed { .. } = machine {
-            files.take_new_identity(&secret)?;
-            earlier.earlier_machine = earlier.machine;
-        }
-        Origin {
-            earlier_machine: earlier.earlier_machine,
-            api_server: Some(checked.api_server.to_string()),
-            family: prover.family().to_owned(),
-            machine: prover.machine_ids(deadline).into_iter().flatten().next().unwrap_or_default(),
-            provider_id: checked.provider_id.clone(),
-            servers: origin::digest_of_servers(options)?,
-            has_joined: true,
-        }
-        .save(files)?;
-        save_credentials::save(files, &checked, &options.kubelet)?;
-        if options.force && keys.is_none() {
-            files.retire_certificate()?;
-        }
-        restart::run_if_requested(options, files)?;
-        Ok(format!("joined as {}; the {} is valid until {}", checked.node_name, options.credential, checked.expires_at))
-    }
-
-    /// Asks one server. If it wants other names in the CSRs, or a second round of proof, this asks again at once.
-    fn ask(
-        &self,
-        server: &Server<'_>,
-        mut request: JoinRequest,
-        keys: Option<&Keys>,
-        deadline: &Deadline,
-    ) -> Result<JoinReply, AttemptError> {
-        let (authorizer, prover) = self.provers.offered_by(server)?;
-        request.authorizer = authorizer.to_owned();
-        request.node_name = prover.node_name().map(ToString::to_string);
-        let mut expected: Option<ExpectedCsr> = None;
-        let mut challenge: Option<Challenge> = None;
-        loop {
-            // A challenge is for one set of CSRs, so they are not made again while it is being answered.
-            if let Some(keys) = keys.filter(|_| challenge.is_none()) {
-                keys.fill(&mut request, expected.as_ref())?;
-            }
-            request.challenge_state = challenge.as_ref().map(|challenge| challenge.state.clone());
-            let binding = &|| Ok(request.binding(&server.info()?.cluster_name));
-            let data = challenge.as_ref().map(|challenge| challenge.data.as_str());
-            request.proof = prover.prove(&Attempt { binding, challenge: data, deadline })?;
-            match server.post(JOIN_PATH, &request) {
-                Err(AttemptError::Challenge(next)) if challenge.is_none() => challenge = Some(next),
-                Err(AttemptError::Mismatch(names)) if expected.is_none() => {
-                    expected = Some(names);
-                    challenge = None;
-                }
-                answer => return answer,
-            }
-        }
-    }
-
-    /// Registers the join secret with the server, using the kubelet's certificate. An adopted node can then join again
-    /// by itself once that certificate has expired.
-    fn bind(&self, held: &InstalledCertificate, deadline: &Deadline) -> Result<String, Failure> {
-        let request = serde_json::json!({ "joinSecret": self.files.join_secret()? });
-        let servers = self.servers.as_node(held)?;
-        let bound: Bound =
-            retry::until(deadline, || servers.first_answer(deadline, |server| server.post(BIND_PATH, &request)))?;
-        let kubelet = retry::until(deadline, || servers.first_answer(deadline, |server| server.get(KUBELET_PATH)))?;
-        sync::apply_on_join(&self.files, &kubelet)?;
-        self.files.save_name(&bound.node_name, &bound.provider_id)?;
-        Ok(format!("the join secret of {} is bound", bound.node_name))
     }
 }
 
-/// Checks and installs certificates for `keys` that came by some other way than a server.
-#[cfg(feature = "server")]
-pub fn install(reply: &JoinReply, keys: &Keys, files: &NodeFiles) -> Result<(), Failure> {
-    let _lock = files.try_lock()?.context("a node-join is running")?;
-    let at_once = Deadline::after(Duration::ZERO);
-    let checked = retry::until(&at_once, || check_reply::check(reply, Some(keys), Timestamp::now()))?;
-    if files.saved_name().is_some_and(|(name, _)| name != checked.node_name) {
-        Origin::discard(files)?;
+/// A new secret is saved before it is sent. If the reply were lost, nothing else would get this machine back in.
+fn read_or_make_secret(path: &Path) -> Result<JoinSecret> {
+    let mut text = match fs::read_to_string(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+        other => other.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    if text.trim().is_empty() {
+        text = hex::encode(random::<32>()?) + "\n";
+        files::write(path, &text, PRIVATE)?;
     }
-    // No server gave this API server, so `sync` must leave it alone.
-    Origin { api_server: Some(String::new()), ..Origin::default() }.save(files)?;
-    Ok(save_credentials::save(files, &checked, &super::kubelet_flags::KubeletFlags::default())?)
+    text.trim().parse().map_err(|error| anyhow!("{}: {error}; restore the file, or remove it", path.display()))
 }

@@ -1,21 +1,20 @@
 //! The kubelet's flags that depend on the machine or the cluster, and not on the server's rules.
 
 use std::fmt;
-use std::path::PathBuf;
 use std::str::FromStr;
 
-use anyhow::Result;
 use serde::Serialize;
 
-use super::files::{DROP_INS, NodeFiles};
-use crate::system::files::{self, PUBLIC};
+use super::disk::DiskState;
+use super::files::CGROUP_DRIVER;
+use crate::system::files::PUBLIC;
 use crate::text::quoted;
 use crate::wire::Kubelet;
 
 /// The kubelet flags that the user may not set, because they point the kubelet at what `node-join` wrote.
 const RESERVED: [&str; 4] = ["bootstrap-kubeconfig", "config-dir", "hostname-override", "kubeconfig"];
 
-#[derive(Clone, Debug, Default, clap::Args)]
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 pub struct KubeletFlags {
     /// Set to external only if the cluster has a cloud controller manager. Otherwise the Node would stay tainted
     #[arg(long, value_enum, value_name = "KIND")]
@@ -50,22 +49,21 @@ impl KubeletFlags {
         cloud.into_iter().chain(self.kubelet_args.iter().cloned()).collect()
     }
 
-    /// Writes the flags that were given, and returns whether that changed anything. A run with none leaves the saved
-    /// ones alone, so that a `node-join --force` typed by hand does not reconfigure the kubelet.
-    pub(super) fn save(&self, node: &NodeFiles) -> Result<bool> {
-        let has_new_driver = self.cgroup_driver.map_or(Ok(false), |driver| driver.save(node))?;
-        let has_arguments = self.cloud_provider.is_some() || !self.kubelet_args.is_empty();
-        Ok((has_arguments && self.replace_arguments(node)?) || has_new_driver)
+    /// Stages the flags that were given. Saved ones of a kind that was not given are left alone.
+    pub(super) fn save(&self, disk: &mut DiskState) {
+        self.cgroup_driver.into_iter().for_each(|driver| driver.save(disk));
+        if self.cloud_provider.is_some() || !self.kubelet_args.is_empty() {
+            self.replace_arguments(disk);
+        }
     }
 
-    /// Makes these the only arguments that the kubelet's unit gets from us, and returns whether that changed them.
-    pub(super) fn replace_arguments(&self, node: &NodeFiles) -> Result<bool> {
-        let path = node.state().join("kubelet.env");
-        let arguments: Vec<String> = self.arguments().iter().map(ToString::to_string).collect();
-        if arguments.is_empty() {
-            return files::remove(&path);
+    /// Makes these the only arguments that the kubelet's unit gets from us.
+    pub(super) fn replace_arguments(&self, disk: &mut DiskState) {
+        let path = "/var/lib/node-authorizer/kubelet.env";
+        match self.arguments().iter().map(ToString::to_string).collect::<Vec<_>>().join(" ").as_str() {
+            "" => disk.remove(&[path]),
+            arguments => disk.write(path, format!("NODE_JOIN_KUBELET_ARGS=\"{arguments}\"\n"), PUBLIC),
         }
-        files::update(&path, &format!("NODE_JOIN_KUBELET_ARGS=\"{}\"\n", arguments.join(" ")), PUBLIC)
     }
 }
 
@@ -77,20 +75,15 @@ impl CgroupDriver {
         }
     }
 
-    /// The path of the driver's drop-in. It sorts before the server's, so a `cgroupDriver` in `kubelet.config` wins.
-    pub(super) fn drop_in(node: &NodeFiles) -> PathBuf {
-        node.state().join(DROP_INS).join("40-cgroup-driver.conf")
-    }
-
-    pub(super) fn save(self, node: &NodeFiles) -> Result<bool> {
+    pub(super) fn save(self, disk: &mut DiskState) {
         let mut settings = Kubelet::default();
         settings.config.insert("cgroupDriver".to_owned(), self.as_str().into());
-        files::update(&Self::drop_in(node), &settings.drop_in(), PUBLIC)
+        disk.write(CGROUP_DRIVER, settings.drop_in(), PUBLIC);
     }
 }
 
 /// One flag of the kubelet, in a form that is safe in an environment file.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct KubeletArg {
     pub name: String,
     pub value: String,

@@ -1,21 +1,25 @@
 //! `node-join`: proves what this machine is, and installs the kubelet credentials that come back.
+//!
+//! A run reads the [`disk`] once, makes a [`plan`], and gives its steps to the [`executor`].
 
 mod api_server;
+mod certificate;
 mod check_reply;
 mod check_servers;
 mod connection;
+mod disk;
+mod executor;
 pub mod files;
-mod finish;
-mod installed_credentials;
 mod join;
+mod journal;
 pub mod keys;
 pub mod kubeadm;
+mod kubelet;
 pub mod kubelet_flags;
 mod options;
-mod origin;
+mod owner;
+mod plan;
 mod provers;
-mod repair;
-mod restart;
 mod save_credentials;
 mod setup;
 mod sync;
@@ -26,24 +30,22 @@ mod trust;
 use std::io::Write;
 use std::process::ExitCode;
 
-#[cfg(feature = "server")]
-pub use self::join::install;
-pub use self::join::join;
+pub use self::executor::run;
 use self::options::Action;
 pub use self::options::Options;
 use self::provers::Provers;
+#[cfg(feature = "server")]
+pub use self::save_credentials::save_issued;
+use crate::outbound::retry::Failure;
 use crate::text::report;
 
 /// Runs `node-join` on the process's arguments.
 pub fn main() -> ExitCode {
-    let (options, given) = Options::from_command_line();
+    let options = Options::from_command_line();
     let outcome = match options.action {
-        Action::Join => join(&options),
-        Action::Sync => sync::run(&options),
+        Action::Join | Action::Sync | Action::Install | Action::Finish => run(&options),
         Action::Check => check_servers::run(&options),
-        Action::Install => setup::install(&options, &given),
-        Action::Uninstall => setup::uninstall(&options.root),
-        Action::Finish => finish::run(&options),
+        Action::Uninstall => setup::uninstall(&options),
         Action::Fingerprint => Provers::fingerprint(&options),
     };
     match outcome {
@@ -51,13 +53,10 @@ pub fn main() -> ExitCode {
         Ok(fingerprint) if options.action == Action::Fingerprint => {
             writeln!(std::io::stdout(), "{fingerprint}").map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }
-        Ok(summary) => {
-            report(format_args!("node-join: {summary}"));
-            ExitCode::SUCCESS
-        }
-        Err(failure) => {
-            report(format_args!("node-join: {failure}"));
-            ExitCode::from(failure.exit_status())
+        outcome => {
+            let status = outcome.as_ref().map_or_else(Failure::exit_status, |_| 0);
+            report(format_args!("node-join: {}", outcome.unwrap_or_else(|failure| failure.to_string())));
+            ExitCode::from(status)
         }
     }
 }

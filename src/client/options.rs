@@ -100,11 +100,15 @@ pub struct Options {
     /// For install: do not change how the kubelet is started
     #[arg(long)]
     pub keep_kubelet_unit: bool,
+
+    /// The flags as they were typed, which `install` saves.
+    #[arg(skip)]
+    pub given: ArgMatches,
 }
 
 impl Options {
-    /// Reads the process's arguments, or exits with a usage message. The matches say which flags were given.
-    pub fn from_command_line() -> (Self, ArgMatches) {
+    /// Reads the process's arguments, or exits with a usage message.
+    pub fn from_command_line() -> Self {
         // `uninstall` and `fingerprint` need no server and no CA, so try parsing without them first.
         let matches = Self::command()
             .mut_arg("servers", |servers| servers.required(false))
@@ -113,7 +117,8 @@ impl Options {
             .ok()
             .filter(|matches| matches!(matches.get_one("action"), Some(Action::Uninstall | Action::Fingerprint)))
             .unwrap_or_else(|| Self::command().get_matches());
-        (Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), matches)
+        let options = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        Self { given: matches, ..options }
     }
 
     /// Refuses flags that do not fit the layout.

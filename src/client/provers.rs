@@ -9,7 +9,8 @@ use crate::authorizers::{PROVERS, Prover, ProverContext, ProverEntry};
 use crate::outbound::retry::{AttemptError, Failure};
 use crate::text::printable;
 
-/// The ways in which this machine can prove itself, in order of preference. There is at least one.
+/// The ways in which this machine can prove itself, in order of preference. A run that proves nothing has none.
+#[derive(Default)]
 pub struct Provers(Vec<(&'static str, Box<dyn Prover>)>);
 
 impl Provers {

@@ -63,6 +63,8 @@ fn certificates_of(url: &HttpsUrl) -> Option<Vec<Certificate>> {
 #[derive(Debug, Default)]
 struct ChainRecorder(OnceLock<Vec<Certificate>>);
 
+type SignatureCheck = Result<HandshakeSignatureValid, Error>;
+
 impl ServerCertVerifier for ChainRecorder {
     fn verify_server_cert(
         &self,
@@ -76,21 +78,11 @@ impl ServerCertVerifier for ChainRecorder {
         Err(rustls::CertificateError::UnknownIssuer.into())
     }
 
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
+    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> SignatureCheck {
         Err(Error::HandshakeNotComplete)
     }
 
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
+    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> SignatureCheck {
         Err(Error::HandshakeNotComplete)
     }
 

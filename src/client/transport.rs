@@ -12,11 +12,11 @@ use ureq::http::Response;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::installed_credentials::InstalledCertificate;
+use super::certificate::InstalledCertificate;
 use super::options::Options;
 use super::trust::Discovery;
 use super::{connection, tls_failure};
-use crate::outbound::retry::{AttemptError, Deadline, Failure};
+use crate::outbound::retry::{self, AttemptError, Deadline, Failure};
 use crate::pki;
 use crate::text::printable;
 use crate::wire::{HttpsUrl, INFO_PATH, Info, Outcome, Problem, Reason};
@@ -27,6 +27,7 @@ const POST_TIMEOUT: Duration = Duration::from_secs(25);
 
 const LARGEST_REPLY: u64 = 1 << 20;
 
+#[derive(Clone)]
 pub struct Servers<'a> {
     urls: &'a [HttpsUrl],
     /// Present if the CA is known only by a hash of its key.
@@ -38,15 +39,11 @@ pub struct Servers<'a> {
 }
 
 impl<'a> Servers<'a> {
-    /// Trusts what the options name, and the CAs that have been learnt from that.
-    pub fn new(options: &'a Options, learnt: Vec<pki::Certificate>) -> Result<Self> {
-        let roots = [options.discovery.local_roots()?, learnt].concat();
-        let servers = Self::fixed(
-            &options.servers,
-            roots,
-            &options.discovery.flag(),
-            options.tls_cert.as_deref().zip(options.tls_key.as_deref()),
-        )?;
+    /// Trusts what the options name, and the CAs that have been learnt from that. `learnt` is the text of their file.
+    pub fn new(options: &'a Options, learnt: Option<&str>) -> Result<Self> {
+        let roots = [options.discovery.local_roots()?, options.discovery.learnt_roots(learnt)?].concat();
+        let identity = options.tls_cert.as_deref().zip(options.tls_key.as_deref());
+        let servers = Self::fixed(&options.servers, roots, &options.discovery.flag(), identity)?;
         Ok(Self { pins: Some(&options.discovery).filter(|discovery| discovery.has_pins()), ..servers })
     }
 
@@ -65,19 +62,22 @@ impl<'a> Servers<'a> {
     }
 
     /// Returns the same servers, to be called with the node's kubelet certificate.
-    pub fn as_node(&self, held: &InstalledCertificate) -> Result<Self> {
-        self.presenting(&pki::certificates(held.pair.expose())?, &pki::private_key(held.pair.expose())?)
+    pub fn as_node(&self, certificate: &InstalledCertificate) -> Result<Self> {
+        self.presenting(&pki::certificates(certificate.pair.expose())?, &pki::private_key(certificate.pair.expose())?)
     }
 
     fn presenting(&self, chain: &[pki::Certificate], key: &PrivateKeyDer<'_>) -> Result<Self> {
         let key = PrivateKey::from_pem(pki::key_to_pem(key).as_bytes())?;
-        Ok(Self {
-            urls: self.urls,
-            pins: self.pins,
-            roots: self.roots.clone(),
-            trust: self.trust.clone(),
-            identity: Some(ClientCert::new_with_certs(&convert(chain), key)),
-        })
+        Ok(Self { identity: Some(ClientCert::new_with_certs(&convert(chain), key)), ..self.clone() })
+    }
+
+    /// Repeats [`Self::first_answer`] until the deadline.
+    pub fn until_answer<T>(
+        &self,
+        deadline: &Deadline,
+        ask: impl Fn(&Server<'_>) -> Result<T, AttemptError>,
+    ) -> Result<T, Failure> {
+        retry::until(deadline, || self.first_answer(deadline, &ask))
     }
 
     /// Tries each server in turn, until one gives a final answer.
@@ -124,15 +124,12 @@ impl<'a> Servers<'a> {
             let info = unverified.info().map_err(|error| AttemptError::retry(error.into_message()))?;
             roots.extend(pins.pinned(&info.ca_bundle));
             if roots.is_empty() {
-                return Err(AttemptError::retry(format!(
-                    "{url}: none of its CAs has the key that --ca-cert-hash names"
-                )));
+                let why = format!("{url}: none of its CAs has the key that --ca-cert-hash names");
+                return Err(AttemptError::retry(why));
             }
         }
-        Ok(server(
-            tls().root_certs(RootCerts::new_with_certs(&convert(&roots))).client_cert(self.identity.clone()).build(),
-            roots,
-        ))
+        let tls = tls().root_certs(RootCerts::new_with_certs(&convert(&roots))).client_cert(self.identity.clone());
+        Ok(server(tls.build(), roots))
     }
 }
 
@@ -158,15 +155,12 @@ impl Server<'_> {
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, AttemptError> {
-        let call = self.agent.get(format!("{}{path}", self.url));
-        self.read(path, call.config().timeout_global(self.limit(GET_TIMEOUT)).build().call())
+        self.read(path, self.call(path))
     }
 
     /// Succeeds if there is an HTTP reply, whatever its status.
-    pub fn touch(&self, path: &str) -> Result<(), AttemptError> {
-        let call = self.agent.get(format!("{}{path}", self.url));
-        let reply = call.config().timeout_global(self.limit(GET_TIMEOUT)).build().call();
-        reply.map(drop).map_err(|error| AttemptError::retry(error.to_string()))
+    pub fn call(&self, path: &str) -> Result<Response<Body>, ureq::Error> {
+        self.agent.get(format!("{}{path}", self.url)).config().timeout_global(self.limit(GET_TIMEOUT)).build().call()
     }
 
     pub fn post<T: DeserializeOwned>(&self, path: &str, request: &impl Serialize) -> Result<T, AttemptError> {
@@ -182,7 +176,7 @@ impl Server<'_> {
         Some(self.deadline.limit(self.connect_timeout + call))
     }
 
-    fn read<T: DeserializeOwned>(
+    pub fn read<T: DeserializeOwned>(
         &self,
         path: &str,
         response: Result<Response<Body>, ureq::Error>,
@@ -204,16 +198,13 @@ impl Server<'_> {
         let at_least = Duration::from_secs(retry_after.unwrap_or(0));
         // Only an error from our own server is final. Any other may come from a balancer, or be due to stale DNS.
         let Ok(problem) = serde_json::from_str::<Problem>(&text) else {
-            return Err(AttemptError::Retry {
-                why: format!("{url}: HTTP {status}, and not from a node-authorizer"),
-                at_least,
-            });
+            let why = format!("{url}: HTTP {status}, and not from a node-authorizer");
+            return Err(AttemptError::Retry { why, at_least });
         };
         let why = printable(&format!("{}: {} (request {})", problem.reason, problem.detail, problem.request_id));
+        let reason = Reason::from_name(&problem.reason);
         Err(match Outcome::of_status(status.as_u16()) {
-            Outcome::Deny => {
-                AttemptError::Final(Failure::Denied { reason: Reason::from_name(&problem.reason), message: why })
-            }
+            Outcome::Deny => AttemptError::Final(Failure::Denied { reason, message: why }),
             Outcome::Malformed => anyhow!("{url} cannot use the request: {why}").into(),
             Outcome::Retry => match (problem.expected, problem.challenge) {
                 (Some(expected), _) => AttemptError::Mismatch(expected),

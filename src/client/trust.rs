@@ -43,6 +43,20 @@ impl Discovery {
         Ok(sha256_hex((pki::to_pem(&self.local_roots()?) + &pins).as_bytes()))
     }
 
+    /// If the cluster's CA is also the server's, returns its bundle as a file to keep, so that the node follows a later
+    /// rotation. Otherwise the cluster's CA is never trusted to vouch for the server.
+    pub fn learn(&self, bundle: &str, trusted: &[Certificate]) -> Result<Option<String>> {
+        let cas = pki::certificates(bundle)?;
+        let text = format!("Learnt from {}\n{}", self.digest()?, pki::to_pem(&cas));
+        Ok(cas.iter().any(|ca| trusted.contains(ca)).then_some(text))
+    }
+
+    /// The CAs in the text that [`Self::learn`] gave. There are none if the flags' CAs have changed since.
+    pub fn learnt_roots(&self, text: Option<&str>) -> Result<Vec<Certificate>> {
+        let bundle = text.unwrap_or_default().strip_prefix(&format!("Learnt from {}\n", self.digest()?));
+        Ok(bundle.and_then(|bundle| pki::certificates(bundle).ok()).unwrap_or_default())
+    }
+
     /// The file that the CAs are read from, unless they are known by their hashes.
     pub fn file(&self) -> Option<&Path> {
         self.ca_file.as_deref().or(self.discovery_file.as_deref())

@@ -77,7 +77,7 @@ pub fn metrics(live: &Live) -> Router {
 async fn info(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>) -> Json<Info> {
     Json(Info {
         cluster_name: app.cluster_name.clone(),
-        api_server: Some(app.api_server.clone()),
+        api_server: app.api_server.clone(),
         ca_bundle: app.ca_bundle.clone(),
         authorizers: app.admission.judge.authorizers.names().into_iter().map(str::to_owned).collect(),
         source_address: peer.address.to_string(),

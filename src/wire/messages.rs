@@ -84,13 +84,11 @@ impl JoinRequest {
 #[serde(rename_all = "camelCase")]
 pub struct Info {
     pub cluster_name: String,
-    /// An earlier release does not give it.
-    pub api_server: Option<HttpsUrl>,
+    pub api_server: HttpsUrl,
     pub ca_bundle: String,
     pub authorizers: Vec<String>,
     pub version: String,
     /// The caller's address, as the server sees it.
-    #[serde(default)]
     pub source_address: String,
 }
 

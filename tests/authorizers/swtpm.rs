@@ -72,7 +72,7 @@ fn the_client_answers_a_challenge_that_tpm2_tools_made() {
         if head.uri.path() == "/v1/info" {
             return (
                 200,
-                json!({"clusterName": "prod", "caBundle": "", "authorizers": ["tpm"], "version": "1"}).to_string(),
+                json!({"clusterName": "prod", "apiServer": "https://a", "caBundle": "", "authorizers": ["tpm"], "version": "1", "sourceAddress": ""}).to_string(),
             );
         }
         let request: Value = serde_json::from_str(&body).unwrap();

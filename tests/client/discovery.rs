@@ -35,8 +35,7 @@ fn an_impostor_that_shows_the_pinned_ca_beside_its_own_gets_no_proof() {
     let own = Pair::root(&world.path(""), spec("/CN=kubernetes", CA));
     let paths = Arc::new(Mutex::new(Vec::new()));
     let info =
-        json!({"clusterName": "prod", "caBundle": world.ca.pem() + &own.pem(), "authorizers": [], "version": ""})
-            .to_string();
+        with(&world.start().call("/v1/info").send().ok(), json!({"caBundle": world.ca.pem() + &own.pem()})).to_string();
     let seen = paths.clone();
     let impostor = Double::start_tls(&own.issue(spec("/CN=server", "subjectAltName=IP:127.0.0.1")), move |head, _| {
         seen.lock().unwrap().push(head.uri.to_string());

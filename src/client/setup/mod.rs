@@ -5,71 +5,80 @@ mod saved_flags;
 mod units;
 
 use std::fs;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use clap::ArgMatches;
 
-use self::saved_flags::SavedFlags;
+use self::saved_flags::{COPIED_CA, ENVIRONMENT_FILE};
 use self::units::{FINISH, JOIN, REFRESH, TIMER};
-use super::files::{Layout, NodeFiles, under};
-use super::kubelet_flags::CgroupDriver;
-use super::options::{AUTO, Options};
+use super::disk::{DiskState, has_systemd};
+use super::files::*;
+use super::options::{AUTO, Action, Options};
 use super::provers::Provers;
 use super::transport::Servers;
 use crate::outbound::retry::Failure;
-use crate::system::files::{self, PROGRAM};
+use crate::system::files::{self, PRIVATE, PROGRAM};
 use crate::text::report;
 
-/// Everything is checked before anything is written. A second run changes only what differs.
-pub(super) fn install(options: &Options, given: &ArgMatches) -> Result<String, Failure> {
-    let root = options.root.as_path();
-    let node = NodeFiles::new(root, options.layout);
-    check_flags(options)?;
-    check_layout_of_kubelet(options, &node)?;
-    let keeps_kubelet_unit = keeps_kubelet_unit(options, &node)?;
-    let flags = SavedFlags::new(options, given)?;
+const KUBELET: &str = "kubelet.service";
 
+/// Writes the program, and then every other file that differs as one change. Returns a summary.
+pub fn install(options: &Options, disk: &mut DiskState, keeps_kubelet_unit: bool) -> Result<String, Failure> {
+    let has_kubelet_changed = configure_kubelet(options, disk, keeps_kubelet_unit);
+    saved_flags::save(options, disk)?;
     let program = format!("{}/node-join", options.bin_dir.trim_end_matches('/'));
-    let own_bytes = std::env::current_exe().and_then(fs::read).context("cannot read this program's own file")?;
-    let mut join_changed = files::update(&under(root, &program), &own_bytes, PROGRAM)?;
-    join_changed |= flags.write(root)?;
-    join_changed |= units::write_own(root, &program)?;
-    let kubelet_changed = configure_kubelet(options, &node, keeps_kubelet_unit)?;
-    units::enable(root)?;
+    let (from, to) = (std::env::current_exe().context("cannot find this program")?, under(&disk.root, &program));
+    let bytes = || fs::read("/proc/self/exe").context("cannot read this program's own file");
+    let is_new_program = from != to && files::update(&to, &bytes()?, PROGRAM)?;
 
-    if !runs_systemd(root) {
-        return Ok(format!("installed {program} and its units, which systemd will start at the next boot"));
+    units::save_own(disk, &program);
+    if disk.has_systemd && (is_new_program || !disk.staged.is_empty()) {
+        let restarts_kubelet = has_kubelet_changed || disk.text(RELOAD_OWED) == Some(KUBELET);
+        disk.write(RELOAD_OWED, if restarts_kubelet { KUBELET } else { "" }, PRIVATE);
+        // An install that does not get the lock replaces this journal, so the note must be the first edit.
+        disk.staged.sort_by_key(|(path, _)| path != RELOAD_OWED);
     }
+    // It has a journal of its own, because it does not wait for the lock. A join on wrong flags may hold that for good.
+    disk.commit(INSTALL_JOURNAL, &format!("installed {program} and its units"), false)?;
+    Ok(if disk.has_systemd {
+        format!("installed {program} and started its units; `journalctl --follow --unit 'node-join*'` shows the join")
+    } else {
+        format!("installed {program} and its units, which systemd will start at the next boot")
+    })
+}
+
+/// Tells systemd of an install. No job is waited for, because the join may be retried for as long as the machine runs,
+/// and the kubelet may be waiting for the unit that we run in.
+pub fn start_units(options: &Options, disk: &DiskState) -> Result<()> {
     systemctl(&["daemon-reload"])?;
-    // Do not wait for the join, which may be retried for as long as the machine runs.
-    systemctl(&[if join_changed { "restart" } else { "start" }, "--no-block", JOIN, TIMER])?;
-    let stale = [(FINISH, join_changed), ("kubelet.service", kubelet_changed)];
+    // Any other run may be inside one of the services, and would stop itself.
+    let units: &[&str] = if options.action == Action::Install { &[JOIN, TIMER] } else { &[TIMER] };
+    let is_stale = options.action == Action::Install && disk.has(RELOAD_OWED);
+    systemctl(&[&[if is_stale { "restart" } else { "start" }, "--no-block"], units].concat())?;
+    let stale = [(FINISH, is_stale), (KUBELET, disk.text(RELOAD_OWED) == Some(KUBELET))];
     for (unit, _) in stale.into_iter().filter(|(_, is_stale)| *is_stale) {
         systemctl(&["try-restart", "--no-block", unit])?;
     }
-    Ok(format!("installed {program} and started its units; `journalctl --follow --unit 'node-join*'` shows the join"))
+    files::remove(&under(&disk.root, RELOAD_OWED)).map(drop)
 }
 
-pub(super) fn uninstall(root: &Path) -> Result<String, Failure> {
-    let program = units::installed_program(root);
-    if runs_systemd(root) {
-        for unit in [TIMER, REFRESH, JOIN, FINISH].into_iter().filter(|unit| units::exists(root, unit)) {
+pub fn uninstall(options: &Options) -> Result<String, Failure> {
+    let mut disk = DiskState::read(&options.root, options.layout);
+    for unit in [TIMER, REFRESH, JOIN, FINISH] {
+        if disk.has_systemd && under(&disk.root, &units::path(unit)).exists() {
             systemctl(&["stop", unit])?;
         }
     }
-    let had_drop_in = units::remove_kubelet_drop_in(root)?;
-    let mut found = had_drop_in | saved_flags::remove(root)?;
-    if let Some(program) = program {
-        files::remove(&under(root, &program))?;
-    }
-    // Remove the units last. If this run has to be repeated, it finds the program's path in one of them.
-    found |= units::remove_own(root)?;
-    if !found {
+    let had_drop_in = disk.has(KUBELET_DROP_IN) || disk.has(KUBELET_CONFIG);
+    disk.remove(&[KUBELET_DROP_IN, KUBELET_CONFIG, COPIED_CA, ENVIRONMENT_FILE, RELOAD_OWED]);
+    units::remove_own(&mut disk);
+    disk.remove(&[INSTALL_JOURNAL]);
+    if disk.staged.is_empty() {
         return Ok("nothing is installed".to_owned());
     }
-    if runs_systemd(root) {
+    let summary = "removed the program, its units and their flags; the credentials and the join secret stay";
+    disk.commit(INSTALL_JOURNAL, summary, false)?;
+    if disk.has_systemd {
         systemctl(&["daemon-reload"])?;
     }
     if had_drop_in {
@@ -78,14 +87,13 @@ pub(super) fn uninstall(root: &Path) -> Result<String, Failure> {
              it restarts",
         );
     }
-    Ok("removed the program, its units and their flags; the credentials and the join secret stay".to_owned())
+    Ok(summary.to_owned())
 }
 
 /// Refuses flags that would make the unit fail at every boot.
-fn check_flags(options: &Options) -> Result<(), Failure> {
-    options.check_layout()?;
+pub fn check_flags(options: &Options) -> Result<(), Failure> {
     // Skip `auto` while an image is being built, because that does not happen on the platform that it will boot on.
-    if options.authorizer != AUTO || runs_systemd(&options.root) {
+    if options.authorizer != AUTO || has_systemd(&options.root) {
         Provers::new(options)?;
     }
     // Each machine's own certificate may come later, and must not be in an image. The unit waits for it.
@@ -94,7 +102,7 @@ fn check_flags(options: &Options) -> Result<(), Failure> {
             options.discovery.local_roots()?;
             report(format_args!("node-join: warning: the machine cannot join until it has {}", file.display()));
         }
-        None => _ = Servers::new(options, Vec::new())?,
+        None => _ = Servers::new(options, None)?,
     }
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte);
     if !options.bin_dir.starts_with('/') || !options.bin_dir.bytes().all(is_plain) {
@@ -103,69 +111,25 @@ fn check_flags(options: &Options) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Refuses a layout that differs from that of the existing kubelet. It would restart a working kubelet with flags for
-/// files that it does not have.
-fn check_layout_of_kubelet(options: &Options, node: &NodeFiles) -> Result<(), Failure> {
-    let has_kubeconfig = |layout: Layout| NodeFiles::new(&options.root, layout).kubeconfig().exists();
-    let (present, name) = if node.kubeadm_flags().exists() {
-        (Layout::KubeadmJoin, "kubeadm-join")
-    } else if has_kubeconfig(Layout::Kubeadm) {
-        (Layout::Kubeadm, "kubeadm")
-    } else if has_kubeconfig(Layout::Kops) {
-        (Layout::Kops, "plain")
-    } else {
-        return Ok(());
-    };
-    if present != options.layout {
-        return Err(Failure::Usage(format!("this machine's kubelet is set up already; give --layout {name}")));
+/// Stages the kubelet's unit and settings, and returns whether the kubelet must restart on them.
+fn configure_kubelet(options: &Options, disk: &mut DiskState, keeps_kubelet_unit: bool) -> bool {
+    options.kubelet.replace_arguments(disk);
+    // kubeadm's unit does not read those arguments.
+    let unread = if disk.layout == Layout::KubeadmJoin { disk.staged.len() } else { 0 };
+    if unread > 0 && !disk.awaits_kubeadm() {
+        let why = format!("kubeadm has written the kubelet's flags already; change them in {KUBEADM_FLAGS}");
+        report(format_args!("node-join: warning: {why}"));
     }
-    Ok(())
-}
-
-/// Whether to leave the kubelet's unit alone, because something else manages it. A repeated install keeps the first
-/// one's choice.
-fn keeps_kubelet_unit(options: &Options, node: &NodeFiles) -> Result<bool, Failure> {
-    let root = node.root();
-    let runs_without_us =
-        options.layout != Layout::KubeadmJoin && node.kubeconfig().exists() && !units::has_kubelet_drop_in(root);
-    let keeps = options.keep_kubelet_unit || (runs_without_us && units::exists(root, JOIN));
-    if runs_without_us && !keeps && !node.has_joined() {
-        let why = "something else set up this machine's kubelet; add --keep-kubelet-unit to leave its flags alone";
-        return Err(Failure::Usage(why.to_owned()));
-    }
-    if keeps && !options.kubelet.arguments().is_empty() {
-        let why = "the kubelet's unit is kept as it is, so --cloud-provider and --kubelet-arg would have no effect";
-        return Err(Failure::Usage(why.to_owned()));
-    }
-    Ok(keeps)
-}
-
-/// Returns whether the kubelet's unit or settings have changed.
-fn configure_kubelet(options: &Options, node: &NodeFiles, keeps_kubelet_unit: bool) -> Result<bool> {
-    let root = node.root();
     // A kubelet that has run keeps its driver, since a change would orphan its pods' cgroups.
-    let is_new = !node.kubeconfig().exists() && !CgroupDriver::drop_in(node).exists();
-    let driver = options.kubelet.cgroup_driver.or_else(|| is_new.then(|| containerd::cgroup_driver(root)).flatten());
-    let mut changed = driver.map_or(Ok(false), |driver| driver.save(node))?;
-    let has_new_arguments = options.kubelet.replace_arguments(node)?;
-    if options.layout == Layout::KubeadmJoin {
-        if has_new_arguments && !node.awaits_kubeadm() {
-            report(
-                "node-join: warning: kubeadm has written the kubelet's flags already; change them in \
-                 /var/lib/kubelet/kubeadm-flags.env",
-            );
-        }
-        return Ok(units::remove_kubelet_drop_in(root)? || changed);
+    let is_new = !disk.has(disk.layout.kubeconfig()) && !disk.has(CGROUP_DRIVER);
+    let driver = options.kubelet.cgroup_driver.or_else(|| is_new.then(|| containerd::cgroup_driver(&disk.root))?);
+    driver.into_iter().for_each(|driver| driver.save(disk));
+    if disk.layout == Layout::KubeadmJoin {
+        disk.remove(&[KUBELET_DROP_IN, KUBELET_CONFIG]);
+    } else if !keeps_kubelet_unit {
+        units::save_kubelet_drop_in(disk);
     }
-    if !keeps_kubelet_unit {
-        changed |= units::write_kubelet_drop_in(root, options.layout)?;
-    }
-    Ok(changed || has_new_arguments)
-}
-
-/// Whether systemd is running here. It is not for an image that is being built, under `--root` or in a container.
-fn runs_systemd(root: &Path) -> bool {
-    root == Path::new("/") && Path::new("/run/systemd/system").is_dir()
+    disk.staged.len() > unread
 }
 
 fn systemctl(arguments: &[&str]) -> Result<()> {

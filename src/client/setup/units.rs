@@ -1,19 +1,16 @@
 //! The systemd units. Their one source is `deploy/systemd`, and only paths are changed here.
 
 use std::fs;
-use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-
-use crate::client::files::{BIN_DIR, Layout, NodeFiles, under};
-use crate::system::files::{self, PUBLIC};
+use crate::client::disk::DiskState;
+use crate::client::files::{BIN_DIR, JOIN_LINK, KUBELET_CONFIG, KUBELET_DROP_IN, Layout, TIMER_LINK, under};
+use crate::client::journal::Edit;
+use crate::system::files::PUBLIC;
 
 pub const JOIN: &str = "node-join.service";
 pub const FINISH: &str = "node-join-finish.service";
 pub const REFRESH: &str = "node-join-refresh.service";
 pub const TIMER: &str = "node-join-refresh.timer";
-
-const FOLDER: &str = "/etc/systemd/system";
 
 const OWN_UNITS: [(&str, &str); 4] = [
     (FINISH, include_str!("../../../deploy/systemd/node-join-finish.service")),
@@ -22,93 +19,47 @@ const OWN_UNITS: [(&str, &str); 4] = [
     (JOIN, include_str!("../../../deploy/systemd/node-join.service")),
 ];
 
-const DROP_IN: (&str, &str) = (
-    "kubelet.service.d/20-node-join.conf",
-    include_str!("../../../deploy/systemd/kubelet.service.d/20-node-join.conf"),
-);
-
-const KUBELET_CONFIG: (&str, &str) =
-    ("kubelet.service.d/kubelet.yaml", include_str!("../../../deploy/systemd/kubelet.service.d/kubelet.yaml"));
-
-/// The links that `systemctl enable` would make. We make them ourselves, since it cannot be run on every image.
-const LINKS: [(&str, &str); 2] = [("multi-user.target.wants", JOIN), ("timers.target.wants", TIMER)];
-
 /// Where packages, image builders and Flatcar put the kubelet. The drop-in names the first.
 const KUBELETS: [&str; 3] = ["/usr/bin/kubelet", "/usr/local/bin/kubelet", "/opt/bin/kubelet"];
 
-/// Writes our own units. Like the other functions here that write or remove, it returns whether anything changed.
-pub fn write_own(root: &Path, program: &str) -> Result<bool> {
-    write(root, &OWN_UNITS, &[(format!("{BIN_DIR}/node-join"), program.to_owned())])
+/// Stages our own units, and the links that `systemctl enable` would make, since it cannot be run on every image.
+pub fn save_own(disk: &mut DiskState, program: &str) {
+    for (unit, text) in OWN_UNITS {
+        disk.write(&path(unit), text.replace(&format!("{BIN_DIR}/node-join"), program), PUBLIC);
+    }
+    // The service comes first, so that a boot completes an install that was cut short here.
+    disk.stage(JOIN_LINK, Edit::Link(path(JOIN)));
+    disk.stage(TIMER_LINK, Edit::Link(path(TIMER)));
 }
 
-pub fn write_kubelet_drop_in(root: &Path, layout: Layout) -> Result<bool> {
+pub fn save_kubelet_drop_in(disk: &mut DiskState) {
+    // An existing config may have been edited, or have another cgroup driver, which running pods depend on.
+    if !disk.has(KUBELET_CONFIG) {
+        // With systemd-resolved, use its upstream resolvers, as kubeadm does. `/etc/resolv.conf` would name a stub on
+        // the host's loopback, which pods cannot reach.
+        let link = fs::read_link(under(&disk.root, "/etc/resolv.conf")).unwrap_or_default();
+        let uses_resolved = link.to_string_lossy().contains("systemd/resolve");
+        let resolver = if uses_resolved { "resolvConf: /run/systemd/resolve/resolv.conf\n" } else { "" };
+        let text = include_str!("../../../deploy/systemd/kubelet.service.d/kubelet.yaml");
+        disk.write(KUBELET_CONFIG, format!("{text}{resolver}"), PUBLIC);
+    }
     let [usual, ..] = KUBELETS;
-    let kubelet = KUBELETS.into_iter().find(|path| under(root, path).symlink_metadata().is_ok()).unwrap_or(usual);
-    let paths = |layout: Layout| {
-        let node = NodeFiles::new(Path::new("/"), layout);
-        [node.kubeconfig(), node.bootstrap_kubeconfig()].map(|path| path.display().to_string())
-    };
-    let mut replacements = vec![(usual.to_owned(), kubelet.to_owned())];
-    replacements.extend(paths(Layout::Kops).into_iter().zip(paths(layout)));
-    Ok(write(root, &[DROP_IN], &replacements)? | add_kubelet_config(root)?)
+    let kubelet = KUBELETS.into_iter().find(|path| under(&disk.root, path).symlink_metadata().is_ok());
+    let text = include_str!("../../../deploy/systemd/kubelet.service.d/20-node-join.conf")
+        .replace(usual, kubelet.unwrap_or(usual))
+        .replace(Layout::Kops.kubeconfig(), disk.layout.kubeconfig())
+        .replace(Layout::Kops.bootstrap_kubeconfig(), disk.layout.bootstrap_kubeconfig());
+    disk.write(KUBELET_DROP_IN, text, PUBLIC);
 }
 
-/// Writes the kubelet's config file unless it exists. An existing one may have been edited, or have another cgroup
-/// driver, which running pods depend on.
-fn add_kubelet_config(root: &Path) -> Result<bool> {
-    let (name, text) = KUBELET_CONFIG;
-    if exists(root, name) {
-        return Ok(false);
-    }
-    // With systemd-resolved, use its upstream resolvers, as kubeadm does. `/etc/resolv.conf` would name a stub on the
-    // host's loopback, which pods cannot reach.
-    let link = fs::read_link(under(root, "/etc/resolv.conf")).unwrap_or_default();
-    let uses_resolved = link.to_string_lossy().contains("systemd/resolve");
-    let resolver = if uses_resolved { "resolvConf: /run/systemd/resolve/resolv.conf\n" } else { "" };
-    files::update(&path(root, name), &format!("{text}{resolver}"), PUBLIC)
+/// Stages the removal of the program, and then of the units, since a repeated run finds its path in one of them.
+pub fn remove_own(disk: &mut DiskState) {
+    let unit = fs::read_to_string(under(&disk.root, &path(JOIN))).unwrap_or_default();
+    let program = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")?.split(' ').next());
+    disk.remove(program.filter(|program| program.ends_with("/node-join")).as_slice());
+    disk.remove(&[JOIN_LINK, TIMER_LINK, &path(FINISH), &path(REFRESH), &path(TIMER), &path(JOIN)]);
 }
 
-pub fn has_kubelet_drop_in(root: &Path) -> bool {
-    exists(root, DROP_IN.0)
-}
-
-pub fn enable(root: &Path) -> Result<()> {
-    LINKS.iter().try_for_each(|(wants, unit)| files::link(&path(root, wants).join(unit), &format!("{FOLDER}/{unit}")))
-}
-
-pub fn exists(root: &Path, unit: &str) -> bool {
-    path(root, unit).exists()
-}
-
-/// The path of the program that the installed units run.
-pub fn installed_program(root: &Path) -> Option<String> {
-    let unit = fs::read_to_string(path(root, JOIN)).ok()?;
-    let program = unit.lines().find_map(|line| line.strip_prefix("ExecStart="))?.split(' ').next()?;
-    program.ends_with("/node-join").then(|| program.to_owned())
-}
-
-pub fn remove_own(root: &Path) -> Result<bool> {
-    for (wants, unit) in LINKS {
-        files::remove(&path(root, wants).join(unit))?;
-    }
-    remove(root, &OWN_UNITS)
-}
-
-pub fn remove_kubelet_drop_in(root: &Path) -> Result<bool> {
-    remove(root, &[DROP_IN, KUBELET_CONFIG])
-}
-
-fn write(root: &Path, units: &[(&str, &str)], replacements: &[(String, String)]) -> Result<bool> {
-    units.iter().try_fold(false, |changed, (name, text)| {
-        let text = replacements.iter().fold((*text).to_owned(), |text, (from, to)| text.replace(from, to));
-        Ok(files::update(&path(root, name), &text, PUBLIC)? || changed)
-    })
-}
-
-fn remove(root: &Path, units: &[(&str, &str)]) -> Result<bool> {
-    units.iter().try_fold(false, |changed, (name, _)| Ok(files::remove(&path(root, name))? || changed))
-}
-
-fn path(root: &Path, name: &str) -> PathBuf {
-    under(root, FOLDER).join(name)
+pub fn path(unit: &str) -> String {
+    format!("/etc/systemd/system/{unit}")
 }
