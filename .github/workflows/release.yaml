@@ -5,7 +5,11 @@ on:
 permissions: {contents: read}
 
 jobs:
+  test:
+    uses: ./.github/workflows/test.yaml
+
   programs:
+    needs: test
     strategy:
       matrix:
         include:

@@ -33,8 +33,8 @@ fn the_dashboards_queries_parse() {
 
 #[test]
 #[ignore = "needs actionlint: use tests/run"]
-fn the_release_workflow_passes_actionlint() {
-    assert_eq!(run("actionlint .github/workflows/release.yaml"), "");
+fn every_workflow_passes_actionlint() {
+    assert_eq!(run("actionlint .github/workflows/*.yaml"), "");
 }
 
 #[test]

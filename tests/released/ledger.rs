@@ -40,7 +40,7 @@ fn an_export_imports_whole() {
     }
 }
 
-fn world_with_file(release: &Path) -> World {
+pub fn world_with_file(release: &Path) -> World {
     let world = World::standalone();
     std::fs::copy(release.join("ledger.redb.gz"), world.path("ledger.redb.gz")).unwrap();
     command("gzip").arg("-d").arg(world.path("ledger.redb.gz")).run().ok();
@@ -55,7 +55,7 @@ pub fn world_with_objects(release: &Path) -> World {
     world
 }
 
-fn saved_items(fixture: &Path) -> Vec<Value> {
+pub fn saved_items(fixture: &Path) -> Vec<Value> {
     items(&read_json(fixture)["items"]).to_vec()
 }
 
@@ -87,7 +87,7 @@ fn check_fields(world: &World, fixture: &Path) {
     assert_kept(fixture, &record_facts(&records), &record_facts(&export(world)));
 }
 
-/// Tries each record in the way that its name calls for. `record.rs` gives the names.
+/// Tries each record in the way that its name calls for. `tests/record.rs` gives the names.
 fn check_access(world: &World, fixture: &Path) {
     let records = saved_items(fixture);
     let owners: Vec<_> = records.iter().filter_map(|record| Some((record, launch_owner(world, record)?))).collect();
@@ -124,6 +124,12 @@ fn check_access(world: &World, fixture: &Path) {
                 let pair = world.ca.issue(spec(&format!("/O=system:nodes/CN=system:node:{name}"), CLIENT));
                 server.call("/v1/bind").json(&json!({"joinSecret": SECRET})).identity(&pair).send().ok();
             }
+            // The first has a secret of its own, and nodeup has none. Other tests let these owners in.
+            _ if name == "node-join.internal" || record["spec"]["rule"] == nodeup::KOPS_RULE => {
+                join(SECRET).problem("403 already-joined");
+                newcomer().problem("409 name-in-use");
+                continue;
+            }
             _ => {}
         }
         join(OTHER_SECRET).problem("403 already-joined");
@@ -136,7 +142,7 @@ fn check_access(world: &World, fixture: &Path) {
 }
 
 /// Tells EC2 about the record's owner, if that is an instance.
-fn launch_owner(world: &World, record: &Value) -> Option<Instance> {
+pub fn launch_owner(world: &World, record: &Value) -> Option<Instance> {
     let spec = &record["spec"];
     let (_, id) = text(&spec["machine"]).strip_prefix("aws:")?.rsplit_once(':')?;
     Some(world.launch(|it| {

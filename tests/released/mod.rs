@@ -3,19 +3,21 @@
 //! Most tests turn a fixture and this build's output into sets of one-line facts. A build may add facts, but must
 //! not lose any.
 
+pub mod approvals;
 pub mod command_line;
-mod config;
-mod ledger;
-mod metrics;
-mod node_files;
-mod record;
+pub mod config;
+pub mod ledger;
+pub mod machines;
+pub mod metrics;
+pub mod node_files;
+pub mod nodeup;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::support::*;
 
-const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 
 type Facts = BTreeSet<String>;
 
@@ -27,8 +29,15 @@ fn releases() -> Vec<PathBuf> {
     folders
 }
 
+/// This fixture of each release that has one. Earlier releases lack those of later features.
+fn saved_as(path: &str) -> Vec<PathBuf> {
+    let fixtures: Vec<_> = releases().iter().map(|release| release.join(path)).filter(|it| it.exists()).collect();
+    assert!(!fixtures.is_empty(), "no release has {path}");
+    fixtures
+}
+
 /// The paths in a folder, which must not be empty.
-fn entries(folder: &Path) -> Vec<PathBuf> {
+pub fn entries(folder: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<_> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!paths.is_empty(), "{} is empty", folder.display());
     paths.sort();

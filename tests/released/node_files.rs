@@ -8,8 +8,8 @@ use super::*;
 use crate::support::pki::{CLIENT, Pair, spec};
 use crate::support::process::{NODE_JOIN, command};
 
-const JOIN_SECRET: &str = "var/lib/node-authorizer/join-secret";
-const ORIGIN: &str = "var/lib/node-authorizer/origin.json";
+pub const JOIN_SECRET: &str = "var/lib/node-authorizer/join-secret";
+pub const ORIGIN: &str = "var/lib/node-authorizer/origin.json";
 
 #[test]
 fn node_join_accepts_the_files_with_no_call_and_changes_none() {
@@ -79,7 +79,7 @@ fn fixtures() -> Vec<PathBuf> {
 }
 
 /// Writes a fixture's files, with new pairs for its placeholders, and returns their root.
-fn restore(world: &World, fixture: &Path) -> PathBuf {
+pub fn restore(world: &World, fixture: &Path) -> PathBuf {
     let root = world.path(stem(fixture));
     for (path, file) in read_json(fixture).as_object().unwrap() {
         let path = root.join(path);

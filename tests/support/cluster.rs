@@ -1,5 +1,10 @@
 //! A real etcd, API server and controller manager, with Node authorization and NodeRestriction, and no token cleaner.
+//!
+//! Most of an API server's first start goes into writing its built-in objects. So that is done once, and each cluster
+//! starts from a snapshot of that etcd. Clusters share nothing while they run.
 
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, LazyLock, Mutex};
@@ -9,11 +14,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use tempfile::TempDir;
 
 use super::double::RUNTIME;
-use super::http::{Call, Reply};
+use super::http::{Call, Poller, Reply};
 use super::pki::{CA, CLIENT, Pair, RSA, Spec, openssl, spec};
 use super::process::{Daemon, Finished, NODE_AUTHORIZER, command, free_port};
 use super::storm::Target;
-use super::{Run, Value, eventually, json, text, unique, until, write};
+use super::{Run, Value, eventually, json, read, text, unique, until, write};
 
 pub const NODE_JOINS: &str = "/apis/nodeauthorizer.dev/v1/nodejoins";
 pub const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
@@ -22,6 +27,8 @@ pub struct Cluster {
     pub url: String,
     pub ca: Pair,
     admin: Pair,
+    poller: Poller,
+    _ca_loan: CaLoan,
     api_server_flags: Mutex<String>,
     api_server: Mutex<Option<Daemon>>,
     api_server_program: Mutex<PathBuf>,
@@ -48,18 +55,63 @@ pub static SHARED: LazyLock<Arc<Cluster>> = LazyLock::new(|| {
     Arc::new(cluster)
 });
 
+/// The etcd of a new cluster that has our resource definitions and rights.
+static SNAPSHOT: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let cluster = Cluster::start_storage_and_api("127.0.0.1", "kube-apiserver".into(), None);
+    // It has this cluster's CA, which a later API server would add its own to.
+    cluster.stop_api_server();
+    let key = "/registry/configmaps/kube-system/extension-apiserver-authentication";
+    command("etcdctl").args(["--endpoints", &cluster.etcd_url(), "del", key]).run().ok();
+    cluster.snapshot_etcd();
+    std::fs::read(cluster.folder.path().join("snapshot.db")).unwrap()
+});
+
+/// The certificate and key of a CA that no other running cluster has. An RSA key is slow to make, so it is used again.
+struct CaLoan([String; 2]);
+
+static SPARE_CAS: Mutex<Vec<[String; 2]>> = Mutex::new(Vec::new());
+
+impl CaLoan {
+    fn take(folder: &Path) -> (Self, Pair) {
+        let spare = SPARE_CAS.lock().unwrap().pop();
+        let [cert, key] = spare.unwrap_or_else(|| {
+            let new = Pair::root(folder, Spec { key: RSA, ..spec("/CN=kubernetes", CA) });
+            [new.cert, new.key].map(read)
+        });
+        let pair = Pair { cert: folder.join("ca/cert.pem"), key: folder.join("ca/key.pem") };
+        write(&pair.cert, &cert);
+        write(&pair.key, &key);
+        std::fs::set_permissions(&pair.key, std::fs::Permissions::from_mode(0o600)).unwrap();
+        (Self([cert, key]), pair)
+    }
+}
+
+impl Drop for CaLoan {
+    fn drop(&mut self) {
+        SPARE_CAS.lock().unwrap().push(self.0.clone());
+    }
+}
+
 impl Cluster {
     pub fn start(host: &str) -> Self {
-        Self::start_with(host, "kube-apiserver".into())
+        super::turns::wait_for_turn();
+        Self::start_storage_and_api(host, "kube-apiserver".into(), Some(&SNAPSHOT)).with_controllers()
     }
 
+    /// Starts on an empty etcd, since the snapshot is of another version.
     pub fn start_with(host: &str, api_server_program: PathBuf) -> Self {
+        super::turns::wait_for_turn();
+        Self::start_storage_and_api(host, api_server_program, None).with_controllers()
+    }
+
+    fn start_storage_and_api(host: &str, api_server_program: PathBuf, snapshot: Option<&[u8]>) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let ca = Pair::root(folder.path(), Spec { key: RSA, ..spec("/CN=kubernetes", CA) });
+        let (ca_loan, ca) = CaLoan::take(folder.path());
         let serving =
             ca.issue(spec("/CN=kube-apiserver", &format!("subjectAltName=IP:{host},DNS:kubernetes.default.svc")));
         let admin = ca.issue(spec("/O=system:masters/CN=admin", CLIENT));
         let [client, peer, port] = [(); 3].map(|()| free_port());
+        let etcd_port = client;
         let client = format!("http://127.0.0.1:{client}");
         let peer = format!("http://127.0.0.1:{peer}");
         let etcd_member =
@@ -67,9 +119,13 @@ impl Cluster {
         let etcd_flags = format!(
             "{etcd_member} --listen-client-urls {client} --advertise-client-urls {client} --listen-peer-urls {peer}"
         );
+        if let Some(snapshot) = snapshot {
+            write(folder.path().join("snapshot.db"), snapshot);
+            unpack_snapshot(folder.path(), &etcd_member);
+        }
         let etcd = Daemon::start(command("etcd").current_dir(&folder).words(&etcd_flags), folder.path());
         write(folder.path().join("client-ca.crt"), ca.pem());
-        write(folder.path().join("sa.key"), openssl("genrsa 2048", ""));
+        write(folder.path().join("sa.key"), openssl("ecparam -name prime256v1 -genkey -noout", ""));
         let [ca_cert, cert, key, admin_cert, admin_key] =
             [&ca.cert, &serving.cert, &serving.key, &admin.cert, &admin.key].map(|path| path.display().to_string());
         let api_server_flags = format!(
@@ -82,8 +138,10 @@ impl Cluster {
              --service-account-key-file sa.key --service-account-signing-key-file sa.key --service-account-issuer https://issuer.invalid"
         );
         let url = format!("https://{host}:{port}");
-        let mut cluster = Self {
+        let cluster = Self {
             url,
+            poller: Poller::new(&ca.cert, Some(&admin)),
+            _ca_loan: ca_loan,
             ca,
             admin,
             api_server_flags: api_server_flags.into(),
@@ -95,19 +153,27 @@ impl Cluster {
             daemons: Vec::new(),
             folder,
         };
+        // An API server that finds no etcd waits a second before it tries again.
+        until("etcd", || TcpStream::connect(("127.0.0.1", etcd_port)).is_ok());
         cluster.start_api_server();
 
         let admin = json!({"client-certificate": cluster.admin.cert, "client-key": cluster.admin.key});
         cluster.write_kubeconfig(&cluster.admin_kubeconfig(), &cluster.url, admin);
-        let repository = Path::new(env!("CARGO_MANIFEST_DIR"));
-        let apply = "apply --validate=false -f charts/node-authorizer/crds -f docs/examples/rbac.yaml";
-        cluster.kubectl().current_dir(repository).words(apply).run().ok();
-        until("the NodeJoin resource", || cluster.call(NODE_JOINS).send().status == 200);
-        let manager = cluster.start_controller_manager("");
-        cluster.daemons.push(manager);
-
-        cluster.sign_in_as_server();
+        if snapshot.is_none() {
+            let apply = "apply --validate=false -f charts/node-authorizer/crds -f docs/examples/rbac.yaml";
+            cluster.kubectl().current_dir(env!("CARGO_MANIFEST_DIR")).words(apply).run().ok();
+        }
+        for resource in ["nodejoins", "decisionlogs", "approvallists"] {
+            until(resource, || cluster.poll(&format!("/apis/nodeauthorizer.dev/v1/{resource}")).status == 200);
+        }
         cluster
+    }
+
+    fn with_controllers(mut self) -> Self {
+        let manager = self.start_controller_manager("");
+        self.daemons.push(manager);
+        self.sign_in_as_server();
+        self
     }
 
     pub fn start_controller_manager(&self, flags: &str) -> Daemon {
@@ -151,9 +217,9 @@ impl Cluster {
 
     /// Gives `server_kubeconfig` a token of the account `kube-system/node-authorizer` as it is now.
     pub fn sign_in_as_server(&self) {
-        let token =
-            self.kubectl().words("create token node-authorizer --namespace kube-system --duration 3h").run().ok();
-        self.write_kubeconfig(&self.server_kubeconfig(), &self.url, json!({"token": token.trim()}));
+        let path = "/api/v1/namespaces/kube-system/serviceaccounts/node-authorizer/token";
+        let reply = self.create(path, &json!({"spec": {"expirationSeconds": 3 * 3600}}));
+        self.write_kubeconfig(&self.server_kubeconfig(), &self.url, json!({"token": reply["status"]["token"]}));
     }
 
     pub fn start_api_server(&self) {
@@ -162,7 +228,7 @@ impl Cluster {
             start.current_dir(&self.folder).words(&self.api_server_flags.lock().unwrap()),
             self.folder.path(),
         ));
-        until("the API server", || self.call("/readyz").send().status == 200);
+        until("the API server", || self.poll("/readyz").status == 200);
     }
 
     pub fn etcd_url(&self) -> String {
@@ -185,12 +251,7 @@ impl Cluster {
         etcd.signal("KILL");
         etcd.wait();
         std::fs::remove_dir_all(self.folder.path().join("etcd")).unwrap();
-        command("etcdctl")
-            .current_dir(&self.folder)
-            .words("snapshot restore snapshot.db")
-            .words(&self.etcd_member)
-            .run()
-            .ok();
+        unpack_snapshot(self.folder.path(), &self.etcd_member);
         *etcd = Daemon::start(command("etcd").current_dir(&self.folder).words(&self.etcd_flags), self.folder.path());
         self.start_api_server();
     }
@@ -326,7 +387,7 @@ impl Cluster {
 
     /// Renames the cluster in the admin's kubeconfig.
     pub fn name_in_kubeconfig(&self, name: &str) {
-        let renamed = super::read(self.admin_kubeconfig()).replace("\"test\"", &json!(name).to_string());
+        let renamed = read(self.admin_kubeconfig()).replace("\"test\"", &json!(name).to_string());
         write(self.admin_kubeconfig(), renamed);
     }
 
@@ -345,13 +406,17 @@ impl Cluster {
         self.anonymous(path).identity(&self.admin)
     }
 
+    fn poll(&self, path: &str) -> Reply {
+        self.poller.get(&format!("{}{path}", self.url))
+    }
+
     pub fn anonymous(&self, path: &str) -> Call {
         Call::get(&format!("{}{path}", self.url), &self.ca.cert)
     }
 
     #[track_caller]
     pub fn get(&self, path: &str) -> Option<Value> {
-        let reply = self.call(path).send();
+        let reply = self.poll(path);
         (reply.status != 404).then(|| reply.ok())
     }
 
@@ -446,4 +511,9 @@ impl Cluster {
     pub fn use_token(&self, token: &str, csr: &str) -> Result<String, String> {
         self.verdict(&self.file_csr(token, csr, json!({})))
     }
+}
+
+/// Makes etcd's data folder from `snapshot.db`.
+fn unpack_snapshot(folder: &Path, member_flags: &str) {
+    command("etcdctl").current_dir(folder).words("snapshot restore snapshot.db").words(member_flags).run().ok();
 }

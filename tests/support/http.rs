@@ -1,11 +1,14 @@
-//! Makes HTTP calls with curl.
+//! Makes HTTP calls: with curl, unless they only poll for a state.
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
+
+use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
 use super::pki::Pair;
 use super::process::command;
-use super::{Run, Value};
+use super::{Run, Value, read};
 
 pub struct Call {
     curl: Command,
@@ -63,6 +66,39 @@ impl Call {
             }
             None => Reply { status: 0, head: String::new(), body: output.stderr },
         }
+    }
+}
+
+/// A client in this process. Starting curl takes 25 ms of a core, which is too much for every round of a wait.
+pub struct Poller(ureq::Agent);
+
+impl Poller {
+    pub fn new(ca: &Path, identity: Option<&Pair>) -> Self {
+        let certificates = |path: &Path| -> Vec<_> {
+            let blocks = pem::parse_many(read(path)).unwrap();
+            blocks.iter().map(|block| Certificate::from_der(block.contents()).to_owned()).collect()
+        };
+        let identity = identity.map(|pair| {
+            let key = PrivateKey::from_pem(read(&pair.key).as_bytes()).unwrap();
+            ClientCert::new_with_certs(&certificates(&pair.cert), key)
+        });
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .root_certs(RootCerts::new_with_certs(&certificates(ca)))
+            .client_cert(identity);
+        // No connection is kept, since tests restart the servers.
+        let config = ureq::Agent::config_builder().proxy(None).max_idle_connections(0).http_status_as_error(false);
+        Self(config.timeout_global(Some(Duration::from_secs(60))).tls_config(tls.build()).build().into())
+    }
+
+    /// The reply has no head.
+    pub fn get(&self, url: &str) -> Reply {
+        let reply = self.0.get(url).call().and_then(|mut response| {
+            let body = response.body_mut().with_config().read_to_string()?;
+            Ok((response.status().as_u16(), body))
+        });
+        let (status, body) = reply.unwrap_or_else(|error| (0, error.to_string()));
+        Reply { status, head: String::new(), body }
     }
 }
 

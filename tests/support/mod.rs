@@ -25,6 +25,7 @@ pub mod storm;
 pub mod sts;
 pub mod swtpm;
 pub mod tofu;
+pub mod turns;
 pub mod world;
 
 use std::path::Path;

@@ -17,6 +17,7 @@ pub struct Moto {
 
 impl Moto {
     pub fn start() -> Self {
+        super::turns::wait_for_turn();
         let folder = tempfile::tempdir().unwrap();
         let port = free_port();
         let mut start = command("moto_server");

@@ -21,6 +21,7 @@ impl Node {
     pub fn boot() -> Self {
         static NEXT: AtomicU8 = AtomicU8::new(1);
         assert_eq!(command("ip").words("route show default").run().ok(), "", "there is a route out: use tests/run");
+        super::turns::wait_for_turn();
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         let folder = tempfile::tempdir().unwrap();
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/node.sh");

@@ -19,6 +19,8 @@ pub const NOWHERE: &str = "http://127.0.0.1:9";
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", "/nonexistent");
+    // tests/run sets this, to make the Go programs collect their garbage less often.
+    command.envs(std::env::var_os("GOGC").map(|percent| ("GOGC", percent)));
     command.envs([("AWS_ENDPOINT_URL", NOWHERE), ("AWS_EC2_METADATA_SERVICE_ENDPOINT", NOWHERE)]);
     command
         .envs(["GCE_METADATA_HOST", "AZURE_METADATA_HOST"].map(|name| (name, NOWHERE.trim_start_matches("http://"))));

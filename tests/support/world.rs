@@ -11,9 +11,10 @@ use super::aws::{ACCOUNT, Instance, REGION, REGION_KEY};
 use super::cluster::{Cluster, NODE_JOINS, SHARED};
 use super::double::Double;
 use super::ec2::Ec2;
-use super::http::{Call, Reply};
+use super::http::{Call, Poller, Reply};
 use super::pki::{ANY_CSR, CA, Pair, spec};
 use super::process::{Daemon, Finished, NODE_AUTHORIZER, NODE_JOIN, command};
+use super::turns::wait_for_turn;
 use super::{Run, SECRET, Value, eventually, json, text, unique, until, with, write};
 
 pub struct World {
@@ -35,6 +36,8 @@ impl World {
     }
 
     pub fn in_shared_cluster() -> Self {
+        // A test that waited while it started the shared cluster would hold up those that have their turn.
+        wait_for_turn();
         Self::new(Some(SHARED.clone()), "127.0.0.1")
     }
 
@@ -47,6 +50,7 @@ impl World {
     }
 
     fn new(cluster: Option<Arc<Cluster>>, host: &str) -> Self {
+        wait_for_turn();
         let folder = tempfile::tempdir().unwrap();
         let id = unique("world");
         let ec2 = Ec2::start(host);
@@ -253,7 +257,7 @@ impl Server<'_> {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.call("/readyz").send().status == 200
+        Poller::new(&self.world.ca.cert, None).get(&format!("{}/readyz", self.url)).status == 200
     }
 
     pub fn join(&self, request: &Value) -> Call {
@@ -286,7 +290,7 @@ impl Server<'_> {
     }
 
     pub fn metrics(&self) -> String {
-        Call::get(&self.metrics_url, &self.world.ca.cert).send().body
+        Poller::new(&self.world.ca.cert, None).get(&self.metrics_url).body
     }
 
     /// Waits for a line of the metrics, given without their common prefix.

@@ -1,33 +1,41 @@
-//! Makes a release's fixtures, by running this build's programs.
+//! Saves what this build stores and offers, as the fixtures of a release. It is no test, and runs only on demand:
+//! `tests/run --record FOLDER`.
+#![allow(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::string_slice, clippy::unwrap_used)]
 
-use super::command_line::{Help, help_text};
-use super::ledger::{DECISION_LOGS, VOIDED_SECRET};
-use super::*;
-use crate::support::aws::{ACCOUNT, Instance};
-use crate::support::gce::Google;
-use crate::support::pki::{CA, CLIENT, Pair, node_csr, spec};
-use crate::support::process::command;
-use crate::support::world::named;
+#[allow(dead_code, unused_macros, unused_imports)]
+#[macro_use]
+mod support;
+#[allow(dead_code, unused_imports)]
+mod released;
+
+use std::path::{Path, PathBuf};
+
+use self::released::approvals::APPROVAL_LIST;
+use self::released::command_line::{Help, help_text};
+use self::released::ledger::{DECISION_LOGS, VOIDED_SECRET};
+use self::released::nodeup::KOPS_RULE;
+use self::released::{REPOSITORY, config, entries, machines, metrics, node_files};
+use self::support::aws::{ACCOUNT, Imds, Instance};
+use self::support::azure::Azure;
+use self::support::gce::Google;
+use self::support::nodeup::KopsOnAws;
+use self::support::pki::{CA, CLIENT, Pair, node_csr, spec};
+use self::support::process::{Daemon, command};
+use self::support::swtpm::Swtpm;
+use self::support::world::named;
+use self::support::*;
 
 const NODES: [&str; 5] =
     ["kops.certificate", "kops.token", "kubeadm.certificate", "kubeadm.token", "kubeadm-join.token"];
 
-mod cluster {
-    use super::*;
-
-    /// Without `RELEASE_FOLDER` the fixtures are thrown away, and this only shows that they can still be made.
-    #[test]
-    #[ignore = "needs a control plane: use tests/run"]
-    fn makes_the_fixtures_of_this_build() {
-        let scratch = tempfile::tempdir().unwrap();
-        let folder = std::env::var_os("RELEASE_FOLDER").map_or_else(|| scratch.path().to_owned(), PathBuf::from);
-        save_help(&folder, "node-join");
-        save_help(&folder, "node-authorizer");
-        save_config(&folder);
-        save_ledger_file(&folder);
-        save_cluster(&folder);
-        write(folder.join("metrics.txt"), metrics::scrape(&mut World::in_own_cluster("127.0.0.1")));
-    }
+fn main() {
+    let folder = PathBuf::from(std::env::args_os().nth(1).expect("use tests/run --record FOLDER"));
+    save_help(&folder, "node-join");
+    save_help(&folder, "node-authorizer");
+    save_config(&folder);
+    save_ledger_file(&folder);
+    save_cluster(&folder);
+    write(folder.join("metrics.txt"), metrics::scrape(&mut World::in_own_cluster("127.0.0.1")));
 }
 
 fn save_help(folder: &Path, name: &str) {
@@ -59,31 +67,41 @@ fn save_ledger_file(folder: &Path) {
     command("gzip").words("--best --keep --no-name").arg(&file).run().ok();
     std::fs::copy(file.with_added_extension("gz"), folder.join("ledger.redb.gz")).unwrap();
     write(folder.join("export.json"), server.world.nodes("export").ok());
+    write(folder.join("pending.json"), server.world.nodes("pending -o json").ok());
 }
 
 fn save_cluster(folder: &Path) {
     let mut world = World::in_own_cluster("127.0.0.1");
+    add_nodeup_records(&mut world);
     world.configure(json!({"kops": {"authorizer": "alwaysallow"}, "kubelet": {"config": {"maxPods": 58}}}));
     let mut server = add_records(&mut world);
     add_cluster_records(&server);
     for name in NODES {
-        save_node(folder, &server, name);
+        server.node_join(name, &node_files::flags(name)).run().exits(0);
+        save_node(&server.world.path(name), &folder.join(format!("nodes/{name}.json")));
+    }
+    let imds = Imds::start("127.0.0.1", &launch_at_loopback(server.world, "node-join"));
+    let mut on_aws = server.node_join("node-join.internal", "--authorizer aws");
+    on_aws.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", &imds.double.url).run().exits(0);
+    for name in ["node-join.internal", "tpm-listed", "approved"] {
+        save_node(&server.world.path(name), &folder.join(format!("machines/{name}.json")));
     }
     stop(&mut server);
     let cluster = server.world.cluster();
     write(folder.join("nodejoins.json"), cluster.kubectl().words("get nodejoins -o json").run().ok());
+    let list = with(&cluster.get(APPROVAL_LIST).unwrap(), json!({"metadata": {"managedFields": null}}));
+    write(folder.join("approvallist.json"), format!("{list:#}\n"));
     let log = &cluster.get(DECISION_LOGS).unwrap()["items"][0];
     let log = with(log, json!({"metadata": {"name": "control-plane-1-10443", "managedFields": null}}));
     write(folder.join("decisionlog.json"), format!("{log:#}\n"));
 }
 
-fn save_node(folder: &Path, server: &Server, name: &str) {
-    server.node_join(name, &node_files::flags(name)).run().exits(0);
-    let mut files = node_files::snapshot(&server.world.path(name));
+fn save_node(root: &Path, fixture: &Path) {
+    let mut files = node_files::snapshot(root);
     for contents in files.as_object_mut().unwrap().values_mut().filter_map(|file| file.get_mut("text")) {
         *contents = without_credentials(text(contents)).into();
     }
-    write(folder.join(format!("nodes/{name}.json")), format!("{files:#}\n"));
+    write(fixture, format!("{files:#}\n"));
 }
 
 /// Puts placeholders where a file has a pair or a token.
@@ -103,14 +121,30 @@ fn without_credentials(contents: &str) -> String {
 fn add_records(world: &mut World) -> Server<'_> {
     let _sts = world.identify_as(ACCOUNT);
     let google = Google::serve(world);
+    let google_rule = with(&world.config["rules"][0], json!({"name": "vms"}));
+    let azure = Azure::serve(world);
+    let azure_rule = with(&world.config["rules"][0], json!({"name": "azure-vms"}));
+    let [listed_tpm, certified_tpm, unknown_tpm] = [(); 3].map(|()| Swtpm::blank());
+    let tpm_ca = Pair::root(&world.path(""), spec("/CN=Acme TPM CA", CA));
+    let listed_hash = listed_tpm.hash("");
     let devices = Pair::root(&world.path(""), spec("/CN=Devices", CA));
+    write(world.path("challenge.key"), pki::openssl("rand -hex 32", ""));
     world.environment.push(("USER", "admin".to_owned()));
     world.configure(json!({
-        "authorizers": {"x509": {"caFile": devices.cert}},
+        "authorizers": {
+            "x509": {"caFile": devices.cert},
+            "tpm": {"caFile": tpm_ca.cert, "challengeKeyFile": "challenge.key", "names": {&listed_hash: "tpm-listed"}},
+            "approval": {},
+        },
         "lifecycle": {"checkInterval": "200ms", "absenceGrace": "1h"},
         "rules": [
             {"name": "workers", "authorizer": "aws", "match": {"account": ACCOUNT, "vpc": "vpc-0abc"}},
-            with(&world.config["rules"][0], json!({"name": "vms"})),
+            google_rule,
+            azure_rule,
+            {"name": "listed-tpms", "authorizer": "tpm", "match": {"endorsementKey": listed_hash}},
+            {"name": "certified-tpms", "authorizer": "tpm", "match": {"ca": "Acme TPM CA"}},
+            {"name": "other-tpms", "authorizer": "tpm", "sourceAddress": "127.0.0.1"},
+            {"name": "approved", "authorizer": "approval", "sourceAddress": "127.0.0.1"},
             {"name": "metal", "authorizer": "x509"},
             {"name": "anyone", "authorizer": "alwaysallow", "servingCertificate": true},
         ],
@@ -152,7 +186,51 @@ fn add_records(world: &mut World) -> Server<'_> {
     google.create(json!({"name": "gce"})).join(&server).send().ok();
     let device = devices.issue(spec("/OU=workers/CN=x509", &format!("{CLIENT} subjectAltName=DNS:x509.example")));
     server.join(&with(&named("x509"), json!({"authorizer": "x509"}))).identity(&device).send().ok();
+    azure.join(&server, &azure.create("virtualMachines/azure", json!({}))).send().ok();
+
+    server.node_join("tpm-listed", &listed_tpm.flag()).run().exits(0);
+    let certificate = certified_tpm.certify("ecc", &tpm_ca, "extendedKeyUsage=2.23.133.8.1", 3650);
+    server.node_join("tpm-certified", &format!("{} {certificate}", certified_tpm.flag())).run().exits(0);
+    world.nodes(&format!("approve {} --name tpm-approved", unknown_tpm.hash(""))).ok();
+    server.node_join("tpm-approved", &unknown_tpm.flag()).run().exits(0);
+    add_approvals(&server);
     server
+}
+
+/// Makes the record of an approved machine, and then each kind of entry in the approval list.
+fn add_approvals(server: &Server) {
+    let world = server.world;
+    let flags = "--authorizer approval";
+    let fingerprint = |root: &str| machines::fingerprint(&world.path(root));
+    world.nodes(&format!("approve {} --name approved", fingerprint("approved"))).ok();
+    server.node_join("approved", flags).run().exits(0);
+
+    world.nodes(&format!("approve {} --name expected", fingerprint("expected"))).ok();
+    for root in ["waiting", "rejected"] {
+        let client = Daemon::start(&mut server.node_join(root, flags), &world.path(""));
+        until("a place in the list", || client.log().contains("is waiting for the admin"));
+    }
+    world.nodes(&format!("reject {}", fingerprint("rejected"))).ok();
+}
+
+/// Makes the records of two kops nodes: one whose kubelet has not reported yet, and one whose kubelet has.
+fn add_nodeup_records(world: &mut World) {
+    let config = world.config.clone();
+    let kops = KopsOnAws::serve(world);
+    world.rule(0, json!({"name": KOPS_RULE})).configure(json!({"lifecycle": {"checkInterval": "200ms"}}));
+    let mut server = world.start();
+    let [booting, running] = ["nodeup-booting", "nodeup-running"].map(|state| launch(world, state));
+    for instance in [&booting, &running] {
+        kops.certificate(&server, instance, 0);
+    }
+    let cluster = world.cluster();
+    cluster.register(&running.id, &running.provider_id());
+    until("the record to note the kubelet", || cluster.record(&running.id).unwrap()["spec"]["mayRepeat"].is_null());
+    stop(&mut server);
+    drop(server);
+    // Only the next server's log is saved.
+    cluster.delete(DECISION_LOGS);
+    world.config = config;
 }
 
 /// Makes the records that need a cluster, and a refusal for the DecisionLog.
@@ -186,6 +264,13 @@ fn launch(world: &World, state: &str) -> Instance {
         it.id = it.id.replace("i-00", "i-0f");
         it.dns_name = format!("{state}.internal");
     })
+}
+
+/// Launches an instance at the address that `node-join` calls from.
+fn launch_at_loopback(world: &World, state: &str) -> Instance {
+    let instance = Instance { address: "127.0.0.1".to_owned(), ..launch(world, state) };
+    world.ec2.set(&instance);
+    instance
 }
 
 fn stop(server: &mut Server) {
