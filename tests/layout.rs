@@ -119,10 +119,11 @@ fn every_module_opens_with_what_it_is_for() {
 }
 
 #[test]
-fn the_rules_and_the_states_read_no_clock_and_do_no_io() {
+fn the_rules_the_decision_the_states_and_the_plan_read_no_clock_and_do_no_io() {
     for (module, text) in source() {
         let name = module.join("::");
-        if name.starts_with("policy") || name.starts_with("ledger::state") {
+        let is_pure = ["policy", "decision", "ledger::state", "client::plan"].iter().any(|it| name.starts_with(it));
+        if is_pure && !name.ends_with("::tests") {
             let code = text.split("\nmod tests {").next().unwrap();
             for word in ["::now(", "now_to_the_second", "async fn", "std::fs", "tokio::", "tracing::"] {
                 assert!(!code.contains(word), "{name} has {word}");

@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
 use std::time::Duration;
 
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
@@ -19,10 +20,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// The result of one attempt. A success can ask for another after a pause.
 pub type Attempt = anyhow::Result<Option<Duration>>;
 
-pub struct WorkQueue {
-    requests: UnboundedSender<ScheduleRequest<String>>,
-    receiver: tokio::sync::Mutex<UnboundedReceiver<ScheduleRequest<String>>>,
-    failures: Mutex<BTreeMap<String, Failure>>,
+pub struct WorkQueue<Name = String> {
+    requests: UnboundedSender<ScheduleRequest<Name>>,
+    receiver: tokio::sync::Mutex<UnboundedReceiver<ScheduleRequest<Name>>>,
+    failures: Mutex<BTreeMap<Name, Failure>>,
+    /// Logs a failure, with its cause.
+    warn: fn(&Name, &str),
     /// An outage fails every name, and must not flood the log.
     warnings: RateLimiter,
 }
@@ -33,31 +36,37 @@ struct Failure {
     pause: Duration,
 }
 
-impl WorkQueue {
-    pub fn new() -> Self {
+impl<Name: Clone + Ord + Hash> WorkQueue<Name> {
+    pub fn new(warn: fn(&Name, &str)) -> Self {
         let (requests, receiver) = mpsc::unbounded();
-        Self { requests, receiver: receiver.into(), failures: Mutex::default(), warnings: RateLimiter::new(1, 20) }
+        Self {
+            requests,
+            receiver: receiver.into(),
+            failures: Mutex::default(),
+            warn,
+            warnings: RateLimiter::new(1, 20),
+        }
     }
 
     /// Makes the name due at once. If it is being worked on, it is due again after that.
-    pub fn add(&self, name: String) {
+    pub fn add(&self, name: Name) {
         self.schedule(name, Duration::ZERO);
     }
 
     /// Each name that has failed more than once in a row, with the latest cause.
-    pub fn failures(&self) -> Vec<(String, String)> {
+    pub fn failures(&self) -> Vec<(Name, String)> {
         let failures = self.failures.lock();
         let lasting = failures.iter().filter(|(_, failure)| failure.pause > SHORTEST_PAUSE);
         lasting.map(|(name, failure)| (name.clone(), failure.cause.clone())).collect()
     }
 
     /// Works on up to `limit` names at a time, and never on one name twice at once.
-    pub async fn run<F: Future<Output = Attempt>>(&self, limit: usize, work: impl Fn(String) -> F) {
+    pub async fn run<F: Future<Output = Attempt>>(&self, limit: usize, work: impl Fn(Name) -> F) {
         let mut receiver = self.receiver.lock().await;
         let mut due = std::pin::pin!(scheduler(&mut *receiver));
         let mut running = FuturesUnordered::new();
         // For each name that is running, whether it has become due again.
-        let mut is_due_again: HashMap<String, bool> = HashMap::new();
+        let mut is_due_again: HashMap<Name, bool> = HashMap::new();
         loop {
             tokio::select! {
                 Some(name) = due.next(), if running.len() < limit => match is_due_again.entry(name.clone()) {
@@ -82,21 +91,21 @@ impl WorkQueue {
     }
 
     /// Notes how an attempt ended, and returns the pause before the next, if there is to be one.
-    fn note(&self, name: &str, attempt: Attempt) -> Option<Duration> {
+    fn note(&self, name: &Name, attempt: Attempt) -> Option<Duration> {
         let earlier = self.failures.lock().remove(name);
         let cause = match attempt {
             Ok(pause) => return pause,
             Err(error) => format!("{error:#}"),
         };
         if self.warnings.take(std::time::Instant::now()) {
-            tracing::warn!(node = name, cause, "cannot reconcile a record yet");
+            (self.warn)(name, &cause);
         }
         let pause = earlier.map_or(SHORTEST_PAUSE, |earlier| LONGEST_PAUSE.min(earlier.pause * 2));
-        self.failures.lock().insert(name.to_owned(), Failure { cause, pause });
+        self.failures.lock().insert(name.clone(), Failure { cause, pause });
         Some(pause)
     }
 
-    fn schedule(&self, name: String, pause: Duration) {
+    fn schedule(&self, name: Name, pause: Duration) {
         // This cannot fail, since the queue owns the receiver.
         let _ = self.requests.unbounded_send(ScheduleRequest { message: name, run_at: Instant::now() + pause });
     }
@@ -108,7 +117,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_name_that_fails_is_retried_by_itself_and_reported_until_it_works() {
-        let queue = WorkQueue::new();
+        let queue = WorkQueue::new(|_, _| {});
         ["bad", "good"].into_iter().for_each(|name| queue.add(name.to_owned()));
         let start = Instant::now();
         let tries = Mutex::new(Vec::new());
@@ -125,7 +134,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_name_that_is_added_while_it_runs_is_run_once_more_afterwards() {
-        let queue = WorkQueue::new();
+        let queue = WorkQueue::new(|_, _| {});
         queue.add("a".to_owned());
         let start = Instant::now();
         let starts = Mutex::new(Vec::new());

@@ -10,11 +10,11 @@ use super::cache::Cache;
 use super::duplicates;
 use super::index::Index;
 use super::nodes::Nodes;
-use crate::machine::NodeState;
 use super::object::NodeJoin;
 use super::packed::{PackedRecord, Snapshot};
 use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Transition, apply};
 use super::store::{ATTEMPTS, Store, StoreError};
+use crate::machine::NodeState;
 use crate::wire::{JoinSecret, NodeName};
 
 /// Each store's file has the constructor for its kind of ledger.

@@ -54,7 +54,8 @@ impl App {
         let other_cas: &Vec<_> = &bundle.iter().chain(client_cas).cloned().collect();
         let proof_formats: Vec<_> = process.protocols.iter().filter_map(|protocol| protocol.proof_format()).collect();
         let limits = process.limits.for_back_ends();
-        let authorizers = config.authorizers.enabled().build(folder, other_cas, &proof_formats, &process.cache, limits)?;
+        let authorizers =
+            config.authorizers.enabled().build(folder, other_cas, &proof_formats, &process.cache, limits)?;
         let issuer = match issuer {
             Some(issuer) => issuer,
             None => Arc::new(Issuer::new(config.signer()?, process.client.as_ref(), &bundle, folder).await?),

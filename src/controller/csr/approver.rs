@@ -1,6 +1,7 @@
 //! Follows the cluster's CSRs, has each one judged, and writes the verdict.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -10,6 +11,7 @@ use super::queue::{CsrQueue, Job};
 use super::verdict::Verdict;
 use super::{kubelets, signed, tokens};
 use crate::admission::LiveAdmission;
+use crate::controller::work_queue::Attempt;
 use crate::kube::csr::{self, CLIENT_SIGNER, Request, SERVING_SIGNER, decide, is_from_our_token, is_pending};
 use crate::kube::watch::{self, Event};
 use crate::ledger::Nodes;
@@ -18,8 +20,7 @@ use crate::telemetry::metrics::METRICS;
 /// How many CSRs are judged at once. It is enough for their look-ups in the cloud to be batched.
 const IN_FLIGHT: usize = 128;
 
-const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_secs(1);
 
 /// How long a request may wait for the ledger or the cloud to catch up with it.
 const DENIAL_DELAY: Duration = Duration::from_secs(15);
@@ -28,12 +29,12 @@ const DENIAL_DELAY: Duration = Duration::from_secs(15);
 const MOST_TRIES: u32 = 60;
 
 pub async fn run(client: &Client, live: &LiveAdmission) {
-    let (queue, due) = CsrQueue::new();
+    let queue = CsrQueue::new();
     let approver = Approver { client, api: Api::all(client.clone()), nodes: Nodes::new(client), live, queue };
     tokio::join!(
         approver.follow("client-csrs", CLIENT_SIGNER),
         approver.follow("serving-csrs", SERVING_SIGNER),
-        approver.queue.run(due, IN_FLIGHT, |job| approver.attempt(job)),
+        approver.queue.run(IN_FLIGHT, |job| approver.attempt(job)),
     );
 }
 
@@ -74,22 +75,9 @@ impl Approver<'_> {
         }
     }
 
-    async fn attempt(&self, job: Job) {
-        let name = job.request.name_any();
-        let pause = match self.settle(&job.request, job.queued_at.elapsed()).await {
-            Ok(true) => return,
-            Ok(false) if job.tries >= MOST_TRIES => return,
-            Ok(false) => SHORTEST_PAUSE,
-            Err(error) => {
-                tracing::warn!(csr = name, cause = format!("{error:#}"), "cannot decide on a CSR yet");
-                (job.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
-            }
-        };
-        // Give up after a day. The cluster has deleted the CSR by then, and the watch's event may have come while the
-        // job was running and not in the queue.
-        if job.queued_at.elapsed() < Duration::from_hours(25) {
-            self.queue.retry(job, pause);
-        }
+    async fn attempt(&self, job: Arc<Job>) -> Attempt {
+        let is_settled = self.settle(&job.request, job.queued_at.elapsed()).await?;
+        Ok((!is_settled && job.tries.fetch_add(1, Ordering::Relaxed) < MOST_TRIES).then_some(PAUSE))
     }
 
     /// Judges the request, or records its certificate. Returns false if it must be tried again.

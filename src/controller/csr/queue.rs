@@ -1,16 +1,15 @@
-//! The CSRs that wait for a verdict, or for their certificate to be recorded. kube's scheduler says when each is due.
+//! The CSRs that wait for a verdict, or for their certificate to be recorded.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use kube::ResourceExt;
-use kube::runtime::scheduler::{ScheduleRequest, scheduler};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::controller::work_queue::{Attempt, WorkQueue};
 use crate::kube::csr::{Request, is_pending, user};
 use crate::telemetry::metrics::{METRICS, set_count};
 
@@ -18,100 +17,71 @@ use crate::telemetry::metrics::{METRICS, set_count};
 /// new request every 15 minutes and watches only its latest.
 const MOST_PENDING_FROM_ONE_USER: usize = 8;
 
+/// The cluster has deleted a CSR by then, though a broken watch may not have told us.
+const GIVE_UP_AFTER: Duration = Duration::from_hours(25);
+
 pub struct Job {
     pub request: Request,
     pub queued_at: Instant,
-    /// The pause before this try.
-    pub pause: Duration,
-    pub tries: u32,
+    pub tries: AtomicU32,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Key {
-    user: String,
-    name: String,
-}
+/// The user who filed a request, and its name.
+type Key = (String, String);
 
 pub struct CsrQueue {
-    /// The jobs that are waiting, by the user who filed them.
-    jobs: Mutex<HashMap<String, Vec<Job>>>,
-    /// How many jobs are waiting or running.
-    backlog: AtomicUsize,
-    schedule: UnboundedSender<ScheduleRequest<Key>>,
+    jobs: Mutex<BTreeMap<Key, Arc<Job>>>,
+    due: WorkQueue<Key>,
 }
 
 impl CsrQueue {
-    /// Returns the queue, and the receiver to pass to [`Self::run`].
-    pub fn new() -> (Self, UnboundedReceiver<ScheduleRequest<Key>>) {
-        let (schedule, requests) = mpsc::unbounded();
-        (Self { jobs: Mutex::default(), backlog: AtomicUsize::new(0), schedule }, requests)
+    pub fn new() -> Self {
+        let due = WorkQueue::new(|(_, csr): &Key, cause| tracing::warn!(csr, cause, "cannot decide on a CSR yet"));
+        Self { jobs: Mutex::default(), due }
     }
 
-    /// Runs each job when it is due, up to `limit` at a time.
-    pub async fn run<F: Future<Output = ()>>(
-        &self,
-        requests: UnboundedReceiver<ScheduleRequest<Key>>,
-        limit: usize,
-        attempt: impl Fn(Job) -> F,
-    ) {
-        let attempts = scheduler(requests).filter_map(|key| std::future::ready(self.take(&key).map(&attempt)));
-        attempts.buffer_unordered(limit).for_each(async |()| self.count(0, 1)).await;
+    /// Runs each job until an attempt succeeds and asks for no other, up to `limit` at a time.
+    pub async fn run<F: Future<Output = Attempt>>(&self, limit: usize, attempt: impl Fn(Arc<Job>) -> F) {
+        self.due.run(limit, |key| self.run_job(key, &attempt)).await;
     }
 
     /// Adds a request that is due at once, in place of any earlier copy.
     pub fn add(&self, mut request: Request) {
         request.metadata.managed_fields = None;
-        self.remove(&request);
-        self.insert(Job { request, queued_at: Instant::now(), pause: Duration::ZERO, tries: 0 });
-    }
-
-    /// Tries the job again after a pause, unless a later copy of its request has come in the meantime.
-    pub fn retry(&self, job: Job, pause: Duration) {
-        self.insert(Job { pause, tries: job.tries.saturating_add(1), ..job });
+        let key = key_of(&request);
+        let mut jobs = self.jobs.lock();
+        jobs.insert(key.clone(), Arc::new(Job { request, queued_at: Instant::now(), tries: AtomicU32::new(0) }));
+        let own = jobs.range((key.0.clone(), String::new())..).take_while(|((user, _), _)| *user == key.0);
+        let pending = own.filter(|(_, job)| is_pending(&job.request));
+        if pending.clone().count() > MOST_PENDING_FROM_ONE_USER
+            && let Some(oldest) = pending.min_by_key(|(_, job)| job.request.creation_timestamp()).map(|it| it.0.clone())
+        {
+            jobs.remove(&oldest);
+        }
+        set_count(&METRICS.csr_backlog, jobs.len());
+        self.due.add(key);
     }
 
     pub fn remove(&self, request: &Request) {
-        self.count(0, self.take(&Key::of(request)).is_some().into());
+        let mut jobs = self.jobs.lock();
+        jobs.remove(&key_of(request));
+        set_count(&METRICS.csr_backlog, jobs.len());
     }
 
-    fn insert(&self, job: Job) {
-        let key = Key::of(&job.request);
-        let mut all = self.jobs.lock();
-        let jobs = all.entry(key.user.clone()).or_default();
-        if jobs.iter().any(|other| other.request.metadata.name == job.request.metadata.name) {
-            return;
+    async fn run_job<F: Future<Output = Attempt>>(&self, key: Key, attempt: impl Fn(Arc<Job>) -> F) -> Attempt {
+        let Some(job) = self.jobs.lock().get(&key).cloned() else { return Ok(None) };
+        let outcome = attempt(Arc::clone(&job)).await;
+        let has_ended = matches!(outcome, Ok(None)) || job.queued_at.elapsed() > GIVE_UP_AFTER;
+        // A later copy of the request may have come meanwhile, and is still to be tried.
+        if has_ended && self.jobs.lock().get(&key).is_some_and(|latest| Arc::ptr_eq(latest, &job)) {
+            self.remove(&job.request);
         }
-        // This fails only once `run` has been dropped.
-        let _ = self.schedule.unbounded_send(ScheduleRequest { message: key, run_at: Instant::now() + job.pause });
-        jobs.push(job);
-        let pending = || jobs.iter().enumerate().filter(|(_, job)| is_pending(&job.request));
-        let oldest = pending().min_by_key(|(_, job)| job.request.creation_timestamp());
-        match oldest.filter(|_| pending().count() > MOST_PENDING_FROM_ONE_USER) {
-            Some((index, _)) => _ = jobs.remove(index),
-            None => self.count(1, 0),
-        }
-    }
-
-    fn take(&self, key: &Key) -> Option<Job> {
-        let mut all = self.jobs.lock();
-        let jobs = all.get_mut(&key.user)?;
-        let job = jobs.remove(jobs.iter().position(|job| job.request.metadata.name.as_ref() == Some(&key.name))?);
-        if jobs.is_empty() {
-            all.remove(&key.user);
-        }
-        Some(job)
-    }
-
-    fn count(&self, added: usize, ended: usize) {
-        self.backlog.fetch_add(added, Ordering::Relaxed);
-        set_count(&METRICS.csr_backlog, self.backlog.fetch_sub(ended, Ordering::Relaxed).saturating_sub(ended));
+        outcome
     }
 }
 
-impl Key {
-    fn of(request: &Request) -> Self {
-        Self { user: user(request).to_owned(), name: request.name_any() }
-    }
+fn key_of(request: &Request) -> Key {
+    (user(request).to_owned(), request.name_any())
 }
 
 #[cfg(test)]
@@ -128,19 +98,17 @@ mod tests {
 
     /// Runs the queue for an hour, and returns the name and the second of each try.
     async fn tries(requests: Vec<Request>, retries: u32) -> Vec<(String, u64)> {
-        let (queue, due) = CsrQueue::new();
+        let queue = CsrQueue::new();
         requests.into_iter().for_each(|request| queue.add(request));
         let start = Instant::now();
         let tries = Mutex::new(Vec::new());
-        let attempt = |job: Job| {
+        let attempt = |job: Arc<Job>| {
             tries.lock().push((job.request.name_any(), start.elapsed().as_secs()));
-            if job.tries < retries {
-                queue.retry(job, Duration::from_secs(60));
-            }
-            std::future::ready(())
+            let is_retried = job.tries.fetch_add(1, std::sync::atomic::Ordering::Relaxed) < retries;
+            std::future::ready(Ok(is_retried.then_some(Duration::from_secs(60))))
         };
-        tokio::time::timeout(Duration::from_hours(1), queue.run(due, 4, attempt)).await.unwrap_err();
-        assert_eq!(queue.backlog.load(Ordering::Relaxed), 0);
+        tokio::time::timeout(Duration::from_hours(1), queue.run(4, attempt)).await.unwrap_err();
+        assert!(queue.jobs.lock().is_empty());
         tries.into_inner()
     }
 

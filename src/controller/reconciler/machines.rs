@@ -70,7 +70,7 @@ impl Checks {
 impl MachineStep {
     pub fn new() -> Self {
         Self {
-            queue: WorkQueue::new(),
+            queue: record_queue(),
             findings: Findings::default(),
             due: Mutex::default(),
             round: watch::Sender::default(),
@@ -191,6 +191,10 @@ impl MachineStep {
             due.review |= checks.review;
         }
     }
+}
+
+pub fn record_queue() -> WorkQueue {
+    WorkQueue::new(|node, cause| tracing::warn!(node, cause, "cannot reconcile a record yet"))
 }
 
 /// The record as it was last seen. One that cannot be read counts as none, since it has an alert of its own.

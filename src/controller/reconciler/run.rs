@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::absences::AbsenceHistory;
 use super::labels::Labeller;
-use super::machines::{self, Checks, MachineStep, readable_record};
+use super::machines::{self, Checks, MachineStep, readable_record, record_queue};
 use super::tokens::TokenCleaner;
 use crate::admission::{Admission, LiveAdmission};
 use crate::controller::renewals;
@@ -51,7 +51,7 @@ impl Reconciler {
             labels: Labeller::new(client),
             tokens: TokenCleaner::new(client),
         });
-        Self { live, machines: MachineStep::new(), objects: WorkQueue::new(), cluster, round_failure: Mutex::default() }
+        Self { live, machines: MachineStep::new(), objects: record_queue(), cluster, round_failure: Mutex::default() }
     }
 
     /// Runs until it is dropped. The queues and the schedule carry on through a reload.

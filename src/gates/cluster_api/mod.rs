@@ -82,7 +82,8 @@ impl GateEntry for Entry {
         let ClusterApiSettings { namespace, kubeconfig, .. } = settings(context)?;
         ensure_at!(
             namespace.parse::<NodeName>().is_ok() && !namespace.contains('.'),
-            "clusterApi.namespace", "{} is not the name of a namespace",
+            "clusterApi.namespace",
+            "{} is not the name of a namespace",
             quoted(namespace)
         );
         ensure_at!(!is_standalone || kubeconfig.is_some(), "clusterApi.kubeconfig", "{NEEDS_A_KUBECONFIG}");
