@@ -20,7 +20,7 @@ pub struct Absence<'a> {
 
 /// Returns, for each machine, the reason to hold it back, or `None` if it may count as gone. `answering` are the
 /// locations in which the cloud knew at least one machine on record. `recently_cut_off` counts the running machines
-/// that earlier sweeps cut off.
+/// that earlier rounds cut off.
 pub fn absence_holds(
     absent: &[Absence<'_>],
     answering: &HashSet<String>,
