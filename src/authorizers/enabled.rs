@@ -1,40 +1,47 @@
 //! The authorizers that a config turns on, and which of them a request or a record is for.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
 use super::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use super::reload::ReloadCache;
-use crate::kube::Right;
 use crate::limits::{BackEndLimiter, BackEndLimits};
 use crate::machine::{
-    Authorizer, Catalog, Diagnosis, Evidence, Identified, Presence, Proved, Recalled, RuleValues, Simulated,
-    StoredMachine,
+    Authorizer, Catalog, Diagnosis, Evidence, FactSchema, Identified, Presence, Proved, Recalled, RuleValues,
+    Simulated, StoredMachine,
 };
 use crate::pki::{self, Certificate};
 use crate::settings::Folder;
 use crate::wire::{JoinRequest, ProviderId, Reason, Refusal};
 
-/// The name and settings of each authorizer that is on.
-pub struct EnabledAuthorizers<'a>(pub(super) Vec<(&'static str, &'a dyn AuthorizerSettings)>);
+/// The authorizers that are on, before any has been built.
+pub struct EnabledAuthorizers<'a>(pub(super) Vec<Entry<'a>>);
+
+pub(super) struct Entry<'a> {
+    name: &'static str,
+    schema: Arc<FactSchema>,
+    settings: &'a dyn AuthorizerSettings,
+}
 
 pub struct Authorizers(BTreeMap<&'static str, Authorizer>);
+
+impl<'a> Entry<'a> {
+    pub fn new(name: &'static str, schema: fn() -> FactSchema, settings: &'a dyn AuthorizerSettings) -> Self {
+        Self { name, schema: settings.declared_schema().unwrap_or_else(schema).into(), settings }
+    }
+}
 
 impl EnabledAuthorizers<'_> {
     /// Finds errors that can be seen without reading a file.
     pub fn check(&self, has_replicas: bool) -> Result<()> {
         let all = self.settings();
-        all.iter().filter(|_| has_replicas).try_for_each(|settings| settings.check_for_replicas())?;
-        all.iter().try_for_each(|settings| settings.check(&all))
+        all.iter().try_for_each(|settings| settings.check(&all, has_replicas))
     }
 
     pub fn catalog(&self) -> Catalog {
-        Catalog(self.0.iter().map(|(name, settings)| (*name, settings.schema().into())).collect())
-    }
-
-    pub fn rights(&self) -> Vec<Right> {
-        self.0.iter().flat_map(|(_, settings)| settings.rights()).collect()
+        Catalog(self.0.iter().map(|entry| (entry.name, Arc::clone(&entry.schema))).collect())
     }
 
     /// Builds every authorizer that is on. [`BuildContext`] describes the arguments.
@@ -47,38 +54,31 @@ impl EnabledAuthorizers<'_> {
         limits: BackEndLimits,
     ) -> Result<Authorizers> {
         let all = &self.settings();
-        self.build_in(&BuildContext { folder, other_cas, proof_formats, cache, limits, all, admits: true })
+        self.build_in(&BuildContext { folder, other_cas, proof_formats, cache, all, admits: true }, limits)
     }
 
     /// Builds the authorizers for an admin's command, which asks clouds about machines but admits none.
     pub fn build_for_admin(&self, folder: &Folder) -> Result<Authorizers> {
-        let cache = &ReloadCache::default();
-        self.build_in(&BuildContext {
-            folder,
-            other_cas: &[],
-            proof_formats: &[],
-            cache,
-            limits: BackEndLimits::NONE,
-            all: &self.settings(),
-            admits: false,
-        })
+        let (cache, all) = (&ReloadCache::default(), &self.settings());
+        let context = BuildContext { folder, other_cas: &[], proof_formats: &[], cache, all, admits: false };
+        self.build_in(&context, BackEndLimits::NONE)
     }
 
-    fn build_in(&self, context: &BuildContext<'_>) -> Result<Authorizers> {
+    fn build_in(&self, context: &BuildContext<'_>, limits: BackEndLimits) -> Result<Authorizers> {
         ensure!(!self.0.is_empty(), "authorizers: none is on; turn one on with, say, `alwaysallow: {{}}`");
         let mut authorizers = BTreeMap::new();
-        for &(name, settings) in &self.0 {
+        for &Entry { name, ref schema, settings } in &self.0 {
             let AuthorizerParts { verifier, inventory } =
                 settings.build(context).with_context(|| format!("authorizers.{name}"))?;
-            let [proofs, look_ups] = [(); 2].map(|()| BackEndLimiter::new(settings.back_end(), context.limits));
-            let schema = settings.schema().into();
+            let [proofs, look_ups] = [(); 2].map(|()| BackEndLimiter::new(settings.back_end(), limits));
+            let schema = Arc::clone(schema);
             authorizers.insert(name, Authorizer { name, schema, verifier, inventory, proofs, look_ups });
         }
         Ok(Authorizers(authorizers))
     }
 
     fn settings(&self) -> Vec<&dyn AuthorizerSettings> {
-        self.0.iter().map(|(_, settings)| *settings).collect()
+        self.0.iter().map(|entry| entry.settings).collect()
     }
 }
 

@@ -6,28 +6,24 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::reload::ReloadCache;
-use crate::kube::Right;
-use crate::limits::{BackEnd, BackEndLimits};
+use crate::limits::BackEnd;
 use crate::machine::{FactSchema, Inventory, Verifier};
 use crate::pki::Certificate;
 use crate::settings::Folder;
 
 /// Implemented by the type of an authorizer's block in the config file.
 pub trait AuthorizerSettings: Sync {
-    /// The facts that it gives with these settings.
-    fn schema(&self) -> FactSchema;
-
     /// Reads its files, and makes its verifier. Nothing may be sent yet, so that an outage cannot stop the server.
     fn build(&self, context: &BuildContext<'_>) -> Result<AuthorizerParts>;
 
     /// Finds errors that can be seen without reading a file. `all` are the settings of every authorizer that is on.
-    fn check(&self, _all: &[&dyn AuthorizerSettings]) -> Result<()> {
+    fn check(&self, _all: &[&dyn AuthorizerSettings], _has_replicas: bool) -> Result<()> {
         Ok(())
     }
 
-    /// Finds settings that would do for one standalone server, but not for several replicas.
-    fn check_for_replicas(&self) -> Result<()> {
-        Ok(())
+    /// The facts that it gives, if these settings declare some beyond those of its module's `schema`.
+    fn declared_schema(&self) -> Option<FactSchema> {
+        None
     }
 
     /// The service that it calls, if any, while a request waits.
@@ -40,11 +36,6 @@ pub trait AuthorizerSettings: Sync {
     fn shared(&self) -> Option<&dyn Any> {
         None
     }
-
-    /// What the server's account must be allowed to do for it.
-    fn rights(&self) -> Vec<Right> {
-        Vec::new()
-    }
 }
 
 /// What an authorizer may need from the rest of the config.
@@ -56,7 +47,6 @@ pub struct BuildContext<'a> {
     /// The formats, beyond the usual one, in which this server's protocols send proofs.
     pub proof_formats: &'a [&'static str],
     pub cache: &'a ReloadCache,
-    pub limits: BackEndLimits,
     /// The settings of every authorizer that is on.
     pub all: &'a [&'a dyn AuthorizerSettings],
     /// False for an admin's command, which need not have the server's secrets.

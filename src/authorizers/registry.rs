@@ -26,7 +26,7 @@ macro_rules! authorizers {
             pub fn enabled(&self) -> enabled::EnabledAuthorizers<'_> {
                 let all = [$(
                     #[cfg(feature = $feature)]
-                    self.$module.as_ref().map(|settings| ($name, settings as &dyn entry::AuthorizerSettings)),
+                    self.$module.as_ref().map(|settings| enabled::Entry::new($name, $module::schema, settings)),
                 )*];
                 enabled::EnabledAuthorizers(all.into_iter().flatten().collect())
             }

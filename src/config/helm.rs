@@ -50,7 +50,7 @@ impl HelmConfig {
     }
 
     /// `None` if the chart's ConfigMap is not among these objects or lists.
-    pub fn from_objects(objects: &[Value]) -> Result<Option<Self>> {
+    fn from_objects(objects: &[Value]) -> Result<Option<Self>> {
         let items = objects.iter().filter_map(|object| object.get("items")?.as_array()).flatten();
         let config_maps = objects.iter().chain(items).filter(|it| it.get("kind").is_some_and(|it| it == "ConfigMap"));
         let data = |name: &str| {
@@ -136,15 +136,12 @@ fn with_defaults(mut config: Map<String, Value>, values: &Value) -> Result<Value
     match (has_certificate, text("/tls/secretName")) {
         (true, Some(_)) => bail!("give tls.secretName or config.tls.names, not both"),
         (true, None) => {}
-        (false, Some(_)) => {
-            fill_in(&mut config, &["tls", "certFile"], json!("/tls/tls.crt"));
-            fill_in(&mut config, &["tls", "keyFile"], json!("/tls/tls.key"));
+        (false, secret) if secret.is_some() || is_kops_proxy => {
+            let folder = if secret.is_some() { "/tls" } else { "/kops-controller" };
+            fill_in(&mut config, &["tls", "certFile"], json!(format!("{folder}/tls.crt")));
+            fill_in(&mut config, &["tls", "keyFile"], json!(format!("{folder}/tls.key")));
         }
-        (false, None) if is_kops_proxy => {
-            fill_in(&mut config, &["tls", "certFile"], json!("/kops-controller/tls.crt"));
-            fill_in(&mut config, &["tls", "keyFile"], json!("/kops-controller/tls.key"));
-        }
-        (false, None) => {
+        (false, _) => {
             let advice = "set dns.zone, config.tls.names or tls.secretName, for the server's certificate";
             let name = format!("node-authorizer-internal.{}", text("/dns/zone").context(advice)?);
             fill_in(&mut config, &["tls", "names"], json!([name]));

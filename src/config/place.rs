@@ -79,29 +79,27 @@ impl Node {
     fn find(&self, wanted: &str) -> Option<(Location, &Self)> {
         let mut queue = VecDeque::from([self]);
         while let Some(node) = queue.pop_front() {
-            match node {
-                Self::Map(entries) => match entries.iter().find(|(key, _)| key.value == wanted) {
-                    Some((key, value)) => return Some((key.referenced, &value.value)),
-                    None => queue.extend(entries.iter().map(|(_, value)| &value.value)),
-                },
-                Self::List(items) => queue.extend(items.iter().map(|item| &item.value)),
-                Self::Number(_) | Self::Scalar(_) => {}
+            if let Some((key, value)) = node.entry(wanted) {
+                return Some((key.referenced, &value.value));
             }
+            queue.extend(node.children().into_iter().map(|child| &child.value));
         }
         None
     }
 
     /// The place of a rule's name, and the rule. `self` is the list of rules, or a single rule.
     fn find_rule(&self, wanted: &str) -> Option<(Location, &Self)> {
-        match self {
-            Self::List(rules) => rules.iter().find_map(|rule| rule.value.find_rule(wanted)),
-            Self::Map(entries) => {
-                let (_, name) = entries.iter().find(|(key, _)| key.value == "name")?;
-                matches!(&name.value, Self::Number(text) | Self::Scalar(text) if text == wanted)
-                    .then_some((name.referenced, self))
-            }
-            Self::Number(_) | Self::Scalar(_) => None,
+        if let Self::List(rules) = self {
+            return rules.iter().find_map(|rule| rule.value.find_rule(wanted));
         }
+        let (_, name) = self.entry("name")?;
+        matches!(&name.value, Self::Number(text) | Self::Scalar(text) if text == wanted)
+            .then_some((name.referenced, self))
+    }
+
+    fn entry(&self, wanted: &str) -> Option<&(Spanned<String>, Spanned<Self>)> {
+        let Self::Map(entries) = self else { return None };
+        entries.iter().find(|(key, _)| key.value == wanted)
     }
 }
 

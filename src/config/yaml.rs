@@ -67,16 +67,7 @@ pub fn line_and_column(at: Location) -> Option<(usize, usize)> {
     usize::try_from(at.line()).ok().zip(usize::try_from(at.column()).ok())
 }
 
-/// A parser's message, with a likely spelling added if it is about an unknown key.
-fn with_suggestion(message: &str) -> String {
-    let hint = message
-        .split_once("unknown field `")
-        .and_then(|(_, rest)| rest.split_once('`'))
-        .map(|(field, known)| suggest(field, known.split(|c: char| !c.is_ascii_alphanumeric() && c != '-')));
-    format!("{message}{}", hint.unwrap_or_default())
-}
-
-/// The parser's message, with the names of Rust's types put into words.
+/// The parser's message, with the names of Rust's types put into words, and a likely spelling for an unknown key.
 fn in_users_terms(message: &str) -> String {
     const WORDS: [(&str, &str); 7] = [
         ("unknown variant", "unknown value"),
@@ -87,5 +78,9 @@ fn in_users_terms(message: &str) -> String {
         ("mapping start", "a block of keys and values"),
         ("sequence start", "a list"),
     ];
-    with_suggestion(&WORDS.iter().fold(message.to_owned(), |message, (rust, words)| message.replace(rust, words)))
+    let message = WORDS.iter().fold(message.to_owned(), |message, (rust, words)| message.replace(rust, words));
+    let unknown = message.split_once("unknown field `").and_then(|(_, rest)| rest.split_once('`'));
+    let hint =
+        unknown.map(|(field, known)| suggest(field, known.split(|c: char| !c.is_ascii_alphanumeric() && c != '-')));
+    format!("{message}{}", hint.unwrap_or_default())
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use x509_parser::extensions::GeneralName;
 
 use crate::pki;
-use crate::text::quoted;
+use crate::text::{quoted, try_from_string};
 use crate::wire::NodeName;
 
 /// A subject alternative name.
@@ -38,13 +38,7 @@ impl std::str::FromStr for HostName {
     }
 }
 
-impl TryFrom<String> for HostName {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
+try_from_string!(HostName);
 
 impl fmt::Display for HostName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -15,7 +15,5 @@ pub use self::facts::{APPROVED_NAME, Approval, Facts, NodeState, Presence, Prove
 pub use self::host_name::HostName;
 pub use self::provenance::{Authorizer, Identified, Machine, Proved, Recalled, Simulated};
 pub use self::schema::{FactSchema, Key};
-pub use self::verifier::{
-    Diagnosis, Evidence, Inventory, NODEUP_FORMAT, RuleValues, TlsClient, Verification, Verifier,
-};
+pub use self::verifier::{Diagnosis, Evidence, Inventory, NODEUP_FORMAT, RuleValues, TlsClient, Verifier};
 pub use self::voucher::{Provisioner, Voucher, Vouchers};

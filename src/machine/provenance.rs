@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::facts::{APPROVED_BY, APPROVED_NAME, Approval, Facts, Presence, ProvenFacts, StoredMachine};
 use super::schema::FactSchema;
-use super::verifier::{Evidence, Inventory, RuleValues, Verification, Verifier};
+use super::verifier::{Evidence, Inventory, RuleValues, Verifier};
 use super::voucher::{Provisioner, Voucher, Vouchers};
 use crate::limits::BackEndLimiter;
 use crate::wire::{ProviderId, Refusal};
@@ -52,10 +52,8 @@ pub struct Machine<How> {
 
 impl Authorizer {
     pub async fn verify_proof<'r>(&self, evidence: &'r Evidence) -> Result<Identified<'_, Proved<'r>>, Refusal> {
-        match self.proofs.run(self.verifier.verify(evidence)).await? {
-            Verification::Verified(facts) => Ok(Identified { authorizer: self, facts: *facts, how: Proved(evidence) }),
-            Verification::Challenge(challenge) => Err(Refusal::challenge(challenge)),
-        }
+        let facts = self.proofs.run(self.verifier.verify(evidence)).await?;
+        Ok(Identified { authorizer: self, facts, how: Proved(evidence) })
     }
 
     /// A machine on record, with the facts that its proof showed at its latest join.
@@ -189,10 +187,10 @@ mod tests {
 
     #[async_trait]
     impl Verifier for TwoRounds {
-        async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+        async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal> {
             match &evidence.request.challenge_state {
-                Some(state) if evidence.proof()? == state => Ok(Facts { id: "m".into(), ..Facts::default() }.into()),
-                _ => Ok(Verification::Challenge(Challenge { data: "42".into(), state: "42".into() })),
+                Some(state) if evidence.proof()? == state => Ok(Facts { id: "m".into(), ..Facts::default() }),
+                _ => Err(Refusal::challenge(Challenge { data: "42".into(), state: "42".into() })),
             }
         }
     }

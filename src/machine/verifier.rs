@@ -1,5 +1,6 @@
 //! The two traits that an authorizer implements: one checks a proof, and one asks a cloud about the machine.
 
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::facts::{Facts, Presence};
 use crate::pki::Certificate;
 use crate::text::without_bom;
-use crate::wire::{Challenge, JoinRequest, ProviderId, Refusal, Secret};
+use crate::wire::{JoinRequest, ProviderId, Refusal, Secret};
 
 /// The [`Evidence::proof_format`] of kops's nodeup. The proof is the request's `Authorization` header, and the binding
 /// is the SHA-256 of its body, in base64 with no padding.
@@ -52,19 +53,6 @@ impl Evidence {
     }
 }
 
-pub enum Verification {
-    /// The facts that the proof itself shows, which include the machine's ID.
-    Verified(Box<Facts>),
-    /// The proof needs a second round. The caller asks again, perhaps at another replica, and returns the challenge.
-    Challenge(Challenge),
-}
-
-impl From<Facts> for Verification {
-    fn from(facts: Facts) -> Self {
-        Self::Verified(Box::new(facts))
-    }
-}
-
 /// Gives every value that the rules name for a `match` key.
 pub type RuleValues<'a> = &'a (dyn Fn(&str) -> Vec<String> + Sync);
 
@@ -75,10 +63,19 @@ pub struct Diagnosis {
     pub fix: String,
 }
 
+impl Diagnosis {
+    /// A check that has failed if `outcome` is an error.
+    pub fn of<T>(check: impl Display, outcome: Result<T, impl Display>, fix: &str) -> Self {
+        Self { check: check.to_string(), problem: outcome.err().map(|error| format!("{error:#}")), fix: fix.to_owned() }
+    }
+}
+
 /// Turns a proof into facts, and does nothing else.
 #[async_trait]
 pub trait Verifier: Send + Sync {
-    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal>;
+    /// Returns the facts that the proof itself shows, which include the machine's ID. If the proof needs a second round,
+    /// the answer is [`Refusal::challenge`], and the caller asks again, perhaps at another replica.
+    async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal>;
 
     /// Refuses a machine on record if whatever vouched for it is no longer trusted, or takes away the facts that
     /// rested on that.

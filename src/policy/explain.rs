@@ -1,5 +1,7 @@
 //! Explains the policy: how each rule judges one machine, and which rules look like mistakes.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -56,50 +58,49 @@ impl Policy {
         let rules = &self.with_shadows().unwrap_or(self).rules;
         let mut warnings = Vec::new();
         for (index, rule) in rules.iter().enumerate() {
-            let about_keys = rule.matcher.doubts().chain(super::kubelet_fields::unknown(&rule.kubelet.config));
-            let mut warn = |text: String| warnings.push((rule.name.clone(), text.into()));
-            match rule.action {
-                Action::Allow => too_wide(rule, has_mutual_tls).for_each(&mut warn),
-                Action::Deny => {
-                    rules.iter().take(index).filter_map(|earlier| escape(earlier, rule)).for_each(&mut warn);
-                    if rule.when.is_none() && rule.matcher.keys().next().is_none() {
-                        warn("it has no `match` and no `when`, so it denies every machine that reaches it".to_owned());
-                    }
-                }
-            }
-            warnings.extend(about_keys.map(|problem| (rule.name.clone(), problem)));
-            let mut warn = |text: String| warnings.push((rule.name.clone(), text.into()));
-            let covers = |earlier: &&std::sync::Arc<Rule>| {
-                !earlier.is_shadow
-                    && earlier.when.is_none()
-                    && (!earlier.needs_approval || rule.needs_approval)
-                    && rule.authorizers.iter().all(|name| earlier.authorizers.contains(name))
-                    && earlier.matcher.covers(&rule.matcher)
+            let earlier = rules.get(..index).unwrap_or_default();
+            let of_action: Vec<String> = match rule.action {
+                Action::Allow => too_wide(rule, has_mutual_tls).collect(),
+                Action::Deny => earlier.iter().filter_map(|it| escape(it, rule)).chain(denies_all(rule)).collect(),
             };
-            if let Some(earlier) = rules.iter().take(index).find(covers) {
-                let advice = if earlier.action == Action::Deny { "narrow that rule" } else { "put it first" };
-                warn(format!(
-                    "it is never reached, since the rule {:?} matches all that it does; {advice}",
-                    earlier.name
-                ));
-            }
-            let waits = |earlier: &&std::sync::Arc<Rule>| {
-                let reads_provisioner = earlier.when.as_ref().is_some_and(|when| when.reads_provisioner);
-                reads_provisioner
-                    && !earlier.is_shadow
-                    && earlier.vouched_by != rule.vouched_by
-                    && overlap(earlier, rule)
-            };
-            if let Some(earlier) = rules.iter().take(index).find(waits).filter(|_| rule.action == Action::Allow) {
-                warn(format!(
-                    "a new machine that also fits the `match` of the rule {:?} waits for that rule's provisioner, and \
-                     never reaches this one; make the two differ in `match`",
-                    earlier.name
-                ));
-            }
+            let of_order = never_reached(earlier, rule).into_iter().chain(kept_waiting(earlier, rule));
+            let problems = (of_action.into_iter().map(SettingProblem::from))
+                .chain(rule.matcher.doubts())
+                .chain(super::kubelet_fields::unknown(&rule.kubelet.config))
+                .chain(of_order.map(SettingProblem::from));
+            warnings.extend(problems.map(|problem| (rule.name.clone(), problem)));
         }
         warnings
     }
+}
+
+fn denies_all(deny: &Rule) -> Option<String> {
+    (deny.when.is_none() && deny.matcher.keys().next().is_none())
+        .then(|| "it has no `match` and no `when`, so it denies every machine that reaches it".to_owned())
+}
+
+fn never_reached(earlier: &[Arc<Rule>], rule: &Rule) -> Option<String> {
+    let first = earlier.iter().find(|earlier| {
+        !earlier.is_shadow
+            && earlier.when.is_none()
+            && (!earlier.needs_approval || rule.needs_approval)
+            && rule.authorizers.iter().all(|name| earlier.authorizers.contains(name))
+            && earlier.matcher.covers(&rule.matcher)
+    })?;
+    let advice = if first.action == Action::Deny { "narrow that rule" } else { "put it first" };
+    Some(format!("it is never reached, since the rule {:?} matches all that it does; {advice}", first.name))
+}
+
+fn kept_waiting(earlier: &[Arc<Rule>], rule: &Rule) -> Option<String> {
+    let first = earlier.iter().filter(|_| rule.action == Action::Allow).find(|earlier| {
+        let reads_provisioner = earlier.when.as_ref().is_some_and(|when| when.reads_provisioner);
+        reads_provisioner && !earlier.is_shadow && earlier.vouched_by != rule.vouched_by && overlap(earlier, rule)
+    })?;
+    Some(format!(
+        "a new machine that also fits the `match` of the rule {:?} waits for that rule's provisioner, and never \
+         reaches this one; make the two differ in `match`",
+        first.name
+    ))
 }
 
 /// Describes each way in which a rule admits more than the admin is likely to mean.

@@ -123,23 +123,19 @@ impl Matcher {
 
     /// Whether it matches every machine that `other` does.
     pub fn covers(&self, other: &Self) -> bool {
-        self.0.iter().all(|own| {
-            let is_same_fact = |theirs: &&Condition| theirs.key.name == own.key.name && theirs.entry == own.entry;
-            other
-                .0
-                .iter()
-                .filter(is_same_fact)
-                .any(|theirs| theirs.allowed.iter().all(|value| own.allowed.contains(value)))
-        })
+        self.0.iter().all(|own| other.on_fact_of(own).any(|theirs| theirs.iter().all(|it| own.allowed.contains(it))))
     }
 
     /// Whether no machine can match both, because they want different values for a fact that has only one.
     pub fn excludes(&self, other: &Self) -> bool {
         let has_one_spelling = |it: &&Condition| (it.key.spell)("x", &Facts::default()).len() == 1;
-        self.0.iter().filter(|own| !own.key.is_list).filter(has_one_spelling).any(|own| {
-            let is_same_fact = |theirs: &&Condition| theirs.key.name == own.key.name && theirs.entry == own.entry;
-            other.0.iter().filter(is_same_fact).any(|theirs| !theirs.allowed.iter().any(|it| own.allowed.contains(it)))
-        })
+        let mut single = self.0.iter().filter(|own| !own.key.is_list).filter(has_one_spelling);
+        single.any(|own| other.on_fact_of(own).any(|theirs| !theirs.iter().any(|it| own.allowed.contains(it))))
+    }
+
+    /// The values that it allows for the fact that another rule's condition is about.
+    fn on_fact_of(&self, other: &Condition) -> impl Iterator<Item = &Vec<String>> {
+        self.0.iter().filter(|own| own.key.name == other.key.name && own.entry == other.entry).map(|own| &own.allowed)
     }
 
     /// Describes each value that could never match, or that looks like a slip of the keyboard.

@@ -32,7 +32,7 @@ pub fn needed(config: &Config, policy: &Policy) -> Vec<Right> {
     let own =
         all.into_iter().filter(|(is_needed, ..)| *is_needed).flat_map(|(_, verbs, target)| Right::each(verbs, target));
     let signers = config.signer().ok().flatten().into_iter().flat_map(|signer| signer.settings.rights());
-    own.chain(signers).chain(config.authorizers.enabled().rights()).chain(config.gates(policy, None).rights()).collect()
+    own.chain(signers).chain(config.gates(policy, None).rights()).collect()
 }
 
 /// Logs the rights that are missing once a minute, until none is.

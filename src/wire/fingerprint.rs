@@ -1,11 +1,10 @@
 //! The short form of a key's hash, by which an admin approves a machine.
 
-use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::quoted;
+use crate::text::{checked_text, quoted};
 
 /// 25 hex digits are 100 bits, which is too many for anyone to find a second key with the same fingerprint.
 const DIGITS: usize = 25;
@@ -16,6 +15,8 @@ const SHA256_DIGITS: usize = 64;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Fingerprint(String);
+
+checked_text!(Fingerprint);
 
 impl Fingerprint {
     /// `key` is a SubjectPublicKeyInfo in DER.
@@ -43,20 +44,6 @@ impl FromStr for Fingerprint {
             "{} is not a fingerprint, which has {DIGITS} hex digits, nor a hash of {SHA256_DIGITS}",
             quoted(text)
         ))
-    }
-}
-
-impl TryFrom<String> for Fingerprint {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl fmt::Display for Fingerprint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 

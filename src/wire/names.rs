@@ -1,35 +1,8 @@
 //! Values that end up in subjects, URLs, headers and env files, and so are checked wherever they are made.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
-use crate::text::quoted;
-
-macro_rules! checked_text {
-    ($type:ident) => {
-        impl $type {
-            #[cfg_attr(not(feature = "server"), allow(dead_code))]
-            pub fn as_str(&self) -> &str {
-                &self.0
-            }
-        }
-
-        impl TryFrom<String> for $type {
-            type Error = String;
-
-            fn try_from(text: String) -> Result<Self, String> {
-                text.parse()
-            }
-        }
-
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(&self.0)
-            }
-        }
-    };
-}
+use crate::text::{checked_text, quoted};
 
 /// A name that Kubernetes accepts for a Node: a lower-case RFC 1123 subdomain.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

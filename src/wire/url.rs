@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use ureq::http::Uri;
 
-use crate::text::quoted;
+use crate::text::{quoted, try_from_string};
 
 /// An `https://` URL with no user, query or trailing slash, ready for a path to be appended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,13 +44,7 @@ impl FromStr for HttpsUrl {
     }
 }
 
-impl TryFrom<String> for HttpsUrl {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
+try_from_string!(HttpsUrl);
 
 impl From<HttpsUrl> for String {
     fn from(url: HttpsUrl) -> Self {

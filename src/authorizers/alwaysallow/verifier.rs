@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::authorizers::setup::Setup;
-use crate::machine::{Evidence, FactSchema, Facts, HostName, Verification, Verifier};
+use crate::machine::{Evidence, FactSchema, Facts, HostName, Verifier};
 use crate::wire::{NodeName, Refusal};
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -24,10 +24,6 @@ pub fn schema() -> FactSchema {
 }
 
 impl AuthorizerSettings for Settings {
-    fn schema(&self) -> FactSchema {
-        schema()
-    }
-
     fn build(&self, _: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
         tracing::warn!(
             "INSECURE: the alwaysallow authorizer is on. It checks no identity: whoever can reach this port, and pass \
@@ -39,13 +35,13 @@ impl AuthorizerSettings for Settings {
 
 #[async_trait]
 impl Verifier for AlwaysAllow {
-    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+    async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal> {
         let name = evidence.request.node_name.as_deref();
         let name = name.ok_or_else(|| Refusal::malformed("`nodeName` is required with alwaysallow."))?;
         let name: NodeName = name.parse().map_err(|why| Refusal::malformed(format!("`nodeName`: {why}.")))?;
         let mut facts = Facts { id: format!("alwaysallow:{name}"), ..Facts::default() };
         facts.set_name("requested", name.as_str());
         facts.serving_names.push(HostName::Address(evidence.caller));
-        Ok(facts.into())
+        Ok(facts)
     }
 }

@@ -1,6 +1,5 @@
 //! Makes the machine's key when it is first needed, and signs each request's binding with it.
 
-use std::cell::OnceCell;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +12,6 @@ use crate::authorizers::self_description;
 use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::pki;
 use crate::system::files::{self, PRIVATE};
-use crate::text::report;
 use crate::wire::{Fingerprint, Secret};
 
 /// `auto` never chooses it, because every machine can make a key.
@@ -22,7 +20,6 @@ pub const PROVER: ProverEntry = ProverEntry { fits: |_| false, flags: Vec::new, 
 struct OwnKey {
     file: PathBuf,
     description: String,
-    is_announced: OnceCell<()>,
 }
 
 /// The key is not made here, because `install` may be preparing an image for many machines.
@@ -30,7 +27,6 @@ fn build(context: &ProverContext<'_>) -> Result<Box<dyn Prover>, Failure> {
     Ok(Box::new(OwnKey {
         file: context.state.join("machine.key"),
         description: self_description::of_this_machine(context.sys),
-        is_announced: OnceCell::new(),
     }))
 }
 
@@ -71,9 +67,7 @@ impl Prover for OwnKey {
     fn prove(&self, attempt: &Attempt<'_>) -> Result<Option<Secret>, AttemptError> {
         let key = self.read_or_make()?;
         let public_key = key.subject_public_key_info();
-        self.is_announced.get_or_init(|| {
-            report(format_args!("node-join: this machine's fingerprint is {}", Fingerprint::of_key(&public_key)));
-        });
+        self_description::announce_fingerprint(&public_key);
         let signature = key.sign((attempt.binding)()?.as_bytes()).context("cannot sign the request")?;
         let proof = Proof {
             public_key: BASE64_STANDARD.encode(public_key),

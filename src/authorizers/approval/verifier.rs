@@ -13,7 +13,7 @@ use super::proof::Proof;
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::authorizers::self_description;
 use crate::authorizers::setup::Setup;
-use crate::machine::{APPROVED_NAME, Evidence, FactSchema, Facts, Key, Verification, Verifier};
+use crate::machine::{APPROVED_NAME, Evidence, FactSchema, Facts, Key, Verifier};
 use crate::wire::{Fingerprint, Reason, Refusal};
 
 pub const SETUP: Setup = Setup::PLAIN;
@@ -37,10 +37,6 @@ pub struct Settings {}
 struct OwnKeys;
 
 impl AuthorizerSettings for Settings {
-    fn schema(&self) -> FactSchema {
-        schema()
-    }
-
     fn build(&self, _: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
         Ok(AuthorizerParts { verifier: Arc::new(OwnKeys), inventory: None })
     }
@@ -48,8 +44,8 @@ impl AuthorizerSettings for Settings {
 
 #[async_trait]
 impl Verifier for OwnKeys {
-    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
-        verify(evidence.proof()?, evidence.binding.expose()).map(Verification::from)
+    async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal> {
+        verify(evidence.proof()?, evidence.binding.expose())
     }
 
     fn identify(&self, text: &str) -> Option<Result<Facts, String>> {

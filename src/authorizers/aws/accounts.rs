@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::schema::is_account;
 use crate::authorizers::entry::AuthorizerSettings;
-use crate::settings::ensure_at;
+use crate::settings::{SettingProblem, ensure_at};
 
 pub type Accounts = BTreeMap<String, Access>;
 
@@ -31,10 +31,9 @@ pub fn combine(all: &[&dyn AuthorizerSettings]) -> Result<Accounts> {
             "{account:?} must be twelve digits, and its roleArn a role in that account"
         );
         let earlier = accounts.insert(account.clone(), access.clone());
-        ensure_at!(
+        ensure!(
             earlier.is_none_or(|earlier| earlier == *access),
-            "accounts",
-            "aws and aws-sts differ on the account {account}"
+            SettingProblem::from(format!("aws and aws-sts differ on the account {account}")).under("accounts")
         );
     }
     Ok(accounts)

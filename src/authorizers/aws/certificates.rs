@@ -11,6 +11,7 @@ use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use aws_lc_rs::signature::{
     RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY, RSA_PKCS1_2048_8192_SHA256, RsaParameters, UnparsedPublicKey,
 };
+use dsa::VerifyingKey;
 use dsa::pkcs8::DecodePublicKey;
 use dsa::signature::hazmat::PrehashVerifier;
 use tokio::sync::RwLock;
@@ -28,13 +29,9 @@ pub enum Form {
     Dsa,
 }
 
-pub struct RegionKey {
-    key: Key,
-}
-
-enum Key {
+pub enum RegionKey {
     Rsa(UnparsedPublicKey<Vec<u8>>),
-    Dsa(dsa::VerifyingKey),
+    Dsa(VerifyingKey),
 }
 
 impl Form {
@@ -73,9 +70,9 @@ impl Form {
         let key = certificate.public_key();
         let is_rsa = matches!(key.parsed(), Ok(PublicKey::RSA(rsa)) if rsa.key_size() >= 2048);
         let rsa = |algorithm: &'static RsaParameters| {
-            Key::Rsa(UnparsedPublicKey::new(algorithm, key.subject_public_key.data.to_vec()))
+            RegionKey::Rsa(UnparsedPublicKey::new(algorithm, key.subject_public_key.data.to_vec()))
         };
-        let key = match self {
+        Ok(match self {
             Self::Rsa2048 if is_rsa => rsa(&RSA_PKCS1_2048_8192_SHA256),
             Self::Rsa2048 => bail!(
                 "it is not an RSA-2048 certificate (AWS also publishes \"DSA\" and \"RSA\" ones, which will not do)"
@@ -83,18 +80,17 @@ impl Form {
             // For its regions in China, AWS lists an RSA key under "DSA".
             Self::Dsa if is_rsa => rsa(&RSA_PKCS1_2048_8192_SHA1_FOR_LEGACY_USE_ONLY),
             Self::Dsa => {
-                Key::Dsa(dsa::VerifyingKey::from_public_key_der(key.raw).ok().context("it is not a DSA certificate")?)
+                RegionKey::Dsa(VerifyingKey::from_public_key_der(key.raw).ok().context("it is not a DSA certificate")?)
             }
-        };
-        Ok(RegionKey { key })
+        })
     }
 }
 
 impl RegionKey {
     pub fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
-        match &self.key {
-            Key::Rsa(key) => key.verify(message, signature).is_ok(),
-            Key::Dsa(key) => dsa::Signature::try_from(signature).is_ok_and(|signature| {
+        match self {
+            Self::Rsa(key) => key.verify(message, signature).is_ok(),
+            Self::Dsa(key) => dsa::Signature::try_from(signature).is_ok_and(|signature| {
                 key.verify_prehash(digest(&SHA1_FOR_LEGACY_USE_ONLY, message).as_ref(), &signature).is_ok()
             }),
         }

@@ -31,15 +31,12 @@ impl Ec2Inventory {
 
     /// Checks that EC2 can be asked in this region, for each account that a rule names.
     pub async fn diagnose(&self, region: &str, rule_values: RuleValues<'_>) -> Vec<Diagnosis> {
+        let fix =
+            "Allow ec2:DescribeInstances, and for another account add it under `accounts`. See docs/reference/aws.md.";
         let mut found = Vec::new();
         for account in rule_values("account") {
             let Some(id) = InstanceId::new(&account, region, "i-00000000000000000") else { continue };
-            found.push(Diagnosis {
-                check: format!("EC2 in {account}, {region}"),
-                problem: self.presence(&id.facts()).await.err().map(|refusal| refusal.to_string()),
-                fix: "Allow ec2:DescribeInstances, and for another account add it under `accounts`. See docs/reference/aws.md."
-                    .to_owned(),
-            });
+            found.push(Diagnosis::of(format!("EC2 in {account}, {region}"), self.presence(&id.facts()).await, fix));
         }
         found
     }
@@ -74,23 +71,19 @@ impl Inventory for Ec2Inventory {
         let id = InstanceId::of(proven)?;
         let batcher = self.batcher(&id).await;
         if let Some(instance) = batcher.describe(&id.instance).await? {
-            return Ok(if instance.state.as_deref() == Some("terminated") {
-                Presence::Gone
-            } else {
-                Presence::Present
-            });
+            let is_terminated = instance.state.as_deref() == Some("terminated");
+            return Ok(if is_terminated { Presence::Gone } else { Presence::Present });
         }
         // Confirm that our credentials are for the instance's account. With the wrong ones, every instance would seem
         // absent and lose its certificates.
-        match batcher.ec2().account().await {
-            Ok(account) if account == id.account => Ok(Presence::Absent),
-            Ok(account) => Err(format!(
-                "the server's credentials are for the account {account}, not {}; see `accounts`",
-                id.account
-            )),
-            Err(cause) => Err(cause),
+        let outage = |cause| Refusal::outage(Reason::CloudUnavailable, cause);
+        let own = batcher.ec2().account().await.map_err(outage)?;
+        if own != id.account {
+            let cause =
+                format!("the server's credentials are for the account {own}, not {}; see `accounts`", id.account);
+            return Err(outage(cause));
         }
-        .map_err(|cause| Refusal::outage(Reason::CloudUnavailable, cause))
+        Ok(Presence::Absent)
     }
 
     async fn locate(&self, provider_id: &ProviderId, rule_values: RuleValues<'_>) -> Result<Vec<Facts>, Refusal> {
@@ -124,9 +117,5 @@ pub fn regions_in_use(provider_ids: &[String], rule_values: RuleValues<'_>) -> B
 }
 
 pub fn no_region_to_check() -> Diagnosis {
-    Diagnosis {
-        check: "AWS".to_owned(),
-        problem: Some("no Node and no rule says which region to check".to_owned()),
-        fix: "Set AWS_REGION.".to_owned(),
-    }
+    Diagnosis::of("AWS", Err::<(), _>("no Node and no rule says which region to check"), "Set AWS_REGION.")
 }

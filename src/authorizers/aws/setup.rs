@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::schema::region_of;
 use crate::authorizers::setup::{
-    Additions, Choices, CloudSetup, ControlPlane, ModuleCall, RuleDraft, Setup, hcl, label, module_files,
+    Additions, Choices, CloudSetup, ControlPlane, ModuleCall, RuleDraft, Setup, bundled_files, hcl, label,
 };
 use crate::machine::FactSchema;
 use crate::text::shell_word;
@@ -101,7 +101,7 @@ impl CloudSetup for Aws {
     }
 
     fn module_files(&self) -> &'static [(&'static str, &'static str)] {
-        module_files!("aws")
+        bundled_files!("deploy/terraform/aws")
     }
 
     fn call_module(&self, choices: &Choices<'_>, call: &mut ModuleCall) -> String {

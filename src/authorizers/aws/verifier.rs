@@ -12,9 +12,8 @@ use super::accounts::{self, Accounts};
 use super::certificates::{Form, RegionKeys};
 use super::document;
 use super::inventory::{Ec2Inventory, no_region_to_check, regions_in_use};
-use super::schema::schema;
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
-use crate::machine::{Diagnosis, Evidence, FactSchema, RuleValues, Verification, Verifier};
+use crate::machine::{Diagnosis, Evidence, Facts, RuleValues, Verifier};
 use crate::settings::{AtKey, ConfigPath};
 use crate::wire::Refusal;
 
@@ -35,11 +34,7 @@ struct Documents {
 }
 
 impl AuthorizerSettings for Settings {
-    fn schema(&self) -> FactSchema {
-        schema()
-    }
-
-    fn check(&self, all: &[&dyn AuthorizerSettings]) -> anyhow::Result<()> {
+    fn check(&self, all: &[&dyn AuthorizerSettings], _: bool) -> anyhow::Result<()> {
         accounts::combine(all).map(drop).at_key("authorizers")
     }
 
@@ -75,9 +70,9 @@ impl AuthorizerSettings for Settings {
 
 #[async_trait]
 impl Verifier for Documents {
-    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+    async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal> {
         let dsa = self.dsa.as_ref().filter(|keys| evidence.proof_format == Some(keys.form.served_as()));
-        document::verify(evidence.proof()?, dsa.unwrap_or(&self.rsa)).await.map(Verification::from)
+        document::verify(evidence.proof()?, dsa.unwrap_or(&self.rsa)).await
     }
 
     async fn diagnose(&self, provider_ids: &[String], rule_values: RuleValues<'_>) -> Vec<Diagnosis> {
@@ -86,11 +81,8 @@ impl Verifier for Documents {
         for region in &regions {
             for keys in [&self.rsa].into_iter().chain(&self.dsa) {
                 let kind = if keys.form == Form::Dsa { "DSA " } else { "" };
-                found.push(Diagnosis {
-                    check: format!("the AWS {kind}certificate of {region}"),
-                    problem: keys.get(region).await.err().map(|refusal| refusal.to_string()),
-                    fix: keys.form.command(region, "DIR"),
-                });
+                let check = format!("the AWS {kind}certificate of {region}");
+                found.push(Diagnosis::of(check, keys.get(region).await, &keys.form.command(region, "DIR")));
             }
             found.extend(self.inventory.diagnose(region, rule_values).await);
         }

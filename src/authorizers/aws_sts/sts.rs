@@ -38,18 +38,17 @@ impl Sts {
             endpoint.as_ref().is_none_or(http::is_trustworthy),
             "AWS_ENDPOINT_URL_STS must be https://, or on loopback"
         );
-        if std::env::var("AWS_USE_FIPS_ENDPOINT").is_ok_and(|value| value.eq_ignore_ascii_case("true")) {
+        let is_on = |variable| std::env::var(variable).is_ok_and(|value| value.eq_ignore_ascii_case("true"));
+        if is_on("AWS_USE_FIPS_ENDPOINT") {
             tracing::warn!(
                 "aws-sts does not follow AWS_USE_FIPS_ENDPOINT, since nodes sign for STS's usual host; the authorizer \
                  aws makes no such call"
             );
         }
-        let dual_stack =
-            std::env::var("AWS_USE_DUALSTACK_ENDPOINT").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
         Ok(Self {
             client: http::client().build()?,
             endpoint,
-            dual_stack,
+            dual_stack: is_on("AWS_USE_DUALSTACK_ENDPOINT"),
             slots: Semaphore::new(CALLS_IN_FLIGHT),
             budget: BadProofBudget::new(),
         })

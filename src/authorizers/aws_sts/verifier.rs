@@ -13,9 +13,8 @@ use super::nodeup;
 use super::sts::Sts;
 use crate::authorizers::aws::accounts::{self, Accounts};
 use crate::authorizers::aws::inventory::{Ec2Inventory, no_region_to_check, regions_in_use};
-use crate::authorizers::aws::schema::schema;
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
-use crate::machine::{Diagnosis, Evidence, FactSchema, NODEUP_FORMAT, RuleValues, Verification, Verifier};
+use crate::machine::{Diagnosis, Evidence, Facts, NODEUP_FORMAT, RuleValues, Verifier};
 use crate::settings::AtKey;
 use crate::wire::Refusal;
 
@@ -32,11 +31,7 @@ struct SignedCalls {
 }
 
 impl AuthorizerSettings for Settings {
-    fn schema(&self) -> FactSchema {
-        schema()
-    }
-
-    fn check(&self, all: &[&dyn AuthorizerSettings]) -> anyhow::Result<()> {
+    fn check(&self, all: &[&dyn AuthorizerSettings], _: bool) -> anyhow::Result<()> {
         accounts::combine(all).map(drop).at_key("authorizers")
     }
 
@@ -56,10 +51,10 @@ impl AuthorizerSettings for Settings {
 
 #[async_trait]
 impl Verifier for SignedCalls {
-    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+    async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal> {
         let proof = evidence.proof()?;
         let call = if evidence.proof_format == Some(NODEUP_FORMAT) { nodeup::read(proof) } else { Call::read(proof) };
-        self.sts.verify(&call?, evidence.binding.expose(), evidence.caller).await.map(Verification::from)
+        self.sts.verify(&call?, evidence.binding.expose(), evidence.caller).await
     }
 
     fn penalize_source(&self, caller: IpAddr) {

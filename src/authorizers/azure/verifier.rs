@@ -16,11 +16,10 @@ use super::inventory::{Resources, proven_facts};
 use super::issuers::Issuers;
 use super::proof::{Proof, nonce_for};
 use super::resource::{Group, VmPath};
-use super::schema::schema;
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::cloud::http;
 use crate::limits::BackEnd;
-use crate::machine::{Diagnosis, Evidence, FactSchema, RuleValues, Verification, Verifier};
+use crate::machine::{Diagnosis, Evidence, Facts, RuleValues, Verifier};
 use crate::pki;
 use crate::settings::ConfigPath;
 use crate::wire::{Reason, Refusal};
@@ -62,10 +61,6 @@ struct Documents {
 }
 
 impl AuthorizerSettings for Settings {
-    fn schema(&self) -> FactSchema {
-        schema()
-    }
-
     /// A new VM may have to wait for the next reading of three lists in turn.
     fn back_end(&self) -> BackEnd {
         BackEnd { longest_silence: Duration::from_secs(8), ..BackEnd::CLOUD }
@@ -109,7 +104,7 @@ impl Documents {
 
 #[async_trait]
 impl Verifier for Documents {
-    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+    async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal> {
         let (SignedDocument { signer, content }, path) = self.read(evidence.proof()?)?;
         let binding = evidence.binding.expose();
         if content.nonce != binding.strip_prefix(GIVEN_NONCE).map_or_else(|| nonce_for(binding), str::to_owned) {
@@ -126,9 +121,7 @@ impl Verifier for Documents {
                 "The document's certificate leads to no CA that the server trusts. Try again; its log has the cause.";
             Refusal::new(Reason::CloudUnavailable, detail).because(error)
         })?;
-        Ok(proven_facts(&path, &content.vm_id)
-            .ok_or_else(|| Refusal::invalid_proof("its resourceId is too long"))?
-            .into())
+        proven_facts(&path, &content.vm_id).ok_or_else(|| Refusal::invalid_proof("its resourceId is too long"))
     }
 
     fn binding_in(&self, proof: &str) -> Result<String, Refusal> {
@@ -138,11 +131,8 @@ impl Verifier for Documents {
     async fn diagnose(&self, _: &[String], rule_values: RuleValues<'_>) -> Vec<Diagnosis> {
         let mut found = Vec::new();
         if self.has_no_ca_file {
-            found.push(Diagnosis {
-                check: "Microsoft's CAs".to_owned(),
-                problem: self.issuers.probe().await.err().map(|error| format!("{error:#}")),
-                fix: "Open the way to www.microsoft.com, set HTTPS_PROXY, or give issuersUrl or caFile.".to_owned(),
-            });
+            let fix = "Open the way to www.microsoft.com, set HTTPS_PROXY, or give issuersUrl or caFile.";
+            found.push(Diagnosis::of("Microsoft's CAs", self.issuers.probe().await, fix));
         }
         // The rules' groups and subscriptions are not paired here, so a group needs to be in only one of them.
         for name in rule_values("resourceGroup") {

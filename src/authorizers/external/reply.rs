@@ -73,11 +73,6 @@ pub struct Declaration {
 }
 
 impl Declaration {
-    /// The plug-in's own ID for a machine, if the machine is this plug-in's.
-    pub fn own_id<'a>(&self, facts: &'a Facts) -> Option<&'a str> {
-        facts.id.strip_prefix(&format!("external:{}:", self.name))
-    }
-
     /// Adds what the plug-in says to the facts that are `known`. The ID gets our prefix, so it is no other authorizer's.
     pub fn add(&self, machine: MachineReport, known: Facts) -> Result<Facts> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-/".contains(&byte);

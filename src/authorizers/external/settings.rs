@@ -67,20 +67,11 @@ struct Https {
 }
 
 impl AuthorizerSettings for Settings {
-    fn schema(&self) -> FactSchema {
-        let key = |name: &String| Key::new(name, |_| true, "a value that the plug-in gives");
-        let single = self.required_facts.iter().chain(self.facts.iter()).map(key);
-        let lists = self.lists.iter().map(|name| Key { is_list: true, ..key(name) });
-        let maps = self.maps.iter().map(|name| Key { is_map: true, example: "{KEY: VALUE}", ..key(name) });
-        FactSchema {
-            keys: single.chain(lists).chain(maps).collect(),
-            required: self.required_facts.iter().map(|name| vec![name.clone()]).collect(),
-            has_cloud: self.provider_id_scheme.is_some(),
-            ..schema()
-        }
+    fn declared_schema(&self) -> Option<FactSchema> {
+        Some(self.schema())
     }
 
-    fn check(&self, _: &[&dyn AuthorizerSettings]) -> Result<()> {
+    fn check(&self, _: &[&dyn AuthorizerSettings], _: bool) -> Result<()> {
         self.check_declaration().at_key("authorizers.external")
     }
 
@@ -96,6 +87,19 @@ impl AuthorizerSettings for Settings {
 }
 
 impl Settings {
+    fn schema(&self) -> FactSchema {
+        let key = |name: &String| Key::new(name, |_| true, "a value that the plug-in gives");
+        let single = self.required_facts.iter().chain(self.facts.iter()).map(key);
+        let lists = self.lists.iter().map(|name| Key { is_list: true, ..key(name) });
+        let maps = self.maps.iter().map(|name| Key { is_map: true, example: "{KEY: VALUE}", ..key(name) });
+        FactSchema {
+            keys: single.chain(lists).chain(maps).collect(),
+            required: self.required_facts.iter().map(|name| vec![name.clone()]).collect(),
+            has_cloud: self.provider_id_scheme.is_some(),
+            ..schema()
+        }
+    }
+
     fn check_declaration(&self) -> Result<()> {
         let is_word = |text: &str| {
             text.len() <= 32

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::plugin::{Plugin, fault};
 use super::reply::{Declaration, LookupReply, RefusalReason, VerifyReply};
 use crate::authorizers::entry::AuthorizerParts;
-use crate::machine::{Diagnosis, Evidence, Facts, Inventory, Presence, RuleValues, Verification, Verifier};
+use crate::machine::{Diagnosis, Evidence, Facts, Inventory, Presence, RuleValues, Verifier};
 use crate::text::printable;
 use crate::wire::{ProviderId, Reason, Refusal};
 
@@ -27,7 +27,7 @@ pub fn build(plugin: Plugin, declaration: Declaration) -> AuthorizerParts {
 
 #[async_trait]
 impl Verifier for External {
-    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+    async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal> {
         let proof = evidence.proof()?;
         let request = json!({
             "proof": proof,
@@ -36,7 +36,7 @@ impl Verifier for External {
             "requestId": evidence.request_id,
         });
         match self.plugin.call("verify", &request).await? {
-            VerifyReply::Machine(machine) => Ok(self.declaration.add(machine, Facts::default()).map_err(fault)?.into()),
+            VerifyReply::Machine(machine) => self.declaration.add(machine, Facts::default()).map_err(fault),
             VerifyReply::Refusal { reason, detail } => {
                 let reason = match reason {
                     RefusalReason::InvalidProof => Reason::InvalidProof,
@@ -57,11 +57,9 @@ impl Verifier for External {
     }
 
     async fn diagnose(&self, _: &[String], _: RuleValues<'_>) -> Vec<Diagnosis> {
-        vec![Diagnosis {
-            check: format!("the plug-in {}", self.declaration.name),
-            problem: self.plugin.call::<IgnoredAny>("check", &json!({})).await.err().map(|refusal| refusal.to_string()),
-            fix: "Read the plug-in's log, and check authorizers.external.socket or https.".to_owned(),
-        }]
+        let reply = self.plugin.call::<IgnoredAny>("check", &json!({})).await;
+        let fix = "Read the plug-in's log, and check authorizers.external.socket or https.";
+        vec![Diagnosis::of(format!("the plug-in {}", self.declaration.name), reply, fix)]
     }
 }
 
@@ -100,12 +98,12 @@ impl Inventory for External {
 }
 
 impl External {
-    /// Another plug-in's machine is an error and never an absence, since its ID may mean something else to this one.
+    /// The plug-in's own ID for a machine. Another plug-in's machine is an error and never an absence, since its ID may
+    /// mean something else to this one.
     fn own_id<'a>(&self, facts: &'a Facts) -> Result<&'a str, Refusal> {
         let name = &self.declaration.name;
-        self.declaration
-            .own_id(facts)
-            .ok_or_else(|| fault(anyhow!("{} joined by a plug-in with another name than {name}", facts.id)))
+        let id = facts.id.strip_prefix(&format!("external:{name}:"));
+        id.ok_or_else(|| fault(anyhow!("{} joined by a plug-in with another name than {name}", facts.id)))
     }
 
     async fn find(&self, proven: &Facts) -> Result<LookupReply, Refusal> {

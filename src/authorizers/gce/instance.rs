@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::api::Compute;
 use super::schema::{is_group, is_name, is_project, spellings};
-use crate::machine::{Facts, HostName, Presence};
+use crate::machine::{Facts, HostName, Inventory, Presence, RuleValues};
 use crate::wire::{ProviderId, Reason, Refusal};
 
 /// For this long after its creation, a VM with `created-by` metadata may not be listed in its group yet.
@@ -141,80 +142,86 @@ struct Reference {
     referrer: String,
 }
 
-pub async fn look_up(compute: &Compute, proven: Facts, wants_groups: bool) -> Result<Facts, Refusal> {
-    let vm = Vm::of(&proven)?;
-    // Read the groups first, so that the ID check below also shows that the name was this VM's while they were read.
-    let groups = if wants_groups { Some(managed_groups(compute, &vm).await?) } else { None };
-    let instance: Instance =
-        compute.get(&vm.path(), &[]).await?.ok_or_else(|| Refusal::not_ready("the Compute API does not list it"))?;
-    if instance.id != vm.id {
-        return Err(if proven.started_at.is_some_and(|created| instance.creation_timestamp < created) {
-            Refusal::not_ready("the Compute API still lists an earlier VM of its name")
-        } else {
-            Refusal::new(Reason::MachineGone, "This VM has been deleted, and another has its name.")
-        });
-    }
-    // Every other status is a retry, even TERMINATED, which only means that the VM is stopped.
-    if instance.status != "RUNNING" {
-        return Err(Refusal::not_ready(format_args!("the Compute API says that it is {:.20}", instance.status)));
-    }
-
-    let mut facts = proven.clone();
-    if let Some(groups) = groups {
-        // Whoever creates a VM can set `created-by`, so it justifies a retry but never proves membership.
-        let has_creator =
-            instance.metadata.iter().flat_map(|metadata| &metadata.items).any(|item| item.key == "created-by");
-        if groups.is_empty()
-            && has_creator
-            && Timestamp::now().duration_since(instance.creation_timestamp) < GROUP_LISTING_DELAY
-        {
-            return Err(Refusal::not_ready("no managed group lists it as a member"));
+#[async_trait]
+impl Inventory for Compute {
+    async fn look_up(&self, proven: Facts, wanted: &[&str]) -> Result<Facts, Refusal> {
+        let vm = Vm::of(&proven)?;
+        // Read the groups first, so that the ID check below also shows that the name was this VM's meanwhile.
+        let groups = if wanted.contains(&"instanceGroup") { Some(managed_groups(self, &vm).await?) } else { None };
+        let instance: Instance =
+            self.get(&vm.path(), &[]).await?.ok_or_else(|| Refusal::not_ready("the Compute API does not list it"))?;
+        if instance.id != vm.id {
+            return Err(if proven.started_at.is_some_and(|created| instance.creation_timestamp < created) {
+                Refusal::not_ready("the Compute API still lists an earlier VM of its name")
+            } else {
+                Refusal::new(Reason::MachineGone, "This VM has been deleted, and another has its name.")
+            });
         }
-        facts.set("instanceGroup", groups.iter().flat_map(|path| spellings(path)));
-    }
-    facts.started_at = instance.last_start_timestamp.max(Some(instance.creation_timestamp));
-    facts.set("machineType", instance.machine_type.rsplit('/').next());
-    facts.set_lifecycle(instance.scheduling.preemptible || instance.scheduling.provisioning_model == "SPOT");
-    facts.set("serviceAccount", instance.service_accounts.iter().map(|account| &account.email));
-    let network = instance.network_interfaces.first().and_then(|interface| resource_path(&interface.network));
-    facts.set("network", network.into_iter().flat_map(spellings));
-    facts.maps.insert("labels".to_owned(), instance.labels);
+        // Every other status is a retry, even TERMINATED, which only means that the VM is stopped.
+        if instance.status != "RUNNING" {
+            return Err(Refusal::not_ready(format_args!("the Compute API says that it is {:.20}", instance.status)));
+        }
 
-    let address = |text: &String| text.parse::<IpAddr>().ok();
-    for interface in &instance.network_interfaces {
-        // An external IPv6 address is on the interface itself. An external IPv4 address is mapped by NAT and can move,
-        // so it is not a serving name.
-        let external = interface.ipv6_access_configs.iter().map(|config| &config.external_ipv6);
-        let own: Vec<IpAddr> =
-            [&interface.network_ip, &interface.ipv6_address].into_iter().chain(external).filter_map(address).collect();
-        facts.serving_names.extend(own.iter().copied().map(HostName::Address));
-        facts.addresses.extend(
-            own.into_iter().chain(interface.access_configs.iter().filter_map(|config| address(&config.nat_ip))),
-        );
-    }
-    if facts.serving_names.is_empty() {
-        return Err(Refusal::not_ready("the Compute API gives no address for it"));
-    }
-    facts.serving_names.extend(vm.dns_names());
-    Ok(facts)
-}
+        let mut facts = proven.clone();
+        if let Some(groups) = groups {
+            // Whoever creates a VM can set `created-by`, so it justifies a retry but never proves membership.
+            let has_creator =
+                instance.metadata.iter().flat_map(|metadata| &metadata.items).any(|item| item.key == "created-by");
+            if groups.is_empty()
+                && has_creator
+                && Timestamp::now().duration_since(instance.creation_timestamp) < GROUP_LISTING_DELAY
+            {
+                return Err(Refusal::not_ready("no managed group lists it as a member"));
+            }
+            facts.set("instanceGroup", groups.iter().flat_map(|path| spellings(path)));
+        }
+        facts.started_at = instance.last_start_timestamp.max(Some(instance.creation_timestamp));
+        facts.set("machineType", instance.machine_type.rsplit('/').next());
+        facts.set_lifecycle(instance.scheduling.preemptible || instance.scheduling.provisioning_model == "SPOT");
+        facts.set("serviceAccount", instance.service_accounts.iter().map(|account| &account.email));
+        let network = instance.network_interfaces.first().and_then(|interface| resource_path(&interface.network));
+        facts.set("network", network.into_iter().flat_map(spellings));
+        facts.maps.insert("labels".to_owned(), instance.labels);
 
-pub async fn presence(compute: &Compute, proven: &Facts) -> Result<Presence, Refusal> {
-    let vm = Vm::of(proven)?;
-    let id_by_name = id_at(compute, &vm).await?;
-    // The API takes an ID in place of a name, which finds a VM that has only been renamed.
-    if id_by_name.as_deref() == Some(vm.id)
-        || id_at(compute, &Vm { name: vm.id, ..vm }).await?.as_deref() == Some(vm.id)
-    {
-        return Ok(Presence::Present);
+        let address = |text: &String| text.parse::<IpAddr>().ok();
+        for interface in &instance.network_interfaces {
+            // An external IPv6 address is on the interface itself. An external IPv4 address is mapped by NAT and can
+            // move, so it is not a serving name.
+            let external = interface.ipv6_access_configs.iter().map(|config| &config.external_ipv6);
+            let own: Vec<IpAddr> = [&interface.network_ip, &interface.ipv6_address]
+                .into_iter()
+                .chain(external)
+                .filter_map(address)
+                .collect();
+            facts.serving_names.extend(own.iter().copied().map(HostName::Address));
+            facts.addresses.extend(
+                own.into_iter().chain(interface.access_configs.iter().filter_map(|config| address(&config.nat_ip))),
+            );
+        }
+        if facts.serving_names.is_empty() {
+            return Err(Refusal::not_ready("the Compute API gives no address for it"));
+        }
+        facts.serving_names.extend(vm.dns_names());
+        Ok(facts)
     }
-    Ok(if id_by_name.is_some() { Presence::Gone } else { Presence::Absent })
-}
 
-pub async fn locate(compute: &Compute, provider_id: &ProviderId) -> Result<Option<Facts>, Refusal> {
-    let parts: Vec<&str> = provider_id.as_str().split('/').collect();
-    let ["gce:", "", project, zone, name] = parts.as_slice() else { return Ok(None) };
-    named(compute, project, zone, name).await
+    async fn presence(&self, proven: &Facts) -> Result<Presence, Refusal> {
+        let vm = Vm::of(proven)?;
+        let id_by_name = id_at(self, &vm).await?;
+        // The API takes an ID in place of a name, which finds a VM that has only been renamed.
+        if id_by_name.as_deref() == Some(vm.id)
+            || id_at(self, &Vm { name: vm.id, ..vm }).await?.as_deref() == Some(vm.id)
+        {
+            return Ok(Presence::Present);
+        }
+        Ok(if id_by_name.is_some() { Presence::Gone } else { Presence::Absent })
+    }
+
+    async fn locate(&self, provider_id: &ProviderId, _: RuleValues<'_>) -> Result<Vec<Facts>, Refusal> {
+        let parts: Vec<&str> = provider_id.as_str().split('/').collect();
+        let ["gce:", "", project, zone, name] = parts.as_slice() else { return Ok(Vec::new()) };
+        Ok(named(self, project, zone, name).await?.into_iter().collect())
+    }
 }
 
 /// The identity of whichever VM has this name now.

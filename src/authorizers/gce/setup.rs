@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use crate::authorizers::setup::{
-    Choices, CloudSetup, ControlPlane, ModuleCall, RuleDraft, Setup, hcl, label, last_part, module_files,
+    Choices, CloudSetup, ControlPlane, ModuleCall, RuleDraft, Setup, bundled_files, hcl, label, last_part,
 };
 use crate::machine::FactSchema;
 
@@ -57,7 +57,7 @@ impl CloudSetup for Google {
     }
 
     fn module_files(&self) -> &'static [(&'static str, &'static str)] {
-        module_files!("gce")
+        bundled_files!("deploy/terraform/gce")
     }
 
     fn call_module(&self, choices: &Choices<'_>, call: &mut ModuleCall) -> String {

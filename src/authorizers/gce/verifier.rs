@@ -1,4 +1,4 @@
-//! The settings of `gce`, and its verifier and inventory.
+//! The settings of `gce`, and its verifier.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -10,19 +10,17 @@ use jiff::Timestamp;
 use reqwest::Url;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::api::Compute;
 use super::keys::Keys;
-use super::schema::schema;
-use super::{instance, nodeup, token};
+use super::{nodeup, token};
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::cloud::http;
 use crate::limits::BadProofBudget;
-use crate::machine::{
-    Diagnosis, Evidence, FactSchema, Facts, Inventory, NODEUP_FORMAT, Presence, RuleValues, Verification, Verifier,
-};
+use crate::machine::{Diagnosis, Evidence, Facts, NODEUP_FORMAT, RuleValues, Verifier};
 use crate::settings::GoDuration;
-use crate::wire::{ProviderId, Refusal};
+use crate::wire::Refusal;
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -36,20 +34,16 @@ pub struct Settings {
 
 struct Gce {
     keys: Keys,
-    compute: Compute,
+    compute: Arc<Compute>,
     /// For nodeup's tokens, which cost calls to the Compute API before they can be checked.
     budget: BadProofBudget,
 }
 
 impl AuthorizerSettings for Settings {
-    fn schema(&self) -> FactSchema {
-        schema()
-    }
-
     /// A reload keeps Google's last good keys, which may be all that we have while Google cannot be reached.
     fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
         let gce = context.cache.get_or_build(self, || connect(self))?;
-        Ok(AuthorizerParts { verifier: Arc::<Gce>::clone(&gce), inventory: Some(gce) })
+        Ok(AuthorizerParts { inventory: Some(Arc::<Compute>::clone(&gce.compute)), verifier: gce })
     }
 }
 
@@ -64,20 +58,19 @@ fn connect(settings: &Settings) -> anyhow::Result<Gce> {
     let client = http::client().build()?;
     let max_age = settings.max_key_age.map_or(Duration::from_hours(24), |age| age.0);
     let keys = Keys::new(client.clone(), jwks, max_age);
-    Ok(Gce { keys, compute: Compute::new(client, &endpoint)?, budget: BadProofBudget::new() })
+    Ok(Gce { keys, compute: Compute::new(client, &endpoint)?.into(), budget: BadProofBudget::new() })
 }
 
 #[async_trait]
 impl Verifier for Gce {
-    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+    async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal> {
         let binding = evidence.binding.expose();
         if evidence.proof_format != Some(NODEUP_FORMAT) {
-            return token::verify(evidence.proof()?, binding, &self.keys).await.map(Verification::from);
+            return token::verify(evidence.proof()?, binding, &self.keys).await;
         }
         let token = nodeup::Token::read(evidence.proof()?, binding, Timestamp::now())?;
         self.budget.check(evidence.caller)?;
-        let facts = token.verify(&self.compute).await.inspect_err(|_| self.penalize_source(evidence.caller))?;
-        Ok(facts.into())
+        token.verify(&self.compute).await.inspect_err(|_| self.penalize_source(evidence.caller))
     }
 
     fn penalize_source(&self, caller: IpAddr) {
@@ -85,22 +78,17 @@ impl Verifier for Gce {
     }
 
     async fn diagnose(&self, _: &[String], rule_values: RuleValues<'_>) -> Vec<Diagnosis> {
-        let problem = self.keys.get("").await.err().map(|refusal| refusal.to_string());
-        let mut found = vec![Diagnosis {
-            check: "Google's keys".to_owned(),
-            problem,
-            fix: "Open the way to jwksUrl, or set HTTPS_PROXY.".to_owned(),
-        }];
+        let fix = "Open the way to jwksUrl, or set HTTPS_PROXY.";
+        let mut found = vec![Diagnosis::of("Google's keys", self.keys.get("").await, fix)];
         let zone = rule_values("zone").pop().unwrap_or_else(|| "us-central1-a".to_owned());
         for project in rule_values("project") {
             let path = format!("projects/{project}/zones/{zone}/instances/node-authorizer-doctor");
-            let mut problem = self.compute.get::<serde::de::IgnoredAny>(&path, &[]).await.err();
-            if problem.is_none() && !rule_values("instanceGroup").is_empty() {
-                problem = self.compute.get::<serde::de::IgnoredAny>(&format!("{path}/referrers"), &[]).await.err();
+            let mut reply = self.compute.get::<IgnoredAny>(&path, &[]).await;
+            if reply.is_ok() && !rule_values("instanceGroup").is_empty() {
+                reply = self.compute.get(&format!("{path}/referrers"), &[]).await;
             }
-            let problem = problem.map(|refusal| refusal.to_string());
-            let fix = "Check the project's name, and grant the permissions in docs/reference/gce.md.".to_owned();
-            found.push(Diagnosis { check: format!("the Compute API in {project}"), problem, fix });
+            let fix = "Check the project's name, and grant the permissions in docs/reference/gce.md.";
+            found.push(Diagnosis::of(format!("the Compute API in {project}"), reply, fix));
         }
         found
     }
@@ -108,20 +96,5 @@ impl Verifier for Gce {
     fn binding_in(&self, proof: &str) -> Result<String, Refusal> {
         let claims = jsonwebtoken::dangerous::insecure_decode_claims::<serde_json::Value>(proof.trim()).ok();
         Ok(claims.and_then(|claims| Some(claims.get("aud")?.as_str()?.to_owned())).unwrap_or_default())
-    }
-}
-
-#[async_trait]
-impl Inventory for Gce {
-    async fn look_up(&self, proven: Facts, wanted: &[&str]) -> Result<Facts, Refusal> {
-        instance::look_up(&self.compute, proven, wanted.contains(&"instanceGroup")).await
-    }
-
-    async fn presence(&self, proven: &Facts) -> Result<Presence, Refusal> {
-        instance::presence(&self.compute, proven).await
-    }
-
-    async fn locate(&self, provider_id: &ProviderId, _: RuleValues<'_>) -> Result<Vec<Facts>, Refusal> {
-        Ok(instance::locate(&self.compute, provider_id).await?.into_iter().collect())
     }
 }

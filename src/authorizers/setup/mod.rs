@@ -6,5 +6,5 @@ mod terraform;
 
 pub use self::entry::{Additions, Choices, CloudSetup, ControlPlane, DeviceCaFlag, Setup};
 pub use self::rule_draft::{RuleDraft, label, last_part};
-pub(super) use self::terraform::module_files;
+pub(crate) use self::terraform::bundled_files;
 pub use self::terraform::{ModuleCall, hcl};

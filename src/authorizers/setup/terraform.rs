@@ -41,18 +41,19 @@ pub fn hcl(value: &Value) -> String {
     }
 }
 
-/// The name and the text of each file of the module in this folder of `deploy/terraform/`.
-macro_rules! module_files {
-    ($cloud:literal) => {
-        module_files! { $cloud:
+/// The name and the text of each of these files in a folder of the repository. With no names, they are the files of a
+/// cloud's Terraform module.
+macro_rules! bundled_files {
+    ($folder:literal) => {
+        bundled_files! { $folder:
             "main.tf", "outputs.tf", "variables.tf",
             "nodes/main.tf", "nodes/outputs.tf", "nodes/variables.tf",
             "server/main.tf", "server/outputs.tf", "server/variables.tf",
         }
     };
-    ($cloud:literal: $($name:literal,)*) => {
-        &[$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/terraform/", $cloud, "/", $name))),)*]
+    ($folder:literal: $($name:literal,)*) => {
+        &[$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/", $folder, "/", $name))),)*]
     };
 }
 
-pub(crate) use module_files;
+pub(crate) use bundled_files;

@@ -1,7 +1,8 @@
 //! The few commands that the client sends to a TPM (part 3), through the kernel's device or a Unix socket.
 
-use std::fs::OpenOptions;
+use std::fs::File;
 use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -70,12 +71,8 @@ impl CommandError {
     }
 }
 
-trait Channel: Read + Write {}
-
-impl<T: Read + Write> Channel for T {}
-
 pub struct Tpm {
-    channel: Box<dyn Channel>,
+    channel: File,
     /// The endorsement hierarchy's password, which is usually empty.
     password: Vec<u8>,
     /// What must be flushed. A TPM with no resource manager has room for only three objects.
@@ -91,14 +88,14 @@ pub struct KeyHandle {
 impl Tpm {
     pub fn open(path: &Path, password: Vec<u8>) -> Result<Self> {
         let kind = path.metadata()?.file_type();
-        let channel: Box<dyn Channel> = if kind.is_socket() {
+        let channel = if kind.is_socket() {
             let socket = UnixStream::connect(path)?;
             socket.set_read_timeout(Some(SOCKET_TIMEOUT))?;
-            Box::new(socket)
+            OwnedFd::from(socket).into()
         } else {
             // A command that was written to a file or a disk would damage it.
             ensure!(kind.is_char_device(), "it is neither a character device nor a socket");
-            Box::new(OpenOptions::new().read(true).write(true).open(path)?)
+            File::options().read(true).write(true).open(path)?
         };
         Ok(Self { channel, password, loaded: Vec::new() })
     }

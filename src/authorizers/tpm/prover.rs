@@ -17,8 +17,7 @@ use crate::authorizers::self_description;
 use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::pki;
 use crate::system::files;
-use crate::text::report;
-use crate::wire::{Fingerprint, Secret};
+use crate::wire::Secret;
 
 /// `auto` does not choose it for having a TPM, since most cloud VMs have one too.
 pub const PROVER: ProverEntry = ProverEntry { fits: |_| false, flags, build };
@@ -33,7 +32,6 @@ struct TpmProver {
     description: String,
     /// The public keys, which are read only once, because a TPM can be slow.
     keys: OnceCell<Keys>,
-    is_announced: OnceCell<()>,
 }
 
 struct Keys {
@@ -67,7 +65,6 @@ fn build(context: &ProverContext<'_>) -> Result<Box<dyn Prover>, Failure> {
         password_file: path("tpm-password-file"),
         description: self_description::of_this_machine(context.sys),
         keys: OnceCell::new(),
-        is_announced: OnceCell::new(),
     }))
 }
 
@@ -127,9 +124,7 @@ impl Prover for TpmProver {
 
     fn prove(&self, attempt: &Attempt<'_>) -> Result<Option<Secret>, AttemptError> {
         let keys = self.keys().map_err(to_attempt_error)?;
-        self.is_announced.get_or_init(|| {
-            report(format_args!("node-join: this machine's fingerprint is {}", Fingerprint::of_key(&keys.der)));
-        });
+        self_description::announce_fingerprint(&keys.der);
         let mut answer = None;
         if let Some(challenge) = attempt.challenge {
             let credential = self.activate(keys, challenge).map_err(to_attempt_error)?;

@@ -18,7 +18,7 @@ use super::public::{DECRYPT, Public, SIGN, TPM_ONLY};
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::authorizers::self_description;
 use crate::authorizers::setup::{DeviceCaFlag, Setup};
-use crate::machine::{APPROVED_NAME, Diagnosis, Evidence, FactSchema, Facts, Key, RuleValues, Verification, Verifier};
+use crate::machine::{APPROVED_NAME, Diagnosis, Evidence, FactSchema, Facts, Key, RuleValues, Verifier};
 use crate::pki;
 use crate::settings::{ConfigPath, ensure_at, or_default};
 use crate::system::files;
@@ -86,25 +86,17 @@ struct Tpms {
 }
 
 impl AuthorizerSettings for Settings {
-    fn schema(&self) -> FactSchema {
-        schema()
-    }
-
-    fn check(&self, _: &[&dyn AuthorizerSettings]) -> Result<()> {
+    fn check(&self, _: &[&dyn AuthorizerSettings], has_replicas: bool) -> Result<()> {
+        ensure_at!(
+            self.challenge_key_file.is_some() || !has_replicas,
+            "authorizers.tpm.challengeKeyFile",
+            "replicas need the same key, so give each a copy of `openssl rand -hex 32`"
+        );
         let mut hashes: BTreeMap<&NodeName, &String> = BTreeMap::new();
         for (hash, name) in &self.names {
             ensure_at!(is_hash(hash), "authorizers.tpm.names", "{} is not 64 lower-case hex digits", quoted(hash));
             ensure_at!(hashes.insert(name, hash).is_none(), "authorizers.tpm.names", "two keys have the name {name}");
         }
-        Ok(())
-    }
-
-    fn check_for_replicas(&self) -> Result<()> {
-        ensure_at!(
-            self.challenge_key_file.is_some(),
-            "authorizers.tpm.challengeKeyFile",
-            "replicas need the same key, so give each a copy of `openssl rand -hex 32`"
-        );
         Ok(())
     }
 
@@ -131,7 +123,7 @@ impl AuthorizerSettings for Settings {
 
 #[async_trait]
 impl Verifier for Tpms {
-    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+    async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal> {
         let proof: Proof = serde_json::from_str(evidence.proof()?)
             .map_err(|_| Refusal::invalid_proof("it must be JSON with endorsementKey and attestationKey"))?;
         let bad_endorsement = |error: anyhow::Error| Refusal::invalid_proof(format_args!("endorsementKey: {error:#}"));
@@ -145,7 +137,7 @@ impl Verifier for Tpms {
         let answered = evidence.request.challenge_state.as_ref().zip(proof.answer.as_ref());
         match answered.map(|(state, answer)| self.challenge_key.check(&subject, state, answer, now)) {
             None | Some(Answer::Stale) => {
-                self.challenge_key.challenge(&subject, now).map(Verification::Challenge).map_err(bad_endorsement)
+                Err(Refusal::challenge(self.challenge_key.challenge(&subject, now).map_err(bad_endorsement)?))
             }
             Some(Answer::Wrong) => {
                 Err(Refusal::invalid_proof("its answer is wrong, or is to a challenge for another request"))
@@ -154,7 +146,7 @@ impl Verifier for Tpms {
                 let mut facts = self.facts(&pki::sha256_hex(&key));
                 facts.description = self_description::cleaned(&proof.description);
                 self.add_certificate(&mut facts, &key, &proof.certificates, now)?;
-                Ok(facts.into())
+                Ok(facts)
             }
         }
     }

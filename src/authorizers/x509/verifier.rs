@@ -12,9 +12,8 @@ use x509_parser::prelude::{AttributeTypeAndValue, GeneralName, X509Certificate, 
 
 use crate::authorizers::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use crate::authorizers::setup::{Additions, DeviceCaFlag, Setup};
-use crate::machine::{Evidence, FactSchema, Facts, HostName, Key, Verification, Verifier};
-use crate::pki::sha256_hex;
-use crate::pki::{self, ClientTrust};
+use crate::machine::{Evidence, FactSchema, Facts, HostName, Key, Verifier};
+use crate::pki::{self, ClientTrust, sha256_hex};
 use crate::settings::ConfigPath;
 use crate::wire::{Reason, Refusal};
 
@@ -52,9 +51,7 @@ pub fn schema() -> FactSchema {
             Key { is_list: true, ..Key::new("organization", |value| !value.is_empty(), "Acme") },
             Key { is_list: true, ..Key::new("organizationalUnit", |value| !value.is_empty(), "workers") },
         ],
-        required: vec![],
         namings: &["commonName", "dnsName", "lowercaseCommonName"],
-        has_cloud: false,
         ..FactSchema::default()
     }
 }
@@ -80,10 +77,6 @@ struct DeviceCa {
 }
 
 impl AuthorizerSettings for Settings {
-    fn schema(&self) -> FactSchema {
-        schema()
-    }
-
     fn build(&self, context: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
         Ok(AuthorizerParts { verifier: Arc::new(read_device_cas(self, context)?), inventory: None })
     }
@@ -124,7 +117,7 @@ fn read_device_cas(settings: &Settings, context: &BuildContext<'_>) -> anyhow::R
 
 #[async_trait]
 impl Verifier for DeviceCas {
-    async fn verify(&self, evidence: &Evidence) -> Result<Verification, Refusal> {
+    async fn verify(&self, evidence: &Evidence) -> Result<Facts, Refusal> {
         let leaf =
             evidence.certificates.first().ok_or_else(|| invalid("none was sent; give --tls-cert and --tls-key"))?;
         let now = Timestamp::now();
@@ -142,7 +135,7 @@ impl Verifier for DeviceCas {
                 }
                 Ok(()) => {
                     let facts = facts(ca, leaf).map_err(|error| invalid("it cannot be read").because(error))?;
-                    return Ok(Facts { trust_anchor: Some(key_sha256.clone()), ..facts }.into());
+                    return Ok(Facts { trust_anchor: Some(key_sha256.clone()), ..facts });
                 }
                 Err(error) if error.is_not_valid_yet => {
                     return Err(Refusal::clock_skew("The certificate is not valid yet", now));

@@ -2,23 +2,17 @@
 
 use super::folder::File;
 use super::yaml::yaml_text;
-
-/// The name and the text of each of these files in a folder of the repository.
-macro_rules! sources {
-    ($folder:literal: $($name:literal,)*) => {
-        [$(($name, include_str!(concat!("../../../", $folder, "/", $name))),)*]
-    };
-}
+use crate::authorizers::setup::bundled_files;
 
 pub fn chart() -> Vec<File> {
-    let sources = sources! { "charts/node-authorizer":
+    let sources = bundled_files! { "charts/node-authorizer":
         "Chart.yaml", "values.yaml", "values.schema.json",
         "crds/approvallists.yaml", "crds/decisionlogs.yaml", "crds/nodejoins.yaml",
         "files/alerts.yaml", "files/dashboard.json",
         "templates/NOTES.txt", "templates/_helpers.tpl", "templates/admission-policy.yaml", "templates/config.yaml",
         "templates/daemonset.yaml", "templates/monitoring.yaml", "templates/rbac.yaml",
     };
-    under("chart", &sources)
+    under("chart", sources)
 }
 
 pub fn under(folder: &str, sources: &[(&str, &str)]) -> Vec<File> {

@@ -60,7 +60,7 @@ fn check_rule(plan: &Plan) -> Result<()> {
 /// Checks that the server's name hides no host that nodes need. `main.tf` makes a private DNS zone for that name, which
 /// hides every other name under it.
 fn check_server_name(plan: &Plan) -> Result<()> {
-    let (HostName::Dns(name), true) = (&plan.server_name.0, plan.has_module()) else { return Ok(()) };
+    let (HostName::Dns(name), true) = (&plan.server_name, plan.has_module()) else { return Ok(()) };
     for (whose, host) in [
         ("the API server's", Some(plan.api_server.host())),
         ("the registry's", plan.image.as_ref().and_then(Image::registry)),

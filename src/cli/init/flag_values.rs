@@ -5,17 +5,9 @@ use std::str::FromStr;
 use crate::machine::HostName;
 use crate::text::quoted;
 
-#[derive(Clone)]
-pub struct ServerName(pub HostName);
-
-impl FromStr for ServerName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let host = text.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase().parse();
-        host.map(Self)
-            .map_err(|_| format!("{} is not a DNS name or an address; give no scheme and no port", quoted(text)))
-    }
+pub fn server_name(text: &str) -> Result<HostName, String> {
+    let host = text.trim_matches(['[', ']']).trim_end_matches('.').parse();
+    host.map_err(|_| format!("{} is not a DNS name or an address; give no scheme and no port", quoted(text)))
 }
 
 /// A container image's reference, in the parts that the chart takes.

@@ -13,16 +13,12 @@ const API_SERVER_FOLDER: &str = "/srv/kubernetes/kube-apiserver";
 const CA_FILE: &str = "/srv/kubernetes/ca.crt";
 
 pub struct Kops {
-    cluster_name: String,
+    pub cluster_name: String,
     /// The state store's URL.
-    state: String,
+    pub state: String,
 }
 
 impl Kops {
-    pub fn new(cluster_name: &str, state: String) -> Self {
-        Self { cluster_name: cluster_name.to_owned(), state }
-    }
-
     /// `None` if it is not given and cannot be asked for.
     pub fn state_store(given: Option<&str>, questions: &mut Questions) -> Result<Option<String>> {
         let question = "The cluster's state store, such as s3://my-kops-state";

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use clap::builder::PossibleValuesParser;
 use ipnet::IpNet;
 
-use super::flag_values::{Download, Image, ServerName};
+use super::flag_values::{Download, Image, server_name};
 use crate::authorizers::SETUPS;
 use crate::authorizers::setup::Setup;
 use crate::cli::cluster::Cluster;
 use crate::client::kubelet_flags::KubeletFlags;
+use crate::machine::HostName;
 use crate::policy::Condition;
 use crate::wire::HttpsUrl;
 
@@ -20,8 +21,8 @@ pub struct Options {
     pub authorizer: Option<String>,
 
     /// The DNS name or address at which nodes will call the server
-    #[arg(long, value_name = "HOST")]
-    pub server_name: Option<ServerName>,
+    #[arg(long, value_name = "HOST", value_parser = server_name)]
+    pub server_name: Option<HostName>,
 
     /// The folder to write to
     #[arg(long, value_name = "DIR")]

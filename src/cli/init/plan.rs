@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use ipnet::IpNet;
 
 use super::cluster::ClusterFacts;
-use super::flag_values::{Download, Image, ServerName};
+use super::flag_values::{self, Download, Image};
 use super::kops::Kops;
 use super::options::{Options, Provisioner, authorizers_with};
 use super::plugin::Plugin;
@@ -34,7 +34,7 @@ pub struct Plan {
     pub provisioner: Provisioner,
     /// Set if the server is to stand in front of kops-controller.
     pub kops: Option<Kops>,
-    pub server_name: ServerName,
+    pub server_name: HostName,
     pub rule: RuleDraft,
     pub cluster_name: String,
     pub api_server: HttpsUrl,
@@ -83,7 +83,8 @@ impl Plan {
             kops_state = Kops::state_store(options.kops_state.as_deref(), questions)?;
         } else {
             let question = "The name at which nodes will call the server, such as join.prod.internal";
-            server_name = given_or(server_name, || questions.require("--server-name", question, None, str::parse))?;
+            let ask = || questions.require("--server-name", question, None, flag_values::server_name);
+            server_name = given_or(server_name, ask)?;
         }
         let suggested_value = |key: &str| cloud?.suggested_value(key, &cluster.control_plane);
         let rule = authorizer
@@ -118,9 +119,10 @@ impl Plan {
         let missing = || anyhow!("there is no terminal to ask on, so give {}", questions.missing());
         let ((authorizer, schema, setup), mut rule) = authorizer.zip(rule).ok_or_else(missing)?;
         let ((cluster_name, api_server), ca) = cluster_name.zip(api_server).zip(ca).ok_or_else(missing)?;
-        let kops = kops_state.map(|state| Kops::new(&cluster_name, state));
+        let kops = kops_state.map(|state| Kops { cluster_name: cluster_name.clone(), state });
         if let Some(kops) = &kops {
-            server_name = Some(kops.server_name().parse().map_err(|why| anyhow!("--cluster-name: {why}"))?);
+            server_name =
+                Some(flag_values::server_name(&kops.server_name()).map_err(|why| anyhow!("--cluster-name: {why}"))?);
         }
         let (server_name, out) = server_name.zip(out).ok_or_else(missing)?;
         ensure!(questions.missing().is_empty(), missing());
@@ -210,7 +212,7 @@ impl Plan {
     }
 
     pub fn server_url(&self) -> String {
-        match &self.server_name.0 {
+        match &self.server_name {
             HostName::Address(IpAddr::V6(address)) => format!("https://[{address}]:{SERVER_PORT}"),
             host => format!("https://{host}:{SERVER_PORT}"),
         }

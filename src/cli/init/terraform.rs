@@ -14,7 +14,7 @@ pub fn files(plan: &Plan) -> Vec<File> {
     let cloud = plan.schema.family;
     let mut call = ModuleCall::default();
     call.set("cluster_name", json!(plan.cluster_name));
-    call.set("server_name", json!(plan.server_name.0.to_string()));
+    call.set("server_name", json!(plan.server_name.to_string()));
     call.set("api_server_port", json!(values::local_port(plan)));
     let provider = setup.call_module(&plan.choices(), &mut call);
     call.warnings.iter().for_each(warn);

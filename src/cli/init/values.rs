@@ -48,7 +48,7 @@ fn config(plan: &Plan) -> String {
         let ranges: Vec<String> = plan.service_cidrs.iter().map(ToString::to_string).collect();
         lines.push(format!("  serviceCidr: {}", yaml_values(&ranges)));
     }
-    let server_name = yaml_text(&plan.server_name.0.to_string());
+    let server_name = yaml_text(&plan.server_name.to_string());
     if plan.kops.is_some() {
         lines.push(format!("nodeup:\n  serverName: {server_name}"));
         lines.push(

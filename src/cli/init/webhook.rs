@@ -17,7 +17,7 @@ pub fn files(plan: &Plan) -> Result<Vec<File>> {
     if plan.provisioner == Provisioner::Kops || plan.is_before_1_32() {
         return Ok(Vec::new());
     }
-    let connection = webhook_kubeconfig(&plan.server_name.0.to_string());
+    let connection = webhook_kubeconfig(&plan.server_name.to_string());
     let authorization = include_str!("../../../docs/examples/authorization-config.yaml").to_owned();
     let mut files = vec![
         File::new(

@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use crate::cloud::http;
-use crate::text::quoted;
+use crate::text::{checked_text, quoted};
 use crate::wire::Secret;
 
 const CALLS_IN_FLIGHT: usize = 16;
@@ -36,23 +36,19 @@ pub struct TokenRefusal(String);
 #[error("Vault refuses the role's ID or secret ID, or has locked the role out ({0})")]
 pub struct LoginRefusal(String);
 
-impl VaultPath {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
+checked_text!(VaultPath);
 
-impl TryFrom<String> for VaultPath {
-    type Error = String;
+impl std::str::FromStr for VaultPath {
+    type Err = String;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, String> {
         // Vault's own commands show a mount with a slash at its end.
         let path = text.trim_matches('/');
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         if path.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && part.chars().all(is_plain)) {
             return Ok(Self(path.to_owned()));
         }
-        Err(format!("{} is not a path in Vault, which has letters, digits and ._-/", quoted(&text)))
+        Err(format!("{} is not a path in Vault, which has letters, digits and ._-/", quoted(text)))
     }
 }
 
