@@ -9,7 +9,7 @@ use super::entry::{AuthorizerParts, AuthorizerSettings, BuildContext};
 use super::reload::ReloadCache;
 use crate::limits::{BackEndLimiter, BackEndLimits};
 use crate::machine::{
-    Authorizer, Catalog, Diagnosis, Evidence, FactSchema, Identified, Presence, Proved, Recalled, RuleValues,
+    Authorizer, Catalog, Diagnosis, Evidence, FactSchema, IdentifiedMachine, Presence, Proved, Recalled, RuleValues,
     Simulated, StoredMachine,
 };
 use crate::pki::{self, Certificate};
@@ -92,7 +92,7 @@ impl Authorizers {
     }
 
     /// Checks a request's proof.
-    pub async fn verify_proof<'r>(&self, evidence: &'r Evidence) -> Result<Identified<'_, Proved<'r>>, Refusal> {
+    pub async fn verify_proof<'r>(&self, evidence: &'r Evidence) -> Result<IdentifiedMachine<'_, Proved<'r>>, Refusal> {
         let unknown = || {
             Refusal::malformed(format!(
                 "`authorizer` must be one that this server has on: {}.",
@@ -103,7 +103,7 @@ impl Authorizers {
     }
 
     /// Checks a proof that the admin has, apart from any request. For some authorizers, it is only a fingerprint.
-    pub async fn simulate_proof(&self, name: &str, proof: &str) -> Result<Identified<'_, Simulated>, Refusal> {
+    pub async fn simulate_proof(&self, name: &str, proof: &str) -> Result<IdentifiedMachine<'_, Simulated>, Refusal> {
         if let Some(identified) = self.get(name).and_then(|authorizer| authorizer.identify(proof)) {
             return identified;
         }
@@ -127,7 +127,7 @@ impl Authorizers {
     }
 
     /// A machine on record, with the facts that its proof showed at its latest join.
-    pub fn recall(&self, machine: &StoredMachine<'_>) -> Result<Identified<'_, Recalled>, Refusal> {
+    pub fn recall(&self, machine: &StoredMachine<'_>) -> Result<IdentifiedMachine<'_, Recalled>, Refusal> {
         self.for_record(machine).map_err(|why| Refusal::new(Reason::NoRuleMatched, why))?.recall(machine)
     }
 
@@ -146,7 +146,7 @@ impl Authorizers {
         &self,
         id: &ProviderId,
         values: RuleValues<'_>,
-    ) -> Result<Vec<Identified<'_, Recalled>>, Refusal> {
+    ) -> Result<Vec<IdentifiedMachine<'_, Recalled>>, Refusal> {
         let mut found = Vec::new();
         for authorizer in self.0.values() {
             found.extend(authorizer.locate(id, values).await?);

@@ -17,7 +17,7 @@ use super::table::table;
 use crate::config::{self, Config};
 use crate::judge::Judge;
 use crate::ledger::Owner;
-use crate::machine::{Identified, Machine, Provisioner, Simulated};
+use crate::machine::{IdentifiedMachine, Machine, Provisioner, Simulated};
 use crate::policy::Policy;
 use crate::system::files;
 use crate::wire::{CredentialKind, ProviderId};
@@ -116,7 +116,7 @@ async fn live(options: &Options, config: &Config, needs_cluster: bool) -> Result
     let judge = judge_of(config, client.as_ref()).await?;
     let Judge { authorizers, policy, .. } = &judge;
     let mut request = Request::default();
-    let mut candidates: Vec<Identified<'_, Simulated>> = Vec::new();
+    let mut candidates: Vec<IdentifiedMachine<'_, Simulated>> = Vec::new();
     if let Some((path, name)) = options.proof.as_ref().zip(options.authorizer.as_ref()) {
         candidates.push(authorizers.simulate_proof(name, &files::read_text(path)?).await?);
     } else {
@@ -138,7 +138,7 @@ async fn live(options: &Options, config: &Config, needs_cluster: bool) -> Result
         for text in texts {
             let id: ProviderId = text.parse().map_err(anyhow::Error::msg)?;
             let found = authorizers.locate(&id, &|key| policy.values_of(key)).await?;
-            candidates.extend(found.iter().map(Identified::simulated));
+            candidates.extend(found.iter().map(IdentifiedMachine::simulated));
         }
     }
     let mut failures = Vec::new();

@@ -16,7 +16,7 @@ use crate::config::{Config, Origin};
 use crate::issuer::{Authority, Issuer, Profile};
 use crate::machine::HostName;
 use crate::pki::{self, Certificate};
-use crate::policy::Reserved;
+use crate::policy::ReservedNames;
 use crate::signers::local;
 use crate::text::duration;
 use crate::wire::{HttpsUrl, JoinReply, NodeName, ProviderId};
@@ -119,10 +119,10 @@ async fn signer(options: &Options, config: Option<&Config>) -> Result<(Arc<Autho
 
 /// The names that the server reserves, except for `cluster.reservedNames`. An admin lists control-plane nodes there, to
 /// keep their names from other machines, and this command is for those nodes.
-fn reserved(api_server: &HttpsUrl, config: Option<&Config>) -> Reserved {
+fn reserved(api_server: &HttpsUrl, config: Option<&Config>) -> ReservedNames {
     let mut hosts = vec![api_server.host().to_owned()];
     if let Some(config) = config {
         hosts.extend(config.own_names().into_iter().chain([config.cluster.api_server.host().to_owned()]));
     }
-    Reserved::new(hosts.iter().map(String::as_str), config.map_or(&[], |config| &config.cluster.service_cidr))
+    ReservedNames::new(hosts.iter().map(String::as_str), config.map_or(&[], |config| &config.cluster.service_cidr))
 }

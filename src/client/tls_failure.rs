@@ -23,7 +23,7 @@ pub fn explain(error: &ureq::Error, url: &HttpsUrl, trust: &str) -> String {
     };
     match tls {
         Some(error @ Error::InvalidCertificate(_)) => {
-            let why = pki::explain_distrust(&certificates_of(url).unwrap_or_default(), error);
+            let why = pki::explain_chain_error(&certificates_of(url).unwrap_or_default(), error);
             format!("its certificate {why} (the trusted CAs are from {trust})")
         }
         Some(Error::AlertReceived(AlertDescription::DecodeError)) => {

@@ -16,7 +16,7 @@ use crate::gates::{self, ClusterApiSettings, TokenSettings};
 use crate::judge::lifecycle;
 use crate::machine::HostName;
 use crate::net::{Limits, Listen, TlsSettings};
-use crate::policy::{KubeletSettings, Policy, Reserved, RuleSettings};
+use crate::policy::{KubeletSettings, Policy, ReservedNames, RuleSettings};
 use crate::protocols::{Protocol, ServerSetup, kops_legacy, kubeconfig, nodeup, v1};
 use crate::settings::{AtKey, ConfigPath, Folder, List, SettingProblem, cidrs, ensure_at, or_default, with_commas};
 use crate::wire::{CredentialKind, HttpsUrl};
@@ -203,7 +203,7 @@ impl Config {
             &self.rules,
             &self.authorizers.enabled().catalog(),
             &offered,
-            Reserved::new(hosts, &cluster.service_cidr),
+            ReservedNames::new(hosts, &cluster.service_cidr),
             &kubelet,
         )?;
         self.gates(&policy, None).check(self.standalone.is_some())?;

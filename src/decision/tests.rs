@@ -7,7 +7,7 @@ use super::brake::BrakeState::{self, Applies, Counting, Held};
 use super::decide::Purpose::{self, Adopt, Join, Move, Renew, Review};
 use super::{Inputs, NameSource, RunningNode, decide, objections};
 use crate::machine::{Catalog, FactSchema, Key, Provisioner, Simulated, Voucher};
-use crate::policy::{Policy, RequestFacts, Reserved, RuleSettings};
+use crate::policy::{Policy, RequestFacts, ReservedNames, RuleSettings};
 use crate::wire::CredentialKind::{Certificate, Token};
 use crate::wire::{Reason, Refusal};
 
@@ -34,7 +34,8 @@ fn policy() -> Policy {
     ]);
     rules.as_array_mut().unwrap().iter_mut().for_each(|rule| rule["authorizer"] = json!("test"));
     let rules: Vec<RuleSettings> = serde_json::from_value(rules).unwrap();
-    Policy::new(&rules, &catalog(), &[Certificate, Token], Reserved::new(["api"], &[]), &Default::default()).unwrap()
+    Policy::new(&rules, &catalog(), &[Certificate, Token], ReservedNames::new(["api"], &[]), &Default::default())
+        .unwrap()
 }
 
 /// A machine with the name `a`, that asks for a certificate from its own address, with no provisioner's object.

@@ -10,7 +10,7 @@ use crate::authorizers::Authorizers;
 use crate::decision::{Brake, Decision, Inputs, NameSource, Purpose, RunningNode, decide, objections};
 use crate::gates::Gates;
 use crate::ledger::{Ledger, Owner, StoreError};
-use crate::machine::{Identified, Machine, Recalled};
+use crate::machine::{IdentifiedMachine, Machine, Recalled};
 use crate::policy::{Policy, RequestFacts, Terms};
 use crate::wire::{NodeName, Refusal};
 
@@ -35,7 +35,7 @@ pub struct Applicant<'a, How> {
 }
 
 pub enum Subject<'a, How> {
-    Identified(Identified<'a, How>),
+    IdentifiedMachine(IdentifiedMachine<'a, How>),
     /// Its cloud has been asked already.
     Known(Machine<How>),
     /// The config no longer has its authorizer, or no longer trusts what vouched for it.
@@ -72,7 +72,7 @@ impl Judge {
             subject: self
                 .authorizers
                 .recall(&owner.stored_machine())
-                .map_or_else(Subject::RuledOut, Subject::Identified),
+                .map_or_else(Subject::RuledOut, Subject::IdentifiedMachine),
             request: RequestFacts {
                 source: owner.details().source_address,
                 credential: owner.credential(),
@@ -97,7 +97,11 @@ impl Judge {
     }
 
     /// Asks the cloud for the facts with these keys, and the provisioners for their objects.
-    pub async fn look_up<How>(&self, identified: Identified<'_, How>, keys: &[&str]) -> Result<Machine<How>, Refusal> {
+    pub async fn look_up<How>(
+        &self,
+        identified: IdentifiedMachine<'_, How>,
+        keys: &[&str],
+    ) -> Result<Machine<How>, Refusal> {
         let machine = identified.look_up(keys).await?;
         Ok(match &self.gates {
             Some(gates) => gates.add_vouchers(machine).await,
@@ -117,7 +121,7 @@ impl Judge {
         let machine = match subject {
             Subject::Known(machine) => Ok(machine),
             Subject::RuledOut(refusal) => Err(refusal),
-            Subject::Identified(identified) => match policy.screen(&identified) {
+            Subject::IdentifiedMachine(identified) => match policy.screen(&identified) {
                 Ok(keys) => Ok(self.look_up(identified, &keys).await?),
                 // The brake may still let this node have credentials, but only if its machine exists.
                 Err(_) if node.is_some() && matches!(purpose, Purpose::Join | Purpose::Renew) => {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::gather::{Applicant, Judge, Subject};
 use crate::decision::{Brake, Candidate, NameSource, Purpose, decide};
 use crate::ledger::{Ledger, NodeJoin};
-use crate::machine::{Evidence, Facts, Identified, Machine, Proved, Simulated};
+use crate::machine::{Evidence, Facts, IdentifiedMachine, Machine, Proved, Simulated};
 use crate::policy::RequestFacts;
 use crate::telemetry::join_trace::JoinTrace;
 use crate::telemetry::metrics::timed;
@@ -25,7 +25,7 @@ impl Judge {
         ledger: &Ledger,
         evidence: &'r Evidence,
         trace: &mut JoinTrace,
-    ) -> Result<Identified<'_, Proved<'r>>, Refusal> {
+    ) -> Result<IdentifiedMachine<'_, Proved<'r>>, Refusal> {
         let mut identified = timed("proof", self.authorizers.verify_proof(evidence)).await?;
         note(trace, identified.facts());
         if identified.authorizer().schema.approval_unless.is_some() {
@@ -44,7 +44,7 @@ impl Judge {
     pub async fn decide_join<'r>(
         &self,
         ledger: &Ledger,
-        identified: Identified<'_, Proved<'r>>,
+        identified: IdentifiedMachine<'_, Proved<'r>>,
         evidence: &Evidence,
         trace: &mut JoinTrace,
     ) -> Result<Candidate<'r>, Refusal> {
@@ -52,7 +52,7 @@ impl Judge {
         let record = ledger.record_of(&identified.facts().id).await;
         let own_record = record.as_ref().ok().and_then(Option::as_deref);
         let for_shadows = self.policy.has_shadows_for(identified.authorizer().name).then(|| identified.simulated());
-        let applicant = applicant(Subject::Identified(identified), evidence, own_record);
+        let applicant = applicant(Subject::IdentifiedMachine(identified), evidence, own_record);
         let inputs = timed("cloud", self.gather(ledger, applicant, Purpose::Join)).await;
         let machine = inputs.as_ref().ok().and_then(|inputs| inputs.machine.as_ref().ok());
         machine.inspect(|machine| note(trace, machine.facts()));
@@ -92,7 +92,7 @@ impl Judge {
     async fn shadow_verdict(
         &self,
         ledger: &Ledger,
-        identified: Identified<'_, Simulated>,
+        identified: IdentifiedMachine<'_, Simulated>,
         known: Option<&Machine<Proved<'_>>>,
         evidence: &Evidence,
         record: Option<&NodeJoin>,
@@ -103,7 +103,7 @@ impl Judge {
         };
         let subject = match known.filter(has_facts) {
             Some(machine) => Subject::Known(machine.simulated()),
-            None => Subject::Identified(identified),
+            None => Subject::IdentifiedMachine(identified),
         };
         let name = record.and_then(|record| record.name().parse().ok()).map_or(NameSource::Rule, NameSource::Fixed);
         let applicant = Applicant { name, ..applicant(subject, evidence, record) };

@@ -13,7 +13,7 @@ mod voucher;
 pub use self::catalog::Catalog;
 pub use self::facts::{APPROVED_NAME, Approval, Facts, NodeState, Presence, ProvenFacts, StoredMachine};
 pub use self::host_name::HostName;
-pub use self::provenance::{Authorizer, Identified, Machine, Proved, Recalled, Simulated};
+pub use self::provenance::{Authorizer, IdentifiedMachine, Machine, Proved, Recalled, Simulated};
 pub use self::schema::{FactSchema, Key};
 pub use self::verifier::{Diagnosis, Evidence, Inventory, NODEUP_FORMAT, RuleValues, TlsClient, Verifier};
 pub use self::voucher::{Provisioner, Voucher, Vouchers};

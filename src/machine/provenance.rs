@@ -34,7 +34,7 @@ pub struct Authorizer {
 }
 
 /// A machine whose identity is known, before its cloud has been asked about it.
-pub struct Identified<'a, How> {
+pub struct IdentifiedMachine<'a, How> {
     authorizer: &'a Authorizer,
     facts: Facts,
     how: How,
@@ -51,22 +51,22 @@ pub struct Machine<How> {
 }
 
 impl Authorizer {
-    pub async fn verify_proof<'r>(&self, evidence: &'r Evidence) -> Result<Identified<'_, Proved<'r>>, Refusal> {
+    pub async fn verify_proof<'r>(&self, evidence: &'r Evidence) -> Result<IdentifiedMachine<'_, Proved<'r>>, Refusal> {
         let facts = self.proofs.run(self.verifier.verify(evidence)).await?;
-        Ok(Identified { authorizer: self, facts, how: Proved(evidence) })
+        Ok(IdentifiedMachine { authorizer: self, facts, how: Proved(evidence) })
     }
 
     /// A machine on record, with the facts that its proof showed at its latest join.
-    pub fn recall(&self, machine: &StoredMachine<'_>) -> Result<Identified<'_, Recalled>, Refusal> {
+    pub fn recall(&self, machine: &StoredMachine<'_>) -> Result<IdentifiedMachine<'_, Recalled>, Refusal> {
         let mut facts = machine.facts();
         self.verifier.check_still_trusted(&mut facts)?;
-        Ok(Identified { authorizer: self, facts, how: Recalled })
+        Ok(IdentifiedMachine { authorizer: self, facts, how: Recalled })
     }
 
     /// The machine that the admin means by a fingerprint. It is `None` if this authorizer has no fingerprints.
-    pub fn identify(&self, text: &str) -> Option<Result<Identified<'_, Simulated>, Refusal>> {
+    pub fn identify(&self, text: &str) -> Option<Result<IdentifiedMachine<'_, Simulated>, Refusal>> {
         let facts = self.verifier.identify(text)?.map_err(Refusal::malformed);
-        Some(facts.map(|facts| Identified { authorizer: self, facts, how: Simulated }))
+        Some(facts.map(|facts| IdentifiedMachine { authorizer: self, facts, how: Simulated }))
     }
 
     /// The machines that a provider ID may mean.
@@ -74,10 +74,10 @@ impl Authorizer {
         &self,
         id: &ProviderId,
         values: RuleValues<'_>,
-    ) -> Result<Vec<Identified<'_, Recalled>>, Refusal> {
+    ) -> Result<Vec<IdentifiedMachine<'_, Recalled>>, Refusal> {
         let Some(inventory) = &self.inventory else { return Ok(Vec::new()) };
         let found = inventory.locate(id, values).await?;
-        Ok(found.into_iter().map(|facts| Identified { authorizer: self, facts, how: Recalled }).collect())
+        Ok(found.into_iter().map(|facts| IdentifiedMachine { authorizer: self, facts, how: Recalled }).collect())
     }
 
     /// Whether a machine on record still exists. If the authorizer has no cloud, the machine always counts as present.
@@ -89,7 +89,7 @@ impl Authorizer {
     }
 }
 
-impl<'a, How> Identified<'a, How> {
+impl<'a, How> IdentifiedMachine<'a, How> {
     pub fn authorizer(&self) -> &'a Authorizer {
         self.authorizer
     }
@@ -110,8 +110,8 @@ impl<'a, How> Identified<'a, How> {
     }
 
     /// A copy that can be assessed, and never granted.
-    pub fn simulated(&self) -> Identified<'a, Simulated> {
-        Identified { authorizer: self.authorizer, facts: self.facts.clone(), how: Simulated }
+    pub fn simulated(&self) -> IdentifiedMachine<'a, Simulated> {
+        IdentifiedMachine { authorizer: self.authorizer, facts: self.facts.clone(), how: Simulated }
     }
 
     /// Asks the cloud for the rest of the facts. `wanted` are the keys that the rules read.

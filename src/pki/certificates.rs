@@ -129,7 +129,7 @@ impl ClientTrust {
         let verified = (chain.split_first().ok_or(rustls::Error::NoCertificatesPresented))
             .and_then(|(leaf, intermediates)| self.0.verify_client_cert(leaf, intermediates, unix_time(at)));
         verified.map(drop).map_err(|error| ChainError {
-            why: explain_distrust(chain, &error),
+            why: explain_chain_error(chain, &error),
             is_from_another_ca: matches!(error, rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature)),
             is_not_valid_yet: matches!(
                 error,
@@ -159,7 +159,7 @@ pub fn verify_server(chain: &[Certificate], authorities: &[Certificate], at: Tim
         .and_then(|leaf| {
             verify_server_cert_signed_by_trust_anchor(&leaf, &roots, intermediates, unix_time(at), algorithms)
         })
-        .map_err(|error| anyhow!("the certificate {}", explain_distrust(chain, &error)))
+        .map_err(|error| anyhow!("the certificate {}", explain_chain_error(chain, &error)))
 }
 
 /// Whether `child` names `parent` as its issuer, and is signed with `parent`'s key.
@@ -169,7 +169,7 @@ pub fn has_signed(parent: &X509Certificate<'_>, child: &X509Certificate<'_>) -> 
 }
 
 /// Says why a chain was not trusted, as the end of a sentence about its first certificate.
-pub fn explain_distrust(chain: &[Certificate], error: &rustls::Error) -> String {
+pub fn explain_chain_error(chain: &[Certificate], error: &rustls::Error) -> String {
     use rustls::CertificateError as Error;
     let leaf = chain.first().and_then(|leaf| parse(leaf).ok());
     let (Some(leaf), rustls::Error::InvalidCertificate(error)) = (leaf, error) else {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::reserved::Reserved;
+use super::reserved::ReservedNames;
 use super::rule::{ComputedLabels, Rule, SourceAddress};
 use super::variables::RequestFacts;
 use crate::machine::{Facts, HostName, Machine, Provisioner};
@@ -16,7 +16,7 @@ pub const LONGEST_NEW_NAME: usize = 63;
 
 pub struct Assessment {
     rule: Arc<Rule>,
-    reserved: Arc<Reserved>,
+    reserved: Arc<ReservedNames>,
     name: Result<NodeName, Refusal>,
     is_within_join_window: bool,
     addresses: Vec<IpAddr>,
@@ -30,7 +30,7 @@ impl Assessment {
     /// `age` is the time since the machine started, where a cloud records that.
     pub(super) fn new<How>(
         rule: &Arc<Rule>,
-        reserved: &Arc<Reserved>,
+        reserved: &Arc<ReservedNames>,
         machine: &Machine<How>,
         age: Option<Duration>,
         computed_labels: Result<ComputedLabels, Refusal>,

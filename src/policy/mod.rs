@@ -20,7 +20,7 @@ pub use self::assessment::{Assessment, LONGEST_NEW_NAME};
 pub use self::kubelet::{KubeletSettings, defaults as kubelet_defaults};
 pub use self::labels_and_taints::{Labels, Taints};
 pub use self::matcher::Check;
-pub use self::reserved::Reserved;
+pub use self::reserved::ReservedNames;
 pub use self::rule::ComputedLabels;
 pub use self::rule::RuleSettings;
 pub use self::rules::{Policy, Terms};

@@ -8,9 +8,9 @@ use ipnet::IpNet;
 /// The names that are always reserved. Loopback is here because control-plane components reach the API server on it.
 const ALWAYS: [&str; 5] = ["kubernetes", "kubernetes.default", "localhost", "127.0.0.1", "::1"];
 
-pub struct Reserved(HashSet<String>);
+pub struct ReservedNames(HashSet<String>);
 
-impl Reserved {
+impl ReservedNames {
     /// `hosts` are DNS names, wildcards as in a certificate, or addresses.
     pub fn new<'a>(hosts: impl IntoIterator<Item = &'a str>, service_cidrs: &[IpNet]) -> Self {
         let services = service_cidrs.iter().filter_map(api_service_address).map(|address| address.to_string());
@@ -44,7 +44,7 @@ mod tests {
     #[test]
     fn covers_the_control_plane_however_it_is_spelled_and_nothing_else() {
         let cidrs = ["10.96.0.0/12".parse().unwrap(), "fd00:1::/108".parse().unwrap()];
-        let reserved = Reserved::new(["API.example.", "*.cp.example", "fd00:0:0::5", "10.0.0.9"], &cidrs);
+        let reserved = ReservedNames::new(["API.example.", "*.cp.example", "fd00:0:0::5", "10.0.0.9"], &cidrs);
         for host in [
             "api.example",
             "a.cp.example",

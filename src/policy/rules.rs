@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::kubelet::KubeletTemplate;
-use super::reserved::Reserved;
+use super::reserved::ReservedNames;
 use super::rule::{Action, ComputedLabels, Rule, RuleSettings};
-use crate::machine::{Catalog, Identified, Provisioner};
+use crate::machine::{Catalog, IdentifiedMachine, Provisioner};
 use crate::settings::{SettingProblem, ensure_at};
 use crate::text::printable;
 use crate::wire::{CredentialKind, Kubelet, Reason, Refusal};
@@ -17,7 +17,7 @@ const MOST_MISMATCHES: usize = 20;
 
 pub struct Policy {
     pub(super) rules: Vec<Arc<Rule>>,
-    pub(super) reserved: Arc<Reserved>,
+    pub(super) reserved: Arc<ReservedNames>,
     shadowed: Option<Box<Self>>,
 }
 
@@ -36,7 +36,7 @@ impl Policy {
         settings: &[RuleSettings],
         catalog: &Catalog,
         offered: &[CredentialKind],
-        reserved: Reserved,
+        reserved: ReservedNames,
         kubelet: &KubeletTemplate,
     ) -> anyhow::Result<Self> {
         let mut names = HashSet::new();
@@ -117,7 +117,7 @@ impl Policy {
     /// Denies a machine that its proof alone rules out, or else returns the keys that the remaining rules read. This
     /// runs before the cloud is asked, because anyone can get a valid proof for a machine of their own, and must not be
     /// able to spend our cloud quota with it.
-    pub fn screen<How>(&self, machine: &Identified<'_, How>) -> Result<Vec<&str>, Refusal> {
+    pub fn screen<How>(&self, machine: &IdentifiedMachine<'_, How>) -> Result<Vec<&str>, Refusal> {
         let mut mismatches = Vec::new();
         let mut keys = Vec::new();
         let mut may_be_admitted = false;

@@ -127,7 +127,7 @@ mod tests {
 
     use super::*;
     use crate::machine::{Catalog, FactSchema, Key};
-    use crate::policy::{Reserved, RuleSettings};
+    use crate::policy::{ReservedNames, RuleSettings};
     use crate::wire::CredentialKind;
 
     /// Assesses a machine under two rules, for a schema whose fact names are made at run time.
@@ -141,7 +141,7 @@ mod tests {
         ]))
         .unwrap();
         let offered = [CredentialKind::Certificate, CredentialKind::Token];
-        let policy = Policy::new(&rules, &catalog, &offered, Reserved::new([], &[]), &Default::default()).unwrap();
+        let policy = Policy::new(&rules, &catalog, &offered, ReservedNames::new([], &[]), &Default::default()).unwrap();
         let now = Timestamp::UNIX_EPOCH;
         let machine = catalog.simulate("test", machine.as_object().unwrap(), now).unwrap();
         policy.search(&machine, &RequestFacts::default(), now).admission

@@ -19,7 +19,7 @@ use crate::pki::{self, sha256_hex};
 use crate::protocols::v1;
 use crate::telemetry::audit::request_id;
 use crate::telemetry::metrics::METRICS;
-use crate::wire::{Bound, Kubelet, NodeName, Reason, Refusal};
+use crate::wire::{BindReply, Kubelet, NodeName, Reason, Refusal};
 
 /// `GET /v1/kubelet`: the settings that the node's rule gives now.
 pub async fn kubelet(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, uri: Uri) -> Response {
@@ -67,14 +67,14 @@ async fn record_secret(
     peer: &Peer,
     (node, certificate): (NodeName, CertificateEntry),
     request: Request,
-) -> Result<Bound, Refusal> {
+) -> Result<BindReply, Refusal> {
     let secret = v1::secret_from_json(&read_body(request.into_body(), app.process.limits.read_timeout.0).await?)?;
     let event = Event::Bind { secret, certificate };
     match peer.activity.during(app.admission.ledger.record(node.as_str(), &event)).await {
         Ok(recorded) => {
             let provider_id =
                 recorded.after.state().details().and_then(|details| details.provider_id.as_ref()?.parse().ok());
-            Ok(Bound { node_name: node, provider_id: provider_id.unwrap_or_default() })
+            Ok(BindReply { node_name: node, provider_id: provider_id.unwrap_or_default() })
         }
         Err(RecordError::Rejected(rejection)) => Err(rejection.into_refusal(&node)),
         Err(RecordError::Store(error)) => Err(error.into()),

@@ -92,10 +92,9 @@ pub struct Info {
     pub source_address: String,
 }
 
-/// The reply to a bind.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Bound {
+pub struct BindReply {
     pub node_name: NodeName,
     pub provider_id: ProviderId,
 }

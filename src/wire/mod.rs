@@ -14,7 +14,7 @@ mod url;
 pub use self::fingerprint::Fingerprint;
 pub use self::kubelet::Kubelet;
 pub use self::messages::{
-    BIND_PATH, Bound, Challenge, CredentialKind, ExpectedCsr, INFO_PATH, Info, JOIN_PATH, JoinReply, JoinRequest,
+    BIND_PATH, BindReply, Challenge, CredentialKind, ExpectedCsr, INFO_PATH, Info, JOIN_PATH, JoinReply, JoinRequest,
     KUBELET_PATH, LONGEST_WAIT, Problem,
 };
 pub use self::names::{NodeName, ProviderId};

@@ -73,14 +73,14 @@ pub struct Additions {
 }
 
 /// The instance profile or service account that only nodes have.
-pub struct Identity {
+pub struct NodeIdentity {
     pub name: String,
     pub is_new: bool,
 }
 
 /// A cloud that has a Terraform module here, and on which kops runs.
 pub trait CloudSetup: Sync {
-    /// The `match` key of the nodes' [`Identity`].
+    /// The `match` key of the nodes' [`NodeIdentity`].
     fn identity_key(&self) -> &'static str;
 
     /// The name that a new identity gets.
@@ -119,11 +119,11 @@ pub trait CloudSetup: Sync {
     fn call_module(&self, choices: &Choices<'_>, call: &mut ModuleCall) -> String;
 
     /// The nodes' identity. If the rule names none, the pool still gets a new one of its own.
-    fn identity(&self, choices: &Choices<'_>) -> Identity {
+    fn identity(&self, choices: &Choices<'_>) -> NodeIdentity {
         let new = self.new_identity(choices.rule, choices.cluster_name);
         let name = choices.rule.first(self.identity_key()).map_or(new.as_str(), last_part).to_owned();
         // The generated name counts as new even if the user gave it. Otherwise a second run of `init` would have tofu
         // destroy what the first made.
-        Identity { is_new: name == new, name }
+        NodeIdentity { is_new: name == new, name }
     }
 }

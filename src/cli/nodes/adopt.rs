@@ -17,7 +17,7 @@ use crate::config::Config;
 use crate::decision::{NameSource, Purpose, decide};
 use crate::judge::{Applicant, Judge, Subject};
 use crate::ledger::{Action, Change, Event, Nodes, RecordError, details_of, summarize};
-use crate::machine::{Approval, Facts, Identified, Machine, Simulated};
+use crate::machine::{Approval, Facts, IdentifiedMachine, Machine, Simulated};
 use crate::policy::{Assessment, RequestFacts};
 use crate::system::files;
 use crate::text::quoted;
@@ -64,7 +64,7 @@ struct Adopter<'a> {
     nodes: &'a Nodes,
     judge: &'a Judge,
     /// The machines of `--proof`.
-    proved: Vec<Identified<'a, Simulated>>,
+    proved: Vec<IdentifiedMachine<'a, Simulated>>,
     change: Change,
 }
 
@@ -91,7 +91,7 @@ impl Options {
     }
 
     /// Verifies every proof first, so that one bad file stops the command before it changes anything.
-    async fn read_proofs<'a>(&self, judge: &'a Judge) -> Result<Vec<Identified<'a, Simulated>>> {
+    async fn read_proofs<'a>(&self, judge: &'a Judge) -> Result<Vec<IdentifiedMachine<'a, Simulated>>> {
         let Some(name) = &self.authorizer else { return Ok(Vec::new()) };
         let on = || {
             format!(
@@ -195,7 +195,7 @@ impl Adopter<'_> {
         authorizer: &str,
         name: &NodeName,
         node: &Node,
-    ) -> Result<Identified<'_, Simulated>> {
+    ) -> Result<IdentifiedMachine<'_, Simulated>> {
         // Such a Node may be a cloud's machine, which would then own its name under an identity that it cannot prove.
         ensure!(
             !self.options.all || summarize(node).provider_id.is_none(),
@@ -219,10 +219,10 @@ impl Adopter<'_> {
     async fn decide(
         &self,
         name: &NodeName,
-        identified: Identified<'_, Simulated>,
+        identified: IdentifiedMachine<'_, Simulated>,
     ) -> Result<(Machine<Simulated>, Assessment), Refusal> {
         let applicant = Applicant {
-            subject: Subject::Identified(identified),
+            subject: Subject::IdentifiedMachine(identified),
             request: RequestFacts::default(),
             name: NameSource::Fixed(name.clone()),
             is_on_record: false,

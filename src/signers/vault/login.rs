@@ -35,11 +35,11 @@ pub struct Login {
     secret_file: PathBuf,
     /// The role's ID, and the path at which to log in.
     app_role: Option<(String, String)>,
-    cache: Cache<Attempt>,
+    cache: Cache<LoginAttempt>,
 }
 
 #[derive(Clone)]
-struct Attempt {
+struct LoginAttempt {
     secret: Secret,
     outcome: Result<Secret, String>,
     /// The same secret is not sent again for this long.
@@ -61,19 +61,19 @@ impl Login {
 
     /// The latest token, or a new one if that is the one that Vault has `refused`.
     pub async fn token(&self, api: &Arc<Api>, refused: Option<&Secret>) -> Result<Secret> {
-        if let Some(Attempt { outcome: Ok(token), .. }) = self.cache.latest()
+        if let Some(LoginAttempt { outcome: Ok(token), .. }) = self.cache.latest()
             && refused.is_none_or(|refused| refused.expose() != token.expose())
         {
             return Ok(token);
         }
         let secret = read_secret(&self.secret_file)?;
-        let stands = |latest: &Attempt, age| latest.secret.expose() == secret.expose() && age < latest.pause;
+        let stands = |latest: &LoginAttempt, age| latest.secret.expose() == secret.expose() && age < latest.pause;
         let start = || attempt(Arc::clone(api), self.app_role.clone(), secret.clone());
         self.cache.get(stands, start).await.outcome.map_err(|cause| anyhow!(cause))
     }
 }
 
-async fn attempt(api: Arc<Api>, app_role: Option<(String, String)>, secret: Secret) -> Attempt {
+async fn attempt(api: Arc<Api>, app_role: Option<(String, String)>, secret: Secret) -> LoginAttempt {
     let log_in = async {
         let Some((role_id, path)) = &app_role else { return Ok(secret.clone()) };
         let reply = api.post(path, None, &json!({ "role_id": role_id, "secret_id": secret })).await?;
@@ -87,7 +87,7 @@ async fn attempt(api: Arc<Api>, app_role: Option<(String, String)>, secret: Secr
         }
         _ => (PAUSE, ""),
     };
-    Attempt { secret, outcome: outcome.map_err(|error| format!("cannot log in: {error:#}{advice}")), pause }
+    LoginAttempt { secret, outcome: outcome.map_err(|error| format!("cannot log in: {error:#}{advice}")), pause }
 }
 
 fn read_secret(path: &Path) -> Result<Secret> {
