@@ -5,6 +5,7 @@ use std::io::Write;
 use anstream::{AutoStream, ColorChoice};
 use anstyle::{AnsiColor, Style};
 use anyhow::{Context, Result};
+use futures::StreamExt;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// The words that are coloured when they start a line or a table's cell.
@@ -44,6 +45,16 @@ pub fn progress(what: &'static str, total: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} [{bar:30}] {pos}/{len}, {eta} left");
     let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
     ProgressBar::new(total as u64).with_style(style).with_message(what).with_finish(ProgressFinish::AndClear)
+}
+
+/// Runs the jobs, up to `at_once` at a time, behind a bar. The results are in the order of the jobs.
+pub async fn with_progress<T>(
+    what: &'static str,
+    at_once: usize,
+    jobs: impl ExactSizeIterator<Item = impl Future<Output = T>>,
+) -> Vec<T> {
+    let bar = progress(what, jobs.len());
+    futures::stream::iter(jobs).buffered(at_once).inspect(|_| bar.inc(1)).collect().await
 }
 
 /// Asks on stderr, and reads a line. `None` means that the input has ended.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use kube::Client;
 
-use crate::kube::access::Subject;
+use crate::kube::access::User;
 use crate::kube::{Right, call, csr};
 use crate::ledger::{CertificateEntry, Ledger, NameState, Owner};
 use crate::machine::NodeState;
@@ -46,7 +46,7 @@ pub async fn survey(client: &Client, ledger: &Ledger) -> Result<Survey> {
     let now = Timestamp::now();
     for name in names {
         // A record that cannot be read has an alert of its own.
-        let Ok(record) = ledger.last_seen(&name).await else { continue };
+        let Ok(record) = ledger.last_seen(&name) else { continue };
         let state = record.as_ref().map(|record| record.state());
         let owner = state.and_then(NameState::owner);
         let has_live_owner = state.and_then(NameState::live_owner).is_some();
@@ -93,5 +93,5 @@ pub async fn may_all_renew(client: &Client) -> Result<bool> {
 /// Whether a binding lets the controller manager approve this node's renewals.
 async fn may_renew_itself(client: &Client, node: &str) -> Result<bool> {
     let user = format!("system:node:{node}");
-    Ok(Right::new("create", csr::RENEWAL_APPROVAL).review(client, Subject::node(&user)).await?.allowed)
+    Ok(Right::new("create", csr::RENEWAL_APPROVAL).check_for(client, User::node(&user)).await?.allowed)
 }

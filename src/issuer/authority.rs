@@ -10,7 +10,7 @@ use tokio::sync::OnceCell;
 use x509_parser::prelude::X509Certificate;
 
 use super::draft::Draft;
-use super::profile::{Profile, Signed};
+use super::profile::{Profile, SignedCertificate};
 use crate::pki::{self, Certificate, ClientTrust, last_to_expire, random};
 use crate::signers::{CaKey, KeyOutage, OwnCa};
 
@@ -29,7 +29,7 @@ pub struct Authority {
     has_name_constraints: bool,
     bundle: Vec<Certificate>,
     /// Set once a trial certificate has chained.
-    proven: OnceCell<()>,
+    self_tested: OnceCell<()>,
 }
 
 impl Authority {
@@ -55,7 +55,7 @@ impl Authority {
         }
         let bundle = bundle.to_vec();
         let authority =
-            Self { key, own, intermediates, expires_at, has_name_constraints, bundle, proven: OnceCell::new() };
+            Self { key, own, intermediates, expires_at, has_name_constraints, bundle, self_tested: OnceCell::new() };
         match authority.self_test().await {
             Err(error) if error.is::<KeyOutage>() => {
                 tracing::warn!(%error, "the CA's key cannot be used yet, so joins are told to retry")
@@ -88,9 +88,9 @@ impl Authority {
         profile: &Profile<'_>,
         key: &SubjectPublicKeyInfo,
         ttl: Duration,
-    ) -> Result<Signed> {
+    ) -> Result<SignedCertificate> {
         self.self_test().await?;
-        let signed = self.sign_unproven(profile, key, ttl).await?;
+        let signed = self.sign_without_self_test(profile, key, ttl).await?;
         // No trial can show this in advance, since it depends on the SANs.
         if self.has_name_constraints && !matches!(profile, Profile::KubeletClient(_)) {
             pki::verify_server(&signed.chain, &self.bundle, Timestamp::now())
@@ -102,11 +102,21 @@ impl Authority {
     /// Signs a certificate that is on no record, for a key that was made in this process.
     ///
     /// This is the only way around the ledger. `clippy.toml` bans it, so that each use must state its reason.
-    pub async fn sign_without_claim(&self, profile: &Profile<'_>, key: &KeyPair, ttl: Duration) -> Result<Signed> {
+    pub async fn sign_without_claim(
+        &self,
+        profile: &Profile<'_>,
+        key: &KeyPair,
+        ttl: Duration,
+    ) -> Result<SignedCertificate> {
         self.sign(profile, &public_half(key)?, ttl).await
     }
 
-    async fn sign_unproven(&self, profile: &Profile<'_>, key: &SubjectPublicKeyInfo, ttl: Duration) -> Result<Signed> {
+    async fn sign_without_self_test(
+        &self,
+        profile: &Profile<'_>,
+        key: &SubjectPublicKeyInfo,
+        ttl: Duration,
+    ) -> Result<SignedCertificate> {
         let now = Timestamp::now();
         self.check_expiry(now)?;
         // The serial is random, positive and of full length. rcgen's default would repeat for the same key.
@@ -124,7 +134,7 @@ impl Authority {
         #[expect(clippy::disallowed_methods, reason = "this is the one place that uses a CA's key")]
         let signature = self.key.sign(draft.message()).await?;
         let certificate = draft.with_signature(&signature);
-        Signed::new([&[certificate], self.intermediates.as_slice()].concat(), profile.usage())
+        SignedCertificate::new([&[certificate], self.intermediates.as_slice()].concat(), profile.usage())
     }
 
     /// Proves that what we issue chains, before any node depends on it.
@@ -132,11 +142,12 @@ impl Authority {
         let trial = async || {
             let name = "trial".parse().map_err(anyhow::Error::msg)?;
             let key = public_half(&pki::new_key()?)?;
-            let trial = self.sign_unproven(&Profile::KubeletClient(&name), &key, Duration::from_mins(1)).await?;
+            let trial =
+                self.sign_without_self_test(&Profile::KubeletClient(&name), &key, Duration::from_mins(1)).await?;
             let chains = ClientTrust::new(&self.bundle)?.verify(&trial.chain, Timestamp::now());
             chains.context("a trial certificate does not chain to cluster.caFile; add the signer's CA to that file")
         };
-        self.proven.get_or_try_init(trial).await.copied()
+        self.self_tested.get_or_try_init(trial).await.copied()
     }
 }
 

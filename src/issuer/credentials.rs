@@ -1,4 +1,4 @@
-//! A join's two steps in the issuer: prepare [`SealedCredentials`] credentials, and release them with the ledger's [`Claim`].
+//! A join's two steps in the issuer: prepare [`SealedCredentials`], and release them with the ledger's [`Claim`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use super::authority::Authority;
 use super::csr::Csr;
 use super::order::Order;
-use super::profile::{Profile, Signed};
-use super::relay::{Relay, Relayed};
+use super::profile::{Profile, SignedCertificate};
+use super::relay::{Relay, RelayedReply};
 use super::tokens::{NewToken, TokenSecrets};
 use crate::kube::CallError;
 use crate::ledger::{CertificateEntry, Claim, Event, Issuance, Ledger, Lineage, Offer, RecordError, StoreError};
@@ -46,11 +46,11 @@ pub struct SealedCredentials<'a>(Contents<'a>);
 
 enum Contents<'a> {
     /// The client certificate, and then any serving certificate.
-    Certificates(Vec<Signed>),
+    Certificates(Vec<SignedCertificate>),
     /// Others can read what the cluster's signer makes, so it is asked only after the claim.
     Order(Order<'a>),
     Token(NewToken),
-    Relayed(Relayed),
+    Relayed(RelayedReply),
 }
 
 impl SealedCredentials<'_> {
@@ -189,7 +189,7 @@ impl Issuer {
             Contents::Certificates(signed) => signed,
             Contents::Order(order) => self.place(order, &claim, ledger).await?,
             Contents::Token(token) => return self.publish(&token, &claim, ledger).await,
-            Contents::Relayed(Relayed { reply, entries }) => {
+            Contents::Relayed(RelayedReply { reply, entries }) => {
                 return Ok(IssuedCredentials {
                     relayed_reply: Some(reply),
                     ..IssuedCredentials::listing(&claim, entries.iter())
@@ -205,7 +205,7 @@ impl Issuer {
     }
 
     /// Has the certificates signed, and records them.
-    async fn place(&self, order: Order<'_>, claim: &Claim, ledger: &Ledger) -> Result<Vec<Signed>, Refusal> {
+    async fn place(&self, order: Order<'_>, claim: &Claim, ledger: &Ledger) -> Result<Vec<SignedCertificate>, Refusal> {
         let owner = claim.record().state().owner().ok_or_else(|| unavailable("the stored record has no owner"))?;
         let signed = order.place(&self.bundle).await.map_err(unavailable)?;
         let entries = signed.iter().map(|signed| signed.entry.clone()).collect();

@@ -13,5 +13,5 @@ pub use self::authority::Authority;
 pub use self::credentials::{CredentialRequest, IssuedCredentials, Issuer};
 pub use self::csr::Csr;
 pub use self::profile::Profile;
-pub use self::relay::{Relay, Relayed};
+pub use self::relay::{Relay, RelayedReply};
 pub use self::tokens::TokenSecrets;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use super::csr::Csr;
-use super::profile::Signed;
+use super::profile::SignedCertificate;
 use crate::kube::csr::{CLIENT_SIGNER, SERVING_SIGNER};
 use crate::ledger::Usage;
 use crate::machine::HostName;
@@ -42,14 +42,14 @@ impl<'a> Order<'a> {
     }
 
     /// Returns the client certificate, and then any serving certificate. Each must chain to `bundle`.
-    pub async fn place(self, bundle: &[Certificate]) -> Result<Vec<Signed>> {
+    pub async fn place(self, bundle: &[Certificate]) -> Result<Vec<SignedCertificate>> {
         let mut signings = vec![self.sign(self.client, Usage::Client, bundle)];
         signings.extend(self.serving.map(|csr| self.sign(csr, Usage::Serving, bundle)));
         // Each runs to its end even if the other fails, so that each removes its CSR.
         futures::future::join_all(signings).await.into_iter().collect()
     }
 
-    async fn sign(&self, csr: &Csr, usage: Usage, bundle: &[Certificate]) -> Result<Signed> {
+    async fn sign(&self, csr: &Csr, usage: Usage, bundle: &[Certificate]) -> Result<SignedCertificate> {
         let signer_name = if usage == Usage::Client { CLIENT_SIGNER } else { SERVING_SIGNER };
         #[expect(clippy::disallowed_methods, reason = "an order is placed only by `Issuer::release`, with a claim")]
         let chain = self.signer.sign(signer_name, csr.pem(), self.ttl).await?;
@@ -61,6 +61,6 @@ impl<'a> Order<'a> {
         verified.with_context(|| {
             format!("the controller manager's certificate for {signer_name} does not chain to cluster.caFile")
         })?;
-        Signed::new(chain, usage)
+        SignedCertificate::new(chain, usage)
     }
 }

@@ -18,13 +18,13 @@ pub enum Profile<'a> {
     Server(&'a [HostName]),
 }
 
-pub struct Signed {
+pub struct SignedCertificate {
     /// The certificate, then any intermediates.
     pub chain: Vec<Certificate>,
     pub entry: CertificateEntry,
 }
 
-impl Signed {
+impl SignedCertificate {
     pub(super) fn new(chain: Vec<Certificate>, usage: Usage) -> Result<Self> {
         Ok(Self { entry: CertificateEntry::of(chain.first().context("there is no certificate")?, usage)?, chain })
     }

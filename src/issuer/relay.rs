@@ -9,10 +9,10 @@ use crate::wire::Refusal;
 #[async_trait]
 pub trait Relay: Send + Sync {
     /// Gets that server's reply, and checks that it holds only what the offer allows.
-    async fn fetch(&self, offer: &Offer<'_>) -> Result<Relayed, Refusal>;
+    async fn fetch(&self, offer: &Offer<'_>) -> Result<RelayedReply, Refusal>;
 }
 
-pub struct Relayed {
+pub struct RelayedReply {
     /// The body to hand out.
     pub reply: Vec<u8>,
     /// Every certificate in it.

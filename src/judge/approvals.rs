@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::ledger::{Approvals, EnqueueResult, Ledger, Pending, StoreError};
+use crate::ledger::{Approvals, EnqueueResult, Ledger, PendingEntry, StoreError};
 use crate::machine::{Approval, Evidence};
 use crate::system::time::now_to_the_second;
 use crate::wire::{Fingerprint, Reason, Refusal};
@@ -23,7 +23,7 @@ impl ApprovalCache {
     /// The approval that is on the machine's record, or else in the list. A new machine that the admin has rejected is
     /// refused here, whichever rule it would match.
     pub async fn find(&self, ledger: &Ledger, machine: &str, reads_list: bool) -> Result<Option<Approval>, Refusal> {
-        let record = ledger.record_of(machine).await?;
+        let record = ledger.record_of(machine)?;
         let on_record = record.as_ref().and_then(|record| {
             let by = record.state().owner()?.details().proven.approved_by()?.to_owned();
             Some(Approval { name: record.name().to_owned(), by })
@@ -55,7 +55,7 @@ impl ApprovalCache {
         evidence: &Evidence,
     ) -> Refusal {
         let now = now_to_the_second();
-        let request = Pending {
+        let request = PendingEntry {
             authorizer: evidence.request.authorizer.clone(),
             caller: evidence.caller,
             claim: claim.to_owned(),

@@ -49,7 +49,7 @@ impl Judge {
         trace: &mut JoinTrace,
     ) -> Result<Candidate<'r>, Refusal> {
         // A failure of the ledger is returned only after the look-up, so that the trace has the machine's names.
-        let record = ledger.record_of(&identified.facts().id).await;
+        let record = ledger.record_of(&identified.facts().id);
         let own_record = record.as_ref().ok().and_then(Option::as_deref);
         let for_shadows = self.policy.has_shadows_for(identified.authorizer().name).then(|| identified.simulated());
         let applicant = applicant(Subject::IdentifiedMachine(identified), evidence, own_record);

@@ -19,7 +19,7 @@ pub async fn permit_for<'a>(
 ) -> Result<Permit<'a>, Refusal> {
     let key = format!("{} {machine}", evidence.caller);
     let permit = match (in_progress.take(&key, PER_MACHINE), &evidence.request.join_secret) {
-        (None, Some(secret)) if ledger.with_secret(machine, secret).await?.is_some() => {
+        (None, Some(secret)) if ledger.with_secret(machine, secret)?.is_some() => {
             in_progress.take(&key, PER_MACHINE + WITH_SECRET)
         }
         (permit, _) => permit,

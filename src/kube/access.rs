@@ -7,10 +7,9 @@ use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec, SubjectAccessReview,
     SubjectAccessReviewSpec, SubjectAccessReviewStatus,
 };
-use kube::api::PostParams;
-use kube::{Api, Client};
+use kube::Client;
 
-use super::calls::{CallError, call};
+use super::calls::{CallError, create};
 
 /// The fingerprint of the client certificate that a user authenticated with, from the user's `extra`.
 pub fn certificate_fingerprint(extra: Option<&BTreeMap<String, Vec<String>>>) -> Option<&str> {
@@ -26,8 +25,8 @@ pub struct Right {
 
 /// A user, and its groups.
 #[derive(Clone, Copy)]
-pub struct Subject<'a> {
-    pub user: &'a str,
+pub struct User<'a> {
+    pub name: &'a str,
     pub groups: &'a [&'a str],
 }
 
@@ -45,23 +44,19 @@ impl Right {
     pub async fn is_ours(&self, client: &Client) -> Result<bool, CallError> {
         let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(self.attributes()), ..Default::default() };
         let review = SelfSubjectAccessReview { spec, ..Default::default() };
-        let reviews = Api::all(client.clone());
-        let review = call("review our own access", reviews.create(&PostParams::default(), &review)).await?;
-        Ok(review.status.is_some_and(|status| status.allowed))
+        Ok(create("review our own access", client, review).await?.status.is_some_and(|status| status.allowed))
     }
 
-    /// Whether the subject has the right, and why.
-    pub async fn review(&self, client: &Client, subject: Subject<'_>) -> Result<SubjectAccessReviewStatus, CallError> {
+    /// Whether the user has the right, and why.
+    pub async fn check_for(&self, client: &Client, user: User<'_>) -> Result<SubjectAccessReviewStatus, CallError> {
         let spec = SubjectAccessReviewSpec {
-            user: Some(subject.user.to_owned()),
-            groups: Some(subject.groups.iter().map(ToString::to_string).collect()),
+            user: Some(user.name.to_owned()),
+            groups: Some(user.groups.iter().map(ToString::to_string).collect()),
             resource_attributes: Some(self.attributes()),
             ..Default::default()
         };
         let review = SubjectAccessReview { spec, ..Default::default() };
-        let reviews = Api::all(client.clone());
-        let review = call("create a SubjectAccessReview", reviews.create(&PostParams::default(), &review)).await?;
-        Ok(review.status.unwrap_or_default())
+        Ok(create("create a SubjectAccessReview", client, review).await?.status.unwrap_or_default())
     }
 
     fn attributes(&self) -> ResourceAttributes {
@@ -83,10 +78,10 @@ impl Right {
     }
 }
 
-impl<'a> Subject<'a> {
-    /// `user` is `system:node:` and the node's name.
-    pub const fn node(user: &'a str) -> Self {
-        Self { user, groups: &["system:nodes", "system:authenticated"] }
+impl<'a> User<'a> {
+    /// `name` is `system:node:` and the node's name.
+    pub const fn node(name: &'a str) -> Self {
+        Self { name, groups: &["system:nodes", "system:authenticated"] }
     }
 }
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
-use kube::api::ListParams;
+use kube::api::{ListParams, PostParams};
 use kube::{Api, Client, Resource};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
@@ -24,7 +25,7 @@ const QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A page of a list is held whole, several times over, while it is parsed.
 pub const PAGE_SIZE: u32 = 100;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("cannot {action}: {cause}")]
 pub struct CallError {
     action: &'static str,
@@ -46,25 +47,21 @@ impl CallError {
     }
 }
 
-#[derive(Default)]
 pub struct ProbeAnswer {
-    /// Whether there was an answer in time, other than a server error.
+    /// Whether it is anything other than a server error.
     pub works: bool,
     /// The API server's clock.
     pub time: Option<Timestamp>,
 }
 
-/// Makes a GET that does not queue behind other calls, so that our own load cannot fail it.
-pub async fn probe(client: &Client, path: &str) -> ProbeAnswer {
-    let Ok(request) = hyper::Request::get(path).body(kube::client::Body::empty()) else {
-        return ProbeAnswer::default();
-    };
-    let Ok(Ok(reply)) = tokio::time::timeout(CALL_TIMEOUT, client.send(request)).await else {
-        return ProbeAnswer::default();
-    };
+/// Makes a GET that does not queue behind other calls, so that our own load cannot fail it. `None` means that no
+/// answer came in time.
+pub async fn probe(client: &Client, path: &str) -> Option<ProbeAnswer> {
+    let request = hyper::Request::get(path).body(kube::client::Body::empty()).ok()?;
+    let reply = tokio::time::timeout(CALL_TIMEOUT, client.send(request)).await.ok()?.ok()?;
     let date = reply.headers().get(hyper::header::DATE);
     let time = date.and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok());
-    ProbeAnswer { works: !reply.status().is_server_error(), time }
+    Some(ProbeAnswer { works: !reply.status().is_server_error(), time })
 }
 
 /// Lists objects a page at a time, and keeps only what `keep` takes from each.
@@ -83,6 +80,14 @@ pub async fn list_in_pages<K: Resource + Clone + DeserializeOwned + Debug, T>(
             return Ok(kept);
         }
     }
+}
+
+/// Creates an object that has no namespace, such as a review, and returns the API server's answer.
+pub async fn create<K>(action: &'static str, client: &Client, object: K) -> Result<K, CallError>
+where
+    K: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned + Debug,
+{
+    call(action, Api::all(client.clone()).create(&PostParams::default(), &object)).await
 }
 
 /// Runs one API call under a deadline. `action` completes "cannot …".

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::wire::{Reason, Refusal};
@@ -42,17 +42,17 @@ pub struct Skews {
 
 impl Clocks {
     pub fn note_api_server(&self, time: Timestamp) {
-        self.readings().api_server = Some(Reading { time, taken_at: Instant::now() });
+        self.0.lock().api_server = Some(Reading { time, taken_at: Instant::now() });
     }
 
     pub fn note_replica(&self, name: String, time: Timestamp) {
-        let mut readings = self.readings();
+        let mut readings = self.0.lock();
         readings.replicas.retain(|_, reading| reading.is_fresh());
         readings.replicas.insert(name, Reading { time, taken_at: Instant::now() });
     }
 
     pub fn skews(&self, now: Timestamp) -> Skews {
-        let readings = self.readings();
+        let readings = self.0.lock();
         Skews {
             api_server: readings.api_server.as_ref().and_then(|reading| reading.skew(now)),
             replicas: readings.replicas.values().filter_map(|reading| reading.skew(now)).collect(),
@@ -69,10 +69,6 @@ impl Clocks {
             "This server's clock says {now:.0}, which is minutes away from the rest of the control plane's. Try again."
         );
         Err(Refusal::new(Reason::ClockSkew, detail))
-    }
-
-    fn readings(&self) -> MutexGuard<'_, Readings> {
-        self.0.lock()
     }
 }
 

@@ -5,7 +5,7 @@ use k8s_openapi::api::certificates::v1::CertificateSigningRequestCondition as Co
 use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 
-use super::access::Subject;
+use super::access::User;
 use super::calls::{CallError, call};
 
 pub const RESOURCE: &str = "certificatesigningrequests.certificates.k8s.io";
@@ -21,12 +21,12 @@ pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 pub const TOKEN_GROUP: &str = "system:bootstrappers:node-authorizer";
 
 /// Any one of our tokens, as the API server sees it.
-pub const TOKEN_USER: Subject<'_> =
-    Subject { user: "system:bootstrap:any", groups: &["system:bootstrappers", TOKEN_GROUP, "system:authenticated"] };
+pub const TOKEN_USER: User<'_> =
+    User { name: "system:bootstrap:any", groups: &["system:bootstrappers", TOKEN_GROUP, "system:authenticated"] };
 
 /// Adds the condition `Approved` or `Denied`. The write is conditional on the version that was judged, so the verdict
 /// cannot land on another request of the same name.
-pub async fn decide(
+pub async fn write_verdict(
     requests: &Api<Request>,
     request: &Request,
     kind: &str,

@@ -3,11 +3,11 @@
 //! It lists again after any break. After an etcd restore, the API server accepts a watch from a resource version that
 //! it has not reached yet and sends nothing, so a watch that was merely resumed would stay silent.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
-use futures::stream::BoxStream;
-use futures::{Stream, StreamExt};
+use futures::channel::mpsc;
+use futures::{FutureExt, SinkExt, Stream, StreamExt, TryStreamExt, stream};
+use kube::Error::BuildRequest;
 use kube::api::{ListMeta, ListParams, WatchEvent, WatchParams};
 use kube::core::Request;
 use kube::{Client, Resource};
@@ -33,20 +33,20 @@ pub enum Event<K> {
     Changed(Object<K>),
     Deleted(Object<K>),
     /// A call has failed, and a new list follows.
-    Broken(Break),
+    Broken(WatchFailure),
 }
 
 /// Each object is decoded by itself, so that a bad one does not hide the others.
-pub type Object<K> = Result<K, Unreadable>;
+pub type Object<K> = Result<K, UnreadableObject>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Unreadable {
+pub struct UnreadableObject {
     pub name: String,
     pub cause: String,
     pub json: Value,
 }
 
-pub struct Break {
+pub struct WatchFailure {
     pub cause: String,
     pub is_not_found: bool,
 }
@@ -57,8 +57,7 @@ pub fn follow<K>(client: &Client, fields: Option<String>, is_broken: Gauge) -> i
 where
     K: Resource<DynamicType = ()> + DeserializeOwned,
 {
-    Follower { is_metadata: K::metadata_api(), fields, ..Follower::new(client, &K::url_path(&(), None), is_broken) }
-        .into_stream()
+    start(client, &K::url_path(&(), None), K::metadata_api(), fields, is_broken)
 }
 
 /// The same, for the objects at a URL path, which can be those of one namespace.
@@ -67,15 +66,21 @@ pub fn follow_path<K: DeserializeOwned>(
     path: &str,
     is_broken: Gauge,
 ) -> impl Stream<Item = Event<K>> + use<K> {
-    Follower::new(client, path, is_broken).into_stream()
+    start(client, path, false, None, is_broken)
 }
 
-enum Phase {
-    Start,
-    Listing { page: Option<String> },
-    Connecting { version: String },
-    Watching { version: String, since: Instant, events: BoxStream<'static, kube::Result<WatchEvent<Value>>> },
-    Pausing,
+/// The follower runs only while the stream is polled, and waits for each event to be taken.
+fn start<K: DeserializeOwned>(
+    client: &Client,
+    path: &str,
+    is_metadata: bool,
+    fields: Option<String>,
+    is_broken: Gauge,
+) -> impl Stream<Item = Event<K>> + use<K> {
+    let (events, receiver) = mpsc::channel(0);
+    let follower =
+        Follower { client: client.clone(), request: Request::new(path), is_metadata, fields, is_broken, events };
+    stream::select(receiver, follower.run().into_stream())
 }
 
 struct Follower<K> {
@@ -83,10 +88,9 @@ struct Follower<K> {
     request: Request,
     /// Whether only the metadata of objects is asked for.
     is_metadata: bool,
-    is_broken: Gauge,
     fields: Option<String>,
-    phase: Phase,
-    ready: VecDeque<Event<K>>,
+    is_broken: Gauge,
+    events: mpsc::Sender<Event<K>>,
 }
 
 #[derive(Deserialize)]
@@ -96,105 +100,85 @@ struct Page {
 }
 
 impl<K: DeserializeOwned> Follower<K> {
-    fn new(client: &Client, path: &str, is_broken: Gauge) -> Self {
-        Self {
-            client: client.clone(),
-            request: Request::new(path),
-            is_metadata: false,
-            is_broken,
-            fields: None,
-            phase: Phase::Start,
-            ready: VecDeque::new(),
-        }
-    }
-
-    fn into_stream(self) -> impl Stream<Item = Event<K>> {
-        futures::stream::unfold(self, async |mut follower| Some((follower.next().await, follower)))
-    }
-
-    async fn next(&mut self) -> Event<K> {
+    /// It never returns. The type is that of the stream in which it runs.
+    async fn run(mut self) -> Event<K> {
         loop {
-            if let Some(event) = self.ready.pop_front() {
-                return event;
-            }
-            let phase = std::mem::replace(&mut self.phase, Phase::Pausing);
-            match self.step(phase).await {
-                Ok(phase) => self.phase = phase,
-                Err(error) => {
-                    self.is_broken.set(1);
-                    return Event::Broken(match error {
-                        kube::Error::Api(status) => Break { is_not_found: status.code == 404, cause: status.message },
-                        other => Break { is_not_found: false, cause: causes(&other) },
-                    });
-                }
-            }
-        }
-    }
-
-    async fn step(&mut self, phase: Phase) -> kube::Result<Phase> {
-        Ok(match phase {
-            Phase::Pausing => {
-                tokio::time::sleep(PAUSE_AFTER_BREAK).await;
-                Phase::Start
-            }
-            Phase::Start => {
-                self.ready.push_back(Event::ListStarted);
-                Phase::Listing { page: None }
-            }
-            Phase::Listing { page } => self.list(page).await?,
-            Phase::Connecting { version } => self.connect(version).await?,
-            Phase::Watching { version, since, mut events } => {
-                let (object, is_deleted) = match events.next().await.transpose()? {
-                    Some(WatchEvent::Added(object) | WatchEvent::Modified(object)) => (object, false),
-                    Some(WatchEvent::Deleted(object)) => (object, true),
-                    Some(WatchEvent::Bookmark(bookmark)) => {
-                        return Ok(Phase::Watching { version: bookmark.metadata.resource_version, since, events });
+            if let Err(error) = self.list_and_watch().await {
+                self.is_broken.set(1);
+                let failure = match error {
+                    kube::Error::Api(status) => {
+                        WatchFailure { is_not_found: status.code == 404, cause: status.message }
                     }
-                    Some(WatchEvent::Error(status)) => return Err(kube::Error::Api(status)),
-                    None if since.elapsed().abs_diff(Duration::from_secs(WATCH_SECONDS.into())) < ON_TIME => {
-                        return Ok(Phase::Connecting { version });
-                    }
-                    None => return Ok(Phase::Pausing),
+                    other => WatchFailure { is_not_found: false, cause: causes(&other) },
                 };
-                let version = metadata(&object, "resourceVersion").unwrap_or(version);
-                let object = decode(object);
-                self.ready.push_back(if is_deleted { Event::Deleted(object) } else { Event::Changed(object) });
-                Phase::Watching { version, since, events }
+                self.send(Event::Broken(failure)).await;
             }
-        })
-    }
-
-    async fn list(&mut self, page: Option<String>) -> kube::Result<Phase> {
-        let params = ListParams {
-            field_selector: self.fields.clone(),
-            continue_token: page,
-            ..ListParams::default().limit(PAGE_SIZE)
-        };
-        let request = if self.is_metadata { self.request.list_metadata(&params) } else { self.request.list(&params) };
-        let Page { metadata, items } = self.client.request(request.map_err(kube::Error::BuildRequest)?).await?;
-        self.ready.extend(items.into_iter().flatten().map(|object| Event::Listed(decode(object))));
-        if let Some(page) = metadata.continue_.filter(|token| !token.is_empty()) {
-            return Ok(Phase::Listing { page: Some(page) });
+            tokio::time::sleep(PAUSE_AFTER_BREAK).await;
         }
-        self.is_broken.set(0);
-        self.ready.push_back(Event::ListFinished);
-        Ok(Phase::Connecting { version: metadata.resource_version.unwrap_or_default() })
     }
 
-    async fn connect(&mut self, version: String) -> kube::Result<Phase> {
+    async fn list_and_watch(&mut self) -> kube::Result<()> {
+        let version = self.list().await?;
+        self.watch(version).await
+    }
+
+    /// Returns the list's resource version.
+    async fn list(&mut self) -> kube::Result<String> {
+        self.send(Event::ListStarted).await;
+        let mut params = ListParams { field_selector: self.fields.clone(), ..ListParams::default().limit(PAGE_SIZE) };
+        loop {
+            let request =
+                if self.is_metadata { self.request.list_metadata(&params) } else { self.request.list(&params) };
+            let Page { metadata, items } = self.client.request(request.map_err(BuildRequest)?).await?;
+            for object in items.into_iter().flatten() {
+                self.send(Event::Listed(decode(object))).await;
+            }
+            params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                self.is_broken.set(0);
+                self.send(Event::ListFinished).await;
+                return Ok(metadata.resource_version.unwrap_or_default());
+            }
+        }
+    }
+
+    /// Renews the watch each time that it runs out. Returns when it is cut off.
+    async fn watch(&mut self, mut version: String) -> kube::Result<()> {
         let params =
             WatchParams { field_selector: self.fields.clone(), ..WatchParams::default().timeout(WATCH_SECONDS) };
-        let request = match self.is_metadata {
-            true => self.request.watch_metadata(&params, &version),
-            false => self.request.watch(&params, &version),
-        };
-        let events = self.client.request_events(request.map_err(kube::Error::BuildRequest)?).await?.boxed();
-        Ok(Phase::Watching { version, since: Instant::now(), events })
+        loop {
+            let watch = if self.is_metadata { Request::watch_metadata } else { Request::watch };
+            let request = watch(&self.request, &params, &version).map_err(BuildRequest)?;
+            let mut changes = self.client.request_events::<Value>(request).await?.boxed();
+            let since = Instant::now();
+            while let Some(change) = changes.try_next().await? {
+                let (object, is_deleted) = match change {
+                    WatchEvent::Added(object) | WatchEvent::Modified(object) => (object, false),
+                    WatchEvent::Deleted(object) => (object, true),
+                    WatchEvent::Bookmark(bookmark) => {
+                        version = bookmark.metadata.resource_version;
+                        continue;
+                    }
+                    WatchEvent::Error(status) => return Err(kube::Error::Api(status)),
+                };
+                version = metadata(&object, "resourceVersion").unwrap_or(version);
+                self.send(if is_deleted { Event::Deleted(decode(object)) } else { Event::Changed(decode(object)) })
+                    .await;
+            }
+            if since.elapsed().abs_diff(Duration::from_secs(WATCH_SECONDS.into())) >= ON_TIME {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn send(&mut self, event: Event<K>) {
+        // This cannot fail, since the receiver is in the same stream as the follower.
+        let _ = self.events.send(event).await;
     }
 }
 
 pub fn decode<K: DeserializeOwned>(json: Value) -> Object<K> {
-    serde_path_to_error::deserialize(&json).map_err(|error| error.to_string()).map_err(|cause| Unreadable {
+    serde_path_to_error::deserialize(&json).map_err(|error| error.to_string()).map_err(|cause| UnreadableObject {
         name: metadata(&json, "name").unwrap_or_default(),
         cause: printable(&cause),
         json,

@@ -37,19 +37,19 @@ const REJECTION_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
 )]
 #[serde(default, rename_all = "camelCase")]
 pub struct Approvals {
-    #[schemars(with = "BTreeMap<String, Pending>")]
-    pending: BTreeMap<Fingerprint, Pending>,
-    #[schemars(with = "BTreeMap<String, Approved>")]
-    approved: BTreeMap<Fingerprint, Approved>,
-    #[schemars(with = "BTreeMap<String, Rejected>")]
-    rejected: BTreeMap<Fingerprint, Rejected>,
+    #[schemars(with = "BTreeMap<String, PendingEntry>")]
+    pending: BTreeMap<Fingerprint, PendingEntry>,
+    #[schemars(with = "BTreeMap<String, ApprovalEntry>")]
+    approved: BTreeMap<Fingerprint, ApprovalEntry>,
+    #[schemars(with = "BTreeMap<String, RejectionEntry>")]
+    rejected: BTreeMap<Fingerprint, RejectionEntry>,
     #[serde(flatten)]
     unknown: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Pending {
+pub struct PendingEntry {
     pub authorizer: String,
     pub caller: IpAddr,
     /// What the machine says of itself. Nothing has checked it.
@@ -59,7 +59,7 @@ pub struct Pending {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Approved {
+pub struct ApprovalEntry {
     #[schemars(with = "String")]
     pub name: NodeName,
     pub by: String,
@@ -68,7 +68,7 @@ pub struct Approved {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Rejected {
+pub struct RejectionEntry {
     pub by: String,
     pub until: Timestamp,
 }
@@ -83,15 +83,15 @@ pub enum EnqueueResult {
 }
 
 impl Approvals {
-    pub fn pending(&self) -> &BTreeMap<Fingerprint, Pending> {
+    pub fn pending(&self) -> &BTreeMap<Fingerprint, PendingEntry> {
         &self.pending
     }
 
-    pub fn approved(&self) -> &BTreeMap<Fingerprint, Approved> {
+    pub fn approved(&self) -> &BTreeMap<Fingerprint, ApprovalEntry> {
         &self.approved
     }
 
-    pub fn rejected(&self) -> &BTreeMap<Fingerprint, Rejected> {
+    pub fn rejected(&self) -> &BTreeMap<Fingerprint, RejectionEntry> {
         &self.rejected
     }
 
@@ -106,7 +106,7 @@ impl Approvals {
 
     /// Lists a machine as waiting. A full list refuses it and evicts no one, so that a flood cannot replace the entry
     /// that the admin is looking at.
-    pub fn ask(&mut self, fingerprint: &Fingerprint, request: &Pending) -> EnqueueResult {
+    pub fn ask(&mut self, fingerprint: &Fingerprint, request: &PendingEntry) -> EnqueueResult {
         if self.rejected.contains_key(fingerprint) {
             return EnqueueResult::Rejected;
         }
@@ -127,7 +127,7 @@ impl Approvals {
     }
 
     /// Returns the machine's request, if it was waiting.
-    pub fn approve(&mut self, fingerprint: &Fingerprint, approval: &Approved) -> Result<Option<Pending>> {
+    pub fn approve(&mut self, fingerprint: &Fingerprint, approval: &ApprovalEntry) -> Result<Option<PendingEntry>> {
         let name = &approval.name;
         if let Some((other, _)) = self.approved.iter().find(|(other, it)| it.name == *name && *other != fingerprint) {
             bail!(
@@ -154,7 +154,7 @@ impl Approvals {
             self.rejected.remove(&oldest);
         }
         let until = now.checked_add(REJECTION_LIFETIME)?;
-        self.rejected.insert(fingerprint.clone(), Rejected { by: by.to_owned(), until });
+        self.rejected.insert(fingerprint.clone(), RejectionEntry { by: by.to_owned(), until });
         Ok(until)
     }
 
@@ -163,13 +163,6 @@ impl Approvals {
         self.pending.remove(fingerprint).is_some()
             | self.approved.remove(fingerprint).is_some()
             | self.rejected.remove(fingerprint).is_some()
-    }
-}
-
-impl ApprovalList {
-    /// The object as it is before anything has been stored.
-    pub fn empty() -> Self {
-        Self::new(OBJECT_NAME, Approvals::default())
     }
 }
 
@@ -184,8 +177,13 @@ mod tests {
     fn ask(list: &mut Approvals, key: u8, host: u8, minutes: i64) -> EnqueueResult {
         let at = minute(minutes);
         let caller = [10, 0, 0, host].into();
-        let request =
-            Pending { authorizer: "tpm".into(), caller, claim: String::new(), first_asked_at: at, last_asked_at: at };
+        let request = PendingEntry {
+            authorizer: "tpm".into(),
+            caller,
+            claim: String::new(),
+            first_asked_at: at,
+            last_asked_at: at,
+        };
         *list = list.at(at);
         list.ask(&Fingerprint::of_key(&[key]), &request)
     }
@@ -198,7 +196,7 @@ mod tests {
             [ask(&mut list, 99, 99, 9), ask(&mut list, 0, 0, 9)],
             [EnqueueResult::ListIsFull, EnqueueResult::Listed]
         );
-        let approval = Approved { name: "a".parse().unwrap(), by: "admin".into(), until: minute(11) };
+        let approval = ApprovalEntry { name: "a".parse().unwrap(), by: "admin".into(), until: minute(11) };
         assert_eq!(list.approve(&Fingerprint::of_key(&[98]), &approval).unwrap(), None);
         assert_eq!(ask(&mut list, 99, 99, 10), EnqueueResult::Listed);
         assert_eq!((list.pending.len(), list.approved.len(), list.at(minute(11)).approved.len()), (2, 1, 0));

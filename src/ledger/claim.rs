@@ -64,7 +64,7 @@ impl Ledger {
 
     /// Records the owner and its credentials in one write. `None` means that another write came first.
     pub async fn claim(&self, offer: Offer<'_>, issuance: Issuance) -> Result<Option<Claim>, Refusal> {
-        let transition = self.decide(&offer, issuance)?;
+        let transition = self.apply_join(&offer, issuance)?;
         let mut ended_token = None;
         for effect in transition.effects() {
             match effect {
@@ -99,19 +99,19 @@ impl Ledger {
         };
         let is_owner = current.as_ref().is_some_and(|it| it.state().machine() == Some(&grant.machine().facts().id));
         let mut offer = Offer { grant, name, current, node: None };
-        self.decide(&offer, placeholder.clone())?;
+        self.apply_join(&offer, placeholder.clone())?;
         // These checks cost API calls, so they come after all the others, and only where they matter.
         if !is_owner {
             self.check_not_revoked_elsewhere(grant).await?;
         }
         if !is_owner || (request.join_secret.is_none() && request.credential == CredentialKind::Certificate) {
             offer.node = self.node(offer.name.as_str()).await?;
-            self.decide(&offer, placeholder)?;
+            self.apply_join(&offer, placeholder)?;
         }
         Ok(offer)
     }
 
-    fn decide(&self, offer: &Offer<'_>, issuance: Issuance) -> Result<Transition, Refusal> {
+    fn apply_join(&self, offer: &Offer<'_>, issuance: Issuance) -> Result<Transition, Refusal> {
         let machine = offer.grant.machine();
         let assessment = offer.grant.assessment();
         let evidence = machine.evidence();

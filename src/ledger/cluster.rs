@@ -104,12 +104,12 @@ impl Store for ClusterStore {
     async fn probe(&self) -> Option<Timestamp> {
         let path = format!("{}/node-authorizer-probe", self.api.resource_url());
         let answer = api::probe(&self.api.clone().into_client(), &path).await;
-        if answer.works {
+        if answer.as_ref().is_some_and(|answer| answer.works) {
             self.failed_probes.store(0, Ordering::Relaxed);
         } else if self.failed_probes.fetch_add(1, Ordering::Relaxed) == MOST_FAILED_PROBES {
             tracing::error!("the API server does not answer reads, so this replica is not ready; check etcd");
         }
-        answer.time
+        answer?.time
     }
 
     fn health(&self) -> Result<(), StoreError> {

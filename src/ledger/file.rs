@@ -16,7 +16,7 @@ use super::index::Index;
 use super::object::NodeJoin;
 use super::records::Ledger;
 use super::store::{Store, StoreError};
-use crate::kube::watch::{self, Object, Unreadable};
+use crate::kube::watch::{self, Object, UnreadableObject};
 use crate::pki::random;
 use crate::system::files;
 
@@ -81,10 +81,25 @@ impl FileStore {
         outcome.map_err(|error| StoreError::Unavailable(format!("the ledger file: {error:#}")))
     }
 
-    fn commit(&self, transaction: WriteTransaction) -> Result<()> {
-        transaction.commit()?;
-        self.has_failed.store(false, Ordering::Relaxed);
-        Ok(())
+    /// Commits what `change` does in a transaction, and then lets `update_index` see its result. If `change` returns
+    /// `None`, nothing is stored, and that is a conflict.
+    async fn write<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&WriteTransaction) -> Result<Option<T>> + Send + 'static,
+        update_index: fn(&Cache, &T),
+    ) -> Result<T, StoreError> {
+        let written = self.run(move |store, database| {
+            let mut transaction = database.begin_write()?;
+            // Without this, redb mistakes a damaged last commit for an unfinished one, and silently goes back to the
+            // one before.
+            transaction.set_two_phase_commit(true);
+            let Some(value) = change(&transaction)? else { return Ok(None) };
+            transaction.commit()?;
+            store.has_failed.store(false, Ordering::Relaxed);
+            update_index(&store.cache, &value);
+            Ok(Some(value))
+        });
+        written.await?.ok_or(StoreError::Conflict)
     }
 }
 
@@ -97,9 +112,8 @@ impl Store for FileStore {
 
     /// It also conflicts if the machine has another name.
     async fn put(&self, mut record: NodeJoin) -> Result<NodeJoin, StoreError> {
-        let written = self.run(move |store, database| {
-            let transaction = begin_write(database)?;
-            if !remove_version(&transaction, &record)? {
+        let put = move |transaction: &WriteTransaction| {
+            if !remove_version(transaction, &record)? {
                 return Ok(None);
             }
             if let Some(machine) = record.state().machine()
@@ -109,25 +123,15 @@ impl Store for FileStore {
             }
             record.metadata.resource_version = Some(new_version()?);
             transaction.open_table(RECORDS)?.insert(record.name(), serde_json::to_vec(&record)?.as_slice())?;
-            store.commit(transaction)?;
-            store.cache.set(Ok(record.clone()));
             Ok(Some(record))
-        });
-        written.await?.ok_or(StoreError::Conflict)
+        };
+        self.write(put, |cache, record| cache.set(Ok(record.clone()))).await
     }
 
     async fn delete(&self, record: &NodeJoin) -> Result<(), StoreError> {
         let record = record.clone();
-        let deleted = self.run(move |store, database| {
-            let transaction = begin_write(database)?;
-            if !remove_version(&transaction, &record)? {
-                return Ok(None);
-            }
-            store.commit(transaction)?;
-            store.cache.remove(record.name());
-            Ok(Some(()))
-        });
-        deleted.await?.ok_or(StoreError::Conflict)
+        let delete = move |transaction: &WriteTransaction| Ok(remove_version(transaction, &record)?.then_some(record));
+        self.write(delete, |cache, record| cache.remove(record.name())).await.map(drop)
     }
 
     async fn get_approvals(&self) -> Result<Option<ApprovalList>, StoreError> {
@@ -140,32 +144,27 @@ impl Store for FileStore {
     }
 
     async fn put_approvals(&self, mut list: ApprovalList) -> Result<(), StoreError> {
-        let written = self.run(move |store, database| {
-            let transaction = begin_write(database)?;
+        let put = move |transaction: &WriteTransaction| {
             let Ok(stored) = read_approvals(&transaction.open_table(APPROVALS)?)?.transpose() else { return Ok(None) };
             if stored.and_then(|stored| stored.metadata.resource_version) != list.metadata.resource_version {
                 return Ok(None);
             }
             list.metadata.resource_version = Some(new_version()?);
             transaction.open_table(APPROVALS)?.insert((), serde_json::to_vec(&list)?.as_slice())?;
-            store.commit(transaction).map(Some)
-        });
-        written.await?.ok_or(StoreError::Conflict)
+            Ok(Some(()))
+        };
+        self.write(put, |_, ()| {}).await
     }
 
     /// After a failure, makes a trial write. A server that is not ready gets no joins, so nothing else would show that
     /// the disk works again.
     async fn probe(&self) -> Option<Timestamp> {
-        let trial = |store: &Self, database: &Database| {
-            let transaction = begin_write(database)?;
+        let trial = |transaction: &WriteTransaction| {
             transaction.open_table(TRIAL)?.insert((), vec![0; 1 << 20].as_slice())?;
-            transaction.commit()?;
-            let transaction = begin_write(database)?;
-            transaction.delete_table(TRIAL)?;
-            store.commit(transaction)
+            Ok(Some(()))
         };
-        if self.health().is_err() {
-            let _ = self.run(trial).await;
+        if self.health().is_err() && self.write(trial, |_, ()| {}).await.is_ok() {
+            let _ = self.write(|transaction| Ok(Some(transaction.delete_table(TRIAL)?)), |_, _| {}).await;
         }
         None
     }
@@ -197,14 +196,6 @@ fn new_version() -> Result<String> {
     Ok(hex::encode(random::<8>()?))
 }
 
-/// Begins a write with a two-phase commit. Without that, redb mistakes a damaged last commit for an unfinished one, and
-/// silently goes back to the one before.
-fn begin_write(database: &Database) -> Result<WriteTransaction> {
-    let mut transaction = database.begin_write()?;
-    transaction.set_two_phase_commit(true);
-    Ok(transaction)
-}
-
 /// Opens the file and lists it into the index. It does so after a failure too, since a failed write may have happened.
 fn open(path: &Path, cache: &Cache) -> Result<Database> {
     // Catch panics, because redb panics on some kinds of damage instead of returning an error.
@@ -226,9 +217,9 @@ fn read(records: &impl ReadableTable<&'static str, &'static [u8]>, name: &str) -
 }
 
 fn decode(name: &str, json: &[u8]) -> Object<NodeJoin> {
-    let json =
-        serde_json::from_slice(json).map_err(|error| Unreadable { cause: error.to_string(), ..Default::default() });
-    json.and_then(watch::decode).map_err(|object| Unreadable { name: name.to_owned(), ..object })
+    let json = serde_json::from_slice(json)
+        .map_err(|error| UnreadableObject { cause: error.to_string(), ..Default::default() });
+    json.and_then(watch::decode).map_err(|object| UnreadableObject { name: name.to_owned(), ..object })
 }
 
 fn read_approvals(table: &impl ReadableTable<(), &'static [u8]>) -> Result<Option<serde_json::Result<ApprovalList>>> {

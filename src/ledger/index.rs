@@ -9,7 +9,7 @@ use serde_json::json;
 use super::object::NodeJoin;
 use super::packed::PackedRecord;
 use super::store::StoreError;
-use crate::kube::watch::{Object, Unreadable};
+use crate::kube::watch::{Object, UnreadableObject};
 
 #[derive(Default)]
 pub struct Index {
@@ -17,7 +17,7 @@ pub struct Index {
     /// Each machine's names. It has more than one only while a duplicate record waits to be removed.
     by_machine: HashMap<Arc<str>, Vec<Arc<str>>>,
     /// Objects that are not valid records, by name. Each blocks its own name and machine, and nothing else.
-    unreadable: BTreeMap<Arc<str>, Unreadable>,
+    unreadable: BTreeMap<Arc<str>, UnreadableObject>,
     /// For each revoked name with no live owner: the provider ID or short name that identifies its machine under
     /// another name.
     revoked_aliases: HashMap<Arc<str>, String>,
@@ -39,14 +39,13 @@ pub struct Entry {
     pub uid: Option<String>,
     generation: Option<i64>,
     is_settled: bool,
-    pub has_tokens: bool,
 }
 
 impl Index {
     /// The machine's record, or else the name's. It fails if that cannot be read.
     pub fn find(&self, machine: Option<&str>, name: Option<&str>) -> Result<Option<PackedRecord>, StoreError> {
         let found = machine.and_then(|machine| self.of_machine(machine));
-        let is_of_machine = |object: &&Unreadable| {
+        let is_of_machine = |object: &&UnreadableObject| {
             object.json.pointer("/spec/machine").zip(machine).is_some_and(|(owner, machine)| owner == machine)
         };
         let unreadable = name.and_then(|name| self.unreadable.get(name));
@@ -76,16 +75,16 @@ impl Index {
     }
 
     /// The readable records, in order of name.
-    pub fn all(&self) -> impl Iterator<Item = &Entry> {
+    pub fn all(&self) -> impl Iterator<Item = &PackedRecord> {
         self.after("")
     }
 
     /// Those of them that come after this name.
-    pub fn after(&self, name: &str) -> impl Iterator<Item = &Entry> + use<'_> {
-        self.by_name.range::<str, _>((Bound::Excluded(name), Bound::Unbounded)).map(|(_, slot)| &*slot.entry)
+    pub fn after(&self, name: &str) -> impl Iterator<Item = &PackedRecord> + use<'_> {
+        self.by_name.range::<str, _>((Bound::Excluded(name), Bound::Unbounded)).map(|(_, slot)| &slot.entry.record)
     }
 
-    pub fn unreadable(&self) -> impl Iterator<Item = &Unreadable> {
+    pub fn unreadable(&self) -> impl Iterator<Item = &UnreadableObject> {
         self.unreadable.values()
     }
 
@@ -97,11 +96,6 @@ impl Index {
     /// The names that were revoked with no owner on record, and whose Node had this provider ID or short name.
     pub fn revoked_as(&self, alias: &str) -> Vec<String> {
         self.revoked_aliases.iter().filter(|(_, own)| *own == alias).map(|(name, _)| name.to_string()).collect()
-    }
-
-    /// The names of the records whose machine also has another record.
-    pub fn names_sharing_a_machine(&self) -> Vec<String> {
-        self.by_machine.values().filter(|names| names.len() > 1).flatten().map(ToString::to_string).collect()
     }
 
     /// The names whose records the two indexes do not share.
@@ -117,7 +111,7 @@ impl Index {
         let packed = object.and_then(|record| match PackedRecord::new(&record) {
             Ok(packed) => Ok((record, packed)),
             Err(error) => {
-                Err(Unreadable { name: record.name().to_owned(), cause: error.to_string(), json: json!(record) })
+                Err(UnreadableObject { name: record.name().to_owned(), cause: error.to_string(), json: json!(record) })
             }
         });
         match packed {
@@ -126,7 +120,7 @@ impl Index {
                 self.insert(&record, same.cloned().unwrap_or_else(|| Arc::new(Entry::new(&record, packed))))
             }
             Err(object) => {
-                let Unreadable { name, cause, .. } = &object;
+                let UnreadableObject { name, cause, .. } = &object;
                 tracing::error!(node = name, cause, "a record cannot be read, so its node cannot join");
                 let name = self.delete(name);
                 self.unreadable.insert(Arc::clone(&name), object);
@@ -187,7 +181,6 @@ impl Entry {
             uid: record.metadata.uid.clone(),
             generation: record.metadata.generation,
             is_settled: record.is_settled(),
-            has_tokens: record.state().has_tokens(),
         }
     }
 }

@@ -18,12 +18,12 @@ pub mod socket;
 mod state;
 mod store;
 
-pub use self::approval_list::{Approvals, Approved, EnqueueResult, MOST_PENDING, Pending};
+pub use self::approval_list::{ApprovalEntry, Approvals, EnqueueResult, MOST_PENDING, PendingEntry};
 pub use self::claim::{Claim, Offer, details_of};
 pub use self::nodes::{Nodes, summarize};
 pub use self::object::NodeJoin;
 pub use self::packed::Snapshot;
-pub use self::records::{Ledger, RecordError, Recorded};
+pub use self::records::{Ledger, RecordChange, RecordError};
 pub use self::state::{
     Action, CertificateEntry, Change, Details, Event, Holder, Issuance, Lineage, NameState, NodeSummary, Owner,
     Rejection, Release, TokenEntry, TokenUse, Usage, apply,

@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::api::{DeleteParams, PartialObjectMeta, Patch, PatchParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 
+use super::records::Ledger;
 use super::state::NodeSummary;
 use super::store::StoreError;
 use crate::kube::{call, list_in_pages};
@@ -21,6 +22,37 @@ const LIVE_LEASE: SignedDuration = SignedDuration::from_mins(2);
 #[derive(Clone)]
 pub struct Nodes(Api<Node>);
 
+impl Ledger {
+    pub fn nodes(&self) -> Option<&Nodes> {
+        self.nodes.as_ref()
+    }
+
+    /// The Node of this name. A standalone server sees none.
+    pub async fn node(&self, name: &str) -> Result<Option<NodeSummary>, StoreError> {
+        let Some(nodes) = &self.nodes else { return Ok(None) };
+        Ok(nodes.get(name).await?.as_ref().map(summarize))
+    }
+
+    /// When the node's kubelet last renewed its Lease.
+    pub async fn lease_renewed_at(&self, name: &str) -> Result<Option<Timestamp>, StoreError> {
+        let Some(nodes) = &self.nodes else { return Ok(None) };
+        Ok(call("get a Lease", nodes.leases().get_opt(name)).await?.and_then(renewed_at))
+    }
+
+    pub async fn node_state(&self, name: &str) -> Result<NodeState, StoreError> {
+        let node = self.node(name).await?;
+        if node.as_ref().is_some_and(|node| node.is_control_plane) {
+            return Ok(NodeState::ControlPlane);
+        }
+        Ok(match (self.lease_renewed_at(name).await?, node) {
+            _ if self.nodes.is_none() => NodeState::Unknown,
+            (Some(at), _) if self.now().duration_since(at) < LIVE_LEASE => NodeState::Running,
+            (_, Some(_)) => NodeState::Silent,
+            (_, None) => NodeState::Deleted,
+        })
+    }
+}
+
 impl Nodes {
     pub fn new(client: &Client) -> Self {
         Self(Api::all(client.clone()))
@@ -31,12 +63,7 @@ impl Nodes {
         Ok(self.get(name).await?.as_ref().and_then(heartbeat))
     }
 
-    /// When the node's kubelet last renewed its Lease.
-    pub async fn lease_renewed_at(&self, name: &str) -> Result<Option<Timestamp>, StoreError> {
-        Ok(call("get a Lease", self.leases().get_opt(name)).await?.and_then(renewed_at))
-    }
-
-    /// The same for every node, by name.
+    /// When each node's kubelet last renewed its Lease, by name.
     pub async fn lease_renewals(&self) -> Result<HashMap<String, Timestamp>, StoreError> {
         let renewal = |lease: Lease| Some((lease.name_any(), renewed_at(lease)?));
         Ok(list_in_pages("list Leases", &self.leases(), renewal).await?.into_iter().collect())
@@ -48,22 +75,6 @@ impl Nodes {
 
     pub async fn get(&self, name: &str) -> Result<Option<Node>, StoreError> {
         Ok(call("get a Node", self.0.get_opt(name)).await?)
-    }
-
-    pub(super) async fn summary(&self, name: &str) -> Result<Option<NodeSummary>, StoreError> {
-        Ok(self.get(name).await?.as_ref().map(summarize))
-    }
-
-    pub(super) async fn state(&self, name: &str, now: Timestamp) -> Result<NodeState, StoreError> {
-        let node = self.summary(name).await?;
-        if node.as_ref().is_some_and(|node| node.is_control_plane) {
-            return Ok(NodeState::ControlPlane);
-        }
-        Ok(match (self.lease_renewed_at(name).await?, node) {
-            (Some(at), _) if now.duration_since(at) < LIVE_LEASE => NodeState::Running,
-            (_, Some(_)) => NodeState::Silent,
-            (_, None) => NodeState::Deleted,
-        })
     }
 
     /// Lists every Node's name. It reads only their metadata.

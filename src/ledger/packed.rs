@@ -68,13 +68,7 @@ impl PackedRecord {
 }
 
 /// Every readable record as of one moment, in order of name.
-pub struct Snapshot(Vec<PackedRecord>);
-
-impl<'a> FromIterator<&'a PackedRecord> for Snapshot {
-    fn from_iter<I: IntoIterator<Item = &'a PackedRecord>>(records: I) -> Self {
-        Self(records.into_iter().cloned().collect())
-    }
-}
+pub struct Snapshot(pub(super) Vec<PackedRecord>);
 
 impl Snapshot {
     /// Unpacks the records one at a time, so that a large ledger is never held in its parsed form.

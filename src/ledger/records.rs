@@ -5,16 +5,13 @@ use std::sync::Arc;
 use futures::{Stream, StreamExt};
 use jiff::{SignedDuration, Timestamp};
 
-use super::approval_list::{ApprovalList, Approvals};
+use super::approval_list::{ApprovalList, Approvals, OBJECT_NAME};
 use super::cache::Cache;
-use super::duplicates;
-use super::index::Index;
 use super::nodes::Nodes;
 use super::object::NodeJoin;
 use super::packed::{PackedRecord, Snapshot};
 use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Transition, apply};
 use super::store::{ATTEMPTS, Store, StoreError};
-use crate::machine::NodeState;
 use crate::wire::{JoinSecret, NodeName};
 
 /// Each store's file has the constructor for its kind of ledger.
@@ -29,7 +26,7 @@ pub struct Ledger {
 }
 
 /// What an event did to a record.
-pub struct Recorded {
+pub struct RecordChange {
     pub before: Option<Arc<NodeJoin>>,
     pub after: Arc<NodeJoin>,
 }
@@ -66,17 +63,17 @@ impl Ledger {
     }
 
     /// Applies an event to the name's present record, and stores the result in one conditional write if it differs.
-    pub async fn record(&self, name: &str, event: &Event) -> Result<Recorded, RecordError> {
+    pub async fn record(&self, name: &str, event: &Event) -> Result<RecordChange, RecordError> {
         for _ in 0..ATTEMPTS {
             let before = self.get(name).await?;
             let state = before.as_deref().map(NodeJoin::state);
             let transition = apply(state, event, self.now()).map_err(RecordError::Rejected)?;
             if let Some(same) = before.clone().filter(|before| before.state() == transition.state()) {
-                return Ok(Recorded { before, after: same });
+                return Ok(RecordChange { before, after: same });
             }
             match self.write(name, before.as_deref(), transition).await {
                 Err(StoreError::Conflict) => {}
-                written => return Ok(Recorded { before, after: Arc::new(written?) }),
+                written => return Ok(RecordChange { before, after: Arc::new(written?) }),
             }
         }
         Err(StoreError::Conflict.into())
@@ -95,21 +92,11 @@ impl Ledger {
         self.store.delete(record).await.map(|()| true)
     }
 
-    /// Removes the name's record if its machine has an older one, and returns whether it did. It makes no call unless
-    /// the index shows such a pair. Call it for each of [`Self::changes`], while the order of the two is still known.
-    pub async fn remove_if_duplicate(&self, name: &str) -> Result<bool, StoreError> {
-        if self.cache.read(|index| index.names_of_owner(name).len())? < 2 {
-            return Ok(false);
-        }
-        let Some(record) = self.fetch(name).await? else { return Ok(false) };
-        duplicates::remove_if_duplicate(&*self.store, &self.cache, &record).await
-    }
-
     /// The name's record as it is now. A duplicate is an error, so that no caller can act on one.
     pub async fn get(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
         for _ in 0..ATTEMPTS {
             let Some(record) = self.fetch(name).await? else { return Ok(None) };
-            match duplicates::check(&self.cache, &record).await {
+            match self.check_not_duplicate(&record).await {
                 Err(StoreError::Conflict) => {}
                 checked => return checked.map(|()| Some(Arc::new(record))),
             }
@@ -118,13 +105,9 @@ impl Ledger {
     }
 
     /// The name's record as it was last seen, which may be a duplicate. This makes no call, and works in an outage.
-    pub async fn last_seen(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        Ok(self
-            .cache
-            .read_last(|index| index.find(None, Some(name)))??
-            .as_ref()
-            .map(PackedRecord::unpack)
-            .transpose()?)
+    pub fn last_seen(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+        let found = self.cache.read_last(|index| index.find(None, Some(name)))??;
+        Ok(found.as_ref().map(PackedRecord::unpack).transpose()?)
     }
 
     /// Yields every name that has a record, and then a name whenever any replica creates, changes or deletes its
@@ -134,18 +117,18 @@ impl Ledger {
     }
 
     /// The records' names, in order. It unpacks no record, and may lag.
-    pub async fn names(&self) -> Result<Vec<String>, StoreError> {
-        self.cache.read(|index| index.all().map(|entry| entry.record.name().to_string()).collect())
+    pub fn names(&self) -> Result<Vec<String>, StoreError> {
+        self.cache.read(|index| index.all().map(|record| record.name().to_string()).collect())
     }
 
     /// Every record. This may lag.
-    pub async fn snapshot(&self) -> Result<Snapshot, StoreError> {
-        self.cache.read(|index| index.all().map(|entry| &entry.record).collect())
+    pub fn snapshot(&self) -> Result<Snapshot, StoreError> {
+        self.cache.read(|index| Snapshot(index.all().cloned().collect()))
     }
 
     /// The records that `wanted` picks, in order of name. This may lag.
-    pub async fn select(&self, mut wanted: impl FnMut(&NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
-        Ok(self.snapshot().await?.filter(|record| wanted(record.state()))?.unpack()?)
+    pub fn select(&self, mut wanted: impl FnMut(&NameState) -> bool) -> Result<Vec<Arc<NodeJoin>>, StoreError> {
+        Ok(self.snapshot()?.filter(|record| wanted(record.state()))?.unpack()?)
     }
 
     /// The names whose records cannot be read, which [`Self::names`] and [`Self::snapshot`] leave out.
@@ -153,19 +136,14 @@ impl Ledger {
         self.cache.read_last(|index| index.unreadable().map(|it| it.name.clone()).collect()).unwrap_or_default()
     }
 
-    /// The name that the machine has. This may lag.
-    pub async fn name_of(&self, machine: &str) -> Result<Option<String>, StoreError> {
-        Ok(self.record_of(machine).await?.map(|record| record.name().to_owned()))
-    }
-
     /// The machine's record. This may lag.
-    pub async fn record_of(&self, machine: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+    pub fn record_of(&self, machine: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
         self.find(machine, None)
     }
 
     /// The machine's record, if this is its join secret. This may lag.
-    pub async fn with_secret(&self, machine: &str, secret: &JoinSecret) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-        let record = self.record_of(machine).await?;
+    pub fn with_secret(&self, machine: &str, secret: &JoinSecret) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+        let record = self.record_of(machine)?;
         Ok(record.filter(|record| record.state().owner().is_some_and(|owner| owner.has_secret(secret))))
     }
 
@@ -180,7 +158,8 @@ impl Ledger {
         change: impl Fn(&mut Approvals) -> Result<T, E>,
     ) -> Result<T, E> {
         for _ in 0..ATTEMPTS {
-            let stored = self.store.get_approvals().await?.unwrap_or_else(ApprovalList::empty);
+            let stored = self.store.get_approvals().await?;
+            let stored = stored.unwrap_or_else(|| ApprovalList::new(OBJECT_NAME, Approvals::default()));
             let mut spec = stored.spec.at(self.now());
             let outcome = change(&mut spec)?;
             if spec == stored.spec {
@@ -194,26 +173,7 @@ impl Ledger {
         Err(StoreError::Conflict.into())
     }
 
-    pub fn nodes(&self) -> Option<&Nodes> {
-        self.nodes.as_ref()
-    }
-
-    /// The Node of this name. A standalone server sees none.
-    pub async fn node(&self, name: &str) -> Result<Option<NodeSummary>, StoreError> {
-        match &self.nodes {
-            Some(nodes) => nodes.summary(name).await,
-            None => Ok(None),
-        }
-    }
-
-    pub async fn node_state(&self, name: &str) -> Result<NodeState, StoreError> {
-        match &self.nodes {
-            Some(nodes) => nodes.state(name, self.now()).await,
-            None => Ok(NodeState::Unknown),
-        }
-    }
-
-    pub async fn readiness(&self) -> Result<(), StoreError> {
+    pub fn readiness(&self) -> Result<(), StoreError> {
         self.store.health().and_then(|()| self.cache.read(|_| ()))
     }
 
@@ -251,18 +211,19 @@ impl Ledger {
         if current.is_some_and(|current| current.state().machine() == record.state().machine()) {
             return Ok(record);
         }
-        match duplicates::remove_if_duplicate(&*self.store, &self.cache, &record).await {
+        match self.withdraw_if_duplicate(&record).await {
             Ok(false) => Ok(record),
             Ok(true) => Err(StoreError::Conflict),
             Err(error) => {
                 // The record may be a duplicate. If it cannot be withdrawn either, each reader checks it.
-                let _ = duplicates::withdraw(&*self.store, &record).await;
+                let _ = self.withdraw(&record).await;
                 Err(error)
             }
         }
     }
 
-    async fn fetch(&self, name: &str) -> Result<Option<NodeJoin>, StoreError> {
+    /// Reads a record that may be a duplicate.
+    pub(super) async fn fetch(&self, name: &str) -> Result<Option<NodeJoin>, StoreError> {
         self.store.get(name).await?.transpose().map_err(|object| StoreError::from(&object))
     }
 }

@@ -18,7 +18,7 @@ use super::packed::Snapshot;
 use super::records::Ledger;
 use super::socket::AdminSocket;
 use super::store::{Store, StoreError};
-use crate::kube::watch::{Object, Unreadable};
+use crate::kube::watch::{Object, UnreadableObject};
 
 /// How many records one call returns. It bounds the memory that a list costs the server.
 const PAGE: usize = 200;
@@ -38,7 +38,7 @@ impl Ledger {
                 last = list.set(Ok(record.clone()), None).to_string();
             }
         }
-        for object in socket.call::<Vec<Unreadable>>("/v1/records/unreadable", &()).await? {
+        for object in socket.call::<Vec<UnreadableObject>>("/v1/records/unreadable", &()).await? {
             list.set(Err(object), None);
         }
         let cache = Cache::default();
@@ -50,8 +50,7 @@ impl Ledger {
     pub fn admin_routes(self: Arc<Self>) -> Router {
         type Own = State<Arc<Ledger>>;
         let list = async |own: Own, after: Json<String>| {
-            let page: Snapshot =
-                own.cache.read(|index| index.after(&after).take(PAGE).map(|it| &it.record).collect())?;
+            let page = own.cache.read(|index| Snapshot(index.after(&after).take(PAGE).cloned().collect()))?;
             Ok::<_, StoreError>(Json(page.unpack()?))
         };
         let unreadable = async |own: Own| own.cache.read(|index| Json(Vec::from_iter(index.unreadable().cloned())));
@@ -88,10 +87,9 @@ impl Store for RemoteStore {
     }
 
     async fn put(&self, record: NodeJoin) -> Result<NodeJoin, StoreError> {
-        self.socket
-            .call("/v1/records/put", &record)
-            .await
-            .inspect(|written: &NodeJoin| self.cache.set(Ok(written.clone())))
+        let written: NodeJoin = self.socket.call("/v1/records/put", &record).await?;
+        self.cache.set(Ok(written.clone()));
+        Ok(written)
     }
 
     async fn delete(&self, record: &NodeJoin) -> Result<(), StoreError> {

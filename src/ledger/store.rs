@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use super::approval_list::ApprovalList;
 use super::object::NodeJoin;
 use crate::kube::CallError;
-use crate::kube::watch::{Object, Unreadable};
+use crate::kube::watch::{Object, UnreadableObject};
 use crate::wire::{Reason, Refusal};
 
 /// How many times a write is tried if it keeps conflicting with other writes.
@@ -64,8 +64,8 @@ pub enum StoreError {
     },
 }
 
-impl From<&Unreadable> for StoreError {
-    fn from(object: &Unreadable) -> Self {
+impl From<&UnreadableObject> for StoreError {
+    fn from(object: &UnreadableObject) -> Self {
         let is_revoked = object.json.pointer("/spec/revoked").is_some_and(|change| !change.is_null());
         let entries = object.json.pointer("/spec/cutOff").and_then(serde_json::Value::as_array).into_iter().flatten();
         let cut_off = entries.filter_map(|entry| Some(entry.get("sha256")?.as_str()?.to_owned())).collect();

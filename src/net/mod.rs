@@ -18,4 +18,4 @@ pub use self::mutual::MutualTls;
 pub use self::request_body::read_body;
 pub use self::settings::{CertificateFiles, Limits, Listen, TlsSettings};
 pub use self::slot::Activity;
-pub use self::tls::Tls;
+pub use self::tls::tls_acceptor;

@@ -14,31 +14,21 @@ use tokio_rustls::TlsAcceptor;
 use super::identity::Identity;
 use crate::pki;
 
-pub struct Tls {
-    config: Arc<ServerConfig>,
-}
-
-impl Tls {
-    pub fn new(identity: Arc<Identity>) -> Result<Self> {
-        let mut provider = Arc::unwrap_or_clone(pki::provider());
-        // Processors do SHA-256 in hardware, and the handshake is most of what a connection costs.
-        provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
-        let verifier = AnyClientCertificate { algorithms: provider.signature_verification_algorithms };
-        let mut config = ServerConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(Arc::new(verifier))
-            .with_cert_resolver(identity);
-        config.ignore_client_order = true;
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
-        // A node calls once, so resumption saves nothing, and without it every connection proves its key afresh.
-        config.session_storage = Arc::new(NoServerSessionStorage {});
-        config.send_tls13_tickets = 0;
-        Ok(Self { config: Arc::new(config) })
-    }
-
-    pub fn acceptor(&self) -> TlsAcceptor {
-        Arc::clone(&self.config).into()
-    }
+pub fn tls_acceptor(identity: Arc<Identity>) -> Result<TlsAcceptor> {
+    let mut provider = Arc::unwrap_or_clone(pki::provider());
+    // Processors do SHA-256 in hardware, and the handshake is most of what a connection costs.
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    let verifier = AnyClientCertificate { algorithms: provider.signature_verification_algorithms };
+    let mut config = ServerConfig::builder_with_provider(provider.into())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(Arc::new(verifier))
+        .with_cert_resolver(identity);
+    config.ignore_client_order = true;
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    // A node calls once, so resumption saves nothing, and without it every connection proves its key afresh.
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    Ok(Arc::new(config).into())
 }
 
 /// Takes any certificate whose key the client holds, or none. Each route judges it.

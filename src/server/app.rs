@@ -15,7 +15,7 @@ use crate::gates::Gates;
 use crate::issuer::Issuer;
 use crate::judge::Judge;
 use crate::ledger::Ledger;
-use crate::net::{Identity, MutualTls, Tls};
+use crate::net::{Identity, MutualTls, tls_acceptor};
 use crate::pki;
 use crate::wire::HttpsUrl;
 
@@ -26,7 +26,7 @@ pub struct App {
     pub api_server: HttpsUrl,
     pub ca_bundle: String,
     pub identity: Arc<Identity>,
-    pub tls: Tls,
+    pub tls: tokio_rustls::TlsAcceptor,
     /// The protocols that have ports of their own.
     proxies: Vec<Proxy>,
     pub mutual_tls: Option<MutualTls>,
@@ -61,7 +61,7 @@ impl App {
             None => Arc::new(Issuer::new(config.signer()?, process.client.as_ref(), &bundle, folder).await?),
         };
         let identity = Arc::new(Identity::new(&config.tls, issuer.authority(), folder).await.context("tls")?);
-        let tls = Tls::new(Arc::clone(&identity)).context("tls")?;
+        let tls = tls_acceptor(Arc::clone(&identity)).context("tls")?;
         let kubelets = pki::ClientTrust::new(&bundle).context("cluster.caFile")?;
         let mut proxies = Vec::new();
         for protocol in config.protocols(&bundle)? {
@@ -103,7 +103,7 @@ impl App {
     /// replica unready at once.
     pub async fn not_ready_reason(&self) -> Option<&'static str> {
         let Admission { ledger, clocks, issuer, .. } = &*self.admission;
-        if ledger.readiness().await.is_err() {
+        if ledger.readiness().is_err() {
             return Some("the ledger is unavailable");
         }
         if clocks.check().is_err() {

@@ -24,9 +24,9 @@ impl Endpoint for Port {
     fn tls(&self) -> Option<TlsAcceptor> {
         let app = self.live.get();
         match self.kind {
-            PortKind::Main => Some(app.tls.acceptor()),
+            PortKind::Main => Some(app.tls.clone()),
             PortKind::Metrics => None,
-            PortKind::Proxy(key) => Some(app.proxy(key).map_or(&app.tls, |proxy| &proxy.tls).acceptor()),
+            PortKind::Proxy(key) => Some(app.proxy(key).map_or(&app.tls, |proxy| &proxy.tls).clone()),
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::net::{Identity, Tls};
+use crate::net::{Identity, tls_acceptor};
 use crate::protocols::Protocol;
 use crate::settings::Folder;
 
@@ -14,7 +14,7 @@ pub struct Proxy {
     pub key: &'static str,
     pub protocol: Arc<dyn Protocol>,
     pub identity: Arc<Identity>,
-    pub tls: Tls,
+    pub tls: tokio_rustls::TlsAcceptor,
 }
 
 impl Proxy {
@@ -31,6 +31,6 @@ impl Proxy {
             identity.names().join(", "),
             port.server_name
         );
-        Ok(Some(Self { key, protocol: Arc::clone(protocol), tls: Tls::new(Arc::clone(&identity))?, identity }))
+        Ok(Some(Self { key, protocol: Arc::clone(protocol), tls: tls_acceptor(Arc::clone(&identity))?, identity }))
     }
 }

@@ -96,7 +96,7 @@ async fn ready(State(app): State<Arc<App>>) -> (StatusCode, String) {
 async fn render_metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
     let admission = &app.admission;
     let now = Timestamp::now();
-    METRICS.ledger_ready.set(admission.ledger.readiness().await.is_ok().into());
+    METRICS.ledger_ready.set(admission.ledger.readiness().is_ok().into());
     set_count(&METRICS.unreadable_records, admission.ledger.unreadable().len());
     METRICS.time.set(now.as_second());
     METRICS.clock_skew.set(admission.clocks.skews(now).largest().as_secs());

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::app::App;
 use super::problem::problem;
-use crate::kube::access::Subject;
+use crate::kube::access::User;
 use crate::kube::{CallError, Right, certificate_fingerprint};
 use crate::ledger::{Holder, StoreError};
 use crate::net::{Peer, read_body};
@@ -69,7 +69,7 @@ pub async fn authorize(State(app): State<Arc<App>>, Extension(peer): Extension<P
 
 /// Whether the API server that `client` calls asks the webhook about nodes, before it asks anything else.
 pub async fn is_asked(client: &kube::Client) -> Result<bool, CallError> {
-    let status = Right::new("list", "services").review(client, Subject::node(&format!("system:node:{PROBE}"))).await?;
+    let status = Right::new("list", "services").check_for(client, User::node(&format!("system:node:{PROBE}"))).await?;
     Ok(!status.allowed && status.reason.is_some_and(|reason| reason.contains("node-authorizer")))
 }
 
@@ -91,7 +91,7 @@ async fn denial(app: &App, review: &SubjectAccessReviewSpec) -> Result<Option<&'
         return Ok(Some("this is the probe"));
     }
     let sha256 = certificate_fingerprint(review.extra.as_ref());
-    let record = match app.admission.ledger.last_seen(node).await {
+    let record = match app.admission.ledger.last_seen(node) {
         Err(StoreError::Unreadable { is_revoked: true, .. }) => return Ok(Some("the node is revoked")),
         Err(StoreError::Unreadable { cut_off, .. }) if cut_off.iter().any(|old| Some(old.as_str()) == sha256) => {
             return Ok(Some("this certificate has been cut off"));

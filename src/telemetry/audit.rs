@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use super::decision_log::{Decision, RecentDecisions};
+use super::decision_log::{LogEntry, RecentDecisions};
 use super::join_trace::JoinTrace;
 use super::metrics::METRICS;
 use crate::limits::RateLimiter;
@@ -66,7 +66,7 @@ impl AuditLog {
         let reason = refusal.map(|refusal| refusal.reason.as_str());
         let detail = refusal.map(|refusal| refusal.detail.as_str()).or(fields.note);
         let cause = refusal.and_then(|refusal| refusal.cause.as_ref());
-        self.decisions.add(Decision {
+        self.decisions.add(LogEntry {
             request_ids: vec![fields.request_id.clone()],
             caller: fields.caller.to_string(),
             machine: trace.machine.clone().unwrap_or_default(),
@@ -84,7 +84,7 @@ impl AuditLog {
             detail: detail.unwrap_or_default().to_owned(),
             cause: cause.cloned().unwrap_or_default(),
             is_check_only: refusal.is_none() && fields.note.is_some(),
-            ..Decision::default()
+            ..LogEntry::default()
         });
         METRICS.count_decision(fields.authorizer.unwrap_or_default(), outcome, reason.unwrap_or_default());
         if !trace.may_be_ours && self.skips_strangers_line() {
@@ -137,13 +137,13 @@ impl AuditLog {
         } else {
             tracing::debug!(%caller, cause, "a TLS handshake failed");
         }
-        self.decisions.add(Decision {
+        self.decisions.add(LogEntry {
             caller: caller.to_string(),
             outcome: "retry".to_owned(),
             reason: "tls-handshake".to_owned(),
             detail: "The TLS handshake failed. Check the node's CA and clock, and the name that it calls.".to_owned(),
             cause: cause.to_owned(),
-            ..Decision::default()
+            ..LogEntry::default()
         });
     }
 

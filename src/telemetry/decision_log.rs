@@ -34,7 +34,7 @@ const WRITTEN_AT: &str = "nodeauthorizer.dev/written-at";
 /// One answer, and how often the same caller and machine got it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Decision {
+pub struct LogEntry {
     /// The latest time at which it was given.
     pub at: Timestamp,
     pub count: u64,
@@ -75,7 +75,7 @@ pub struct Log {
     /// The most by which the replica's clock was ahead of another.
     pub clock_skew_seconds: i64,
     pub replica: ReplicaStatus,
-    pub decisions: VecDeque<Decision>,
+    pub decisions: VecDeque<LogEntry>,
 }
 
 #[derive(PartialEq)]
@@ -90,7 +90,7 @@ enum Class {
 pub struct RecentDecisions {
     log: Mutex<Log>,
     changed: Notify,
-    feed: broadcast::Sender<Decision>,
+    feed: broadcast::Sender<LogEntry>,
 }
 
 impl Log {
@@ -99,12 +99,12 @@ impl Log {
     }
 
     /// Removes and returns the oldest decision that `wanted` picks.
-    fn take(&mut self, wanted: impl Fn(&Decision) -> bool) -> Option<Decision> {
+    fn take(&mut self, wanted: impl Fn(&LogEntry) -> bool) -> Option<LogEntry> {
         self.decisions.remove(self.decisions.iter().position(wanted)?)
     }
 }
 
-impl Decision {
+impl LogEntry {
     fn class(&self) -> Class {
         match self.outcome.as_str() {
             _ if self.machine.is_empty() => Class::Unverified,
@@ -126,12 +126,12 @@ impl RecentDecisions {
 
     /// The decisions about verified machines, from now on. A reader that falls behind loses some, and never holds up
     /// a join.
-    pub fn subscribe(&self) -> broadcast::Receiver<Decision> {
+    pub fn subscribe(&self) -> broadcast::Receiver<LogEntry> {
         self.feed.subscribe()
     }
 
-    pub fn add(&self, decision: Decision) {
-        let mut decision = Decision { at: Timestamp::now(), count: 1, ..decision };
+    pub fn add(&self, decision: LogEntry) {
+        let mut decision = LogEntry { at: Timestamp::now(), count: 1, ..decision };
         for text in [&mut decision.detail, &mut decision.cause, &mut decision.machine] {
             text.truncate(text.floor_char_boundary(400));
         }
@@ -251,9 +251,9 @@ mod tests {
     fn a_flood_of_strangers_evicts_only_strangers_and_says_so() {
         let recent = RecentDecisions::new();
         let began = recent.log.lock().complete_since;
-        recent.add(Decision { machine: "ours".into(), ..Decision::default() });
+        recent.add(LogEntry { machine: "ours".into(), ..LogEntry::default() });
         for caller in 0..3 * KEPT {
-            recent.add(Decision { caller: caller.to_string(), ..Decision::default() });
+            recent.add(LogEntry { caller: caller.to_string(), ..LogEntry::default() });
         }
         let log = recent.log.lock();
         assert_eq!((log.decisions.len(), log.decisions[0].machine.as_str()), (KEPT + 1, "ours"));

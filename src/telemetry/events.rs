@@ -10,7 +10,7 @@ use kube::{Api, Client};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::time::Instant;
 
-use super::decision_log::{Decision, RecentDecisions};
+use super::decision_log::{LogEntry, RecentDecisions};
 use crate::kube::call;
 use crate::text::printable;
 
@@ -47,8 +47,8 @@ pub async fn publish(client: &Client, decisions: &RecentDecisions) {
 }
 
 /// Events are widely readable, so this says no more than the caller was told.
-fn event(decision: Decision) -> Event {
-    let Decision { at, machine, node, reason, detail, request_ids, is_check_only, .. } = decision;
+fn event(decision: LogEntry) -> Event {
+    let LogEntry { at, machine, node, reason, detail, request_ids, is_check_only, .. } = decision;
     let (kind, title, message) = match (reason.is_empty(), is_check_only) {
         (true, false) => ("Normal", "JoinAdmitted", format!("{machine} joined.")),
         (true, true) => ("Normal", "JoinChecked", format!("{machine}: {detail}")),

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use futures::StreamExt;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -14,7 +13,7 @@ use crate::cli::differences::Difference;
 use crate::cli::output::{Output, counted, warn};
 use crate::cli::rules::{IN_FLIGHT, judge_of};
 use crate::cli::table::table;
-use crate::cli::terminal::progress;
+use crate::cli::terminal::with_progress;
 use crate::config::Config;
 use crate::decision::{Decision, Inputs, Purpose, decide};
 use crate::judge::{Judge, terms_of};
@@ -77,19 +76,17 @@ pub async fn run(
         }
         present => Some(present?),
     };
-    let records = connection.ledger.select(|state| state.active_owner().is_some()).await?;
+    let records = connection.ledger.select(|state| state.active_owner().is_some())?;
     let owners: Vec<(&str, &Owner)> = records.iter().filter_map(|it| Some((it.name(), it.state().owner()?))).collect();
     judge.brake.lock().start(HashSet::new());
     owners.iter().for_each(|(name, _)| judge.brake.lock().add(name));
     let comparison = Comparison { judge, mutual_tls, present };
 
     // Every node is counted before any is decided on, as the server's brake would have it in the end.
-    let bar = progress("Judging", owners.len());
     let gather = async |&(name, owner): &(&str, &Owner)| {
         comparison.judge.gather_for_node(&connection.ledger, name, owner, purpose_for(owner)).await
     };
-    let inputs = futures::stream::iter(&owners).map(gather).buffered(IN_FLIGHT);
-    let inputs: Vec<_> = inputs.inspect(move |_| bar.inc(1)).collect().await;
+    let inputs = with_progress("Judging", IN_FLIGHT, owners.iter().map(gather)).await;
     let compare = |(&(name, owner), inputs)| comparison.compare(name, owner, inputs).unwrap_or_else(Effect::Refused);
     let outcomes: Vec<Effect> = owners.iter().zip(inputs).map(compare).collect();
 

@@ -13,17 +13,17 @@ use serde_json::{Value, json};
 use super::findings::Findings;
 use crate::config::Level;
 use crate::controller::renewals;
-use crate::kube::access::Subject;
+use crate::kube::access::User;
 use crate::kube::clocks::NOTICEABLE;
 use crate::kube::csr::{self, TOKEN_USER};
-use crate::kube::{Right, call};
+use crate::kube::{CallError, Right, call, create};
 use crate::ledger::{NodeJoin, Nodes};
 use crate::pki::random;
 use crate::server::{is_webhook_asked, rights};
 use crate::telemetry::decision_log::{self, Log};
 use crate::telemetry::replica_status::{NoticeKind, merged_notices};
 
-const NODE: Subject<'_> = Subject::node("system:node:node-authorizer-doctor");
+const NODE: User<'_> = User::node("system:node:node-authorizer-doctor");
 
 /// What a check found to be wrong, if anything.
 type Problem = Result<Option<String>>;
@@ -39,20 +39,13 @@ impl Checks<'_> {
     /// Returns the Nodes' provider IDs.
     pub async fn run(&self, findings: &mut Findings) -> Result<Vec<String>> {
         let provider_ids = Nodes::new(&self.client).provider_ids().await?.into_iter().map(|(_, id)| id).collect();
-        findings.require(
-            "resource definitions",
-            self.definitions().await,
-            "kubectl apply -f charts/node-authorizer/crds/",
-        );
-        findings.require("a running server", self.replicas().await, "Start it, or read its log.");
-        if let Ok(problem) = self.clocks().await {
-            findings.require(
-                "the replicas' clocks",
-                Ok(problem),
-                "Set the time right on that host, and keep NTP running.",
-            );
+        let logs = decision_log::list(&self.client).await;
+        let definitions = self.definitions(logs.as_ref().err()).await;
+        findings.require("resource definitions", definitions, "kubectl apply -f charts/node-authorizer/crds/");
+        match logs {
+            Ok(logs) => check_replicas(logs, findings),
+            Err(error) => findings.require("a running server", Err(error.into()), ""),
         }
-        self.reports(findings).await;
         findings.require("the server's RBAC", self.rights().await, rights::FIX);
         findings.require(
             "Node authorization",
@@ -115,58 +108,21 @@ impl Checks<'_> {
         Ok(provider_ids)
     }
 
-    async fn definitions(&self) -> Problem {
+    async fn definitions(&self, logs_error: Option<&CallError>) -> Problem {
         let one = ListParams::default().limit(1);
         let joins = call("list NodeJoins", Api::<NodeJoin>::all(self.client.clone()).list(&one)).await.err();
-        match joins.or(decision_log::list(&self.client).await.err()) {
+        match joins.or(logs_error.cloned()) {
             Some(error) if !error.is_not_found() => Err(error.into()),
             error => Ok(error.map(|error| error.to_string())),
         }
     }
 
-    async fn replicas(&self) -> Problem {
-        let logs = decision_log::list(&self.client).await?;
-        let is_running = logs.iter().any(|(_, log)| log.is_of_a_running_replica());
-        Ok((!is_running).then(|| "no replica has reported in the last three minutes".to_owned()))
-    }
-
-    /// Adds what the running replicas say of themselves and of the nodes. An earlier check reports logs that cannot be
-    /// read.
-    async fn reports(&self, findings: &mut Findings) {
-        let mut logs = decision_log::list(&self.client).await.unwrap_or_default();
-        logs.retain(|(_, log)| log.is_of_a_running_replica());
-        for (name, log) in logs.iter().filter(|(_, log)| !log.replica.problems.is_empty()) {
-            let problem = Ok(Some(log.replica.problems.join("; ")));
-            findings.advise(&format!("the replica {name}"), problem, "Its log has the cause.");
-        }
-        for notice in merged_notices(logs.iter().map(|(_, log)| &log.replica)) {
-            let level = if notice.kind == NoticeKind::Held { Level::Error } else { Level::Warning };
-            findings.add("the rules and the nodes agree", level, Ok(Some(notice.to_string())), notice.kind.advice());
-        }
-    }
-
-    async fn clocks(&self) -> Problem {
-        let logs = decision_log::list(&self.client).await?;
-        let describe = |(name, log): (String, Log)| {
-            let seconds = log.clock_skew_seconds;
-            // Correct for the skew, because a wrong clock makes a running replica's log look old or from the future.
-            let written_at = log.updated_at.checked_sub(jiff::SignedDuration::from_secs(seconds)).ok()?;
-            let is_running =
-                log.is_of_a_running_replica() || Log { updated_at: written_at, ..log }.is_of_a_running_replica();
-            let side = if seconds > 0 { "ahead of" } else { "behind" };
-            (is_running && seconds.unsigned_abs() > NOTICEABLE.as_secs().unsigned_abs())
-                .then(|| format!("{name} is {} seconds {side} another clock", seconds.unsigned_abs()))
-        };
-        let skewed: Vec<String> = logs.into_iter().filter_map(describe).collect();
-        Ok((!skewed.is_empty()).then(|| skewed.join("; ")))
-    }
-
     async fn rights(&self) -> Problem {
         let user = format!("system:serviceaccount:{}", self.account);
-        let server = Subject { user: &user, groups: &["system:serviceaccounts", "system:authenticated"] };
+        let server = User { name: &user, groups: &["system:serviceaccounts", "system:authenticated"] };
         let mut missing = Vec::new();
         for right in &self.needed {
-            if !right.review(&self.client, server).await?.allowed {
+            if !right.check_for(&self.client, server).await?.allowed {
                 missing.push(right.to_string());
             }
         }
@@ -186,7 +142,7 @@ impl Checks<'_> {
             json!({ "apiVersion": "v1", "kind": "Node", "metadata": { "name": "node-authorizer-doctor-other" } });
         let mut request = kube::core::Request::new("/api/v1/nodes")
             .create(&PostParams { dry_run: true, field_manager: None }, node.to_string().into())?;
-        request.headers_mut().insert("impersonate-user", NODE.user.parse()?);
+        request.headers_mut().insert("impersonate-user", NODE.name.parse()?);
         request.headers_mut().insert("impersonate-group", "system:nodes".parse()?);
         match call("act as a node", self.client.request::<Value>(request)).await {
             Ok(_) => Ok(Some("a node may create and change other Nodes".to_owned())),
@@ -213,8 +169,7 @@ impl Checks<'_> {
         };
         // The API server learns of the token by a watch. If we asked too early, it would cache the refusal.
         tokio::time::sleep(Duration::from_secs(1)).await;
-        let review =
-            call("review a trial token", Api::all(self.client.clone()).create(&PostParams::default(), &review)).await;
+        let review = create("review a trial token", &self.client, review).await;
         call("delete a trial token", secrets.delete(&name, &DeleteParams::default())).await?;
         let is_accepted = review?.status.and_then(|status| status.authenticated) == Some(true);
         Ok((!is_accepted).then(|| "the API server does not accept bootstrap tokens".to_owned()))
@@ -228,8 +183,36 @@ impl Checks<'_> {
     }
 
     /// Returns the API server's reason for allowing the request, or `None` if it is not allowed.
-    async fn granted(&self, subject: Subject<'_>, verb: &'static str, target: &str) -> Problem {
-        let status = Right::new(verb, target).review(&self.client, subject).await?;
+    async fn granted(&self, user: User<'_>, verb: &'static str, target: &str) -> Problem {
+        let status = Right::new(verb, target).check_for(&self.client, user).await?;
         Ok(status.allowed.then(|| status.reason.unwrap_or_else(|| "not by RBAC".to_owned())))
     }
+}
+
+/// Adds whether a replica is running, and what those that are say of themselves and of the nodes.
+fn check_replicas(mut logs: Vec<(String, Log)>, findings: &mut Findings) {
+    let skewed: Vec<String> = logs.iter().filter_map(describe_skew).collect();
+    logs.retain(|(_, log)| log.is_of_a_running_replica());
+    let problem = logs.is_empty().then(|| "no replica has reported in the last three minutes".to_owned());
+    findings.require("a running server", Ok(problem), "Start it, or read its log.");
+    let problem = (!skewed.is_empty()).then(|| skewed.join("; "));
+    findings.require("the replicas' clocks", Ok(problem), "Set the time right on that host, and keep NTP running.");
+    for (name, log) in logs.iter().filter(|(_, log)| !log.replica.problems.is_empty()) {
+        let problem = Ok(Some(log.replica.problems.join("; ")));
+        findings.advise(&format!("the replica {name}"), problem, "Its log has the cause.");
+    }
+    for notice in merged_notices(logs.iter().map(|(_, log)| &log.replica)) {
+        let level = if notice.kind == NoticeKind::Held { Level::Error } else { Level::Warning };
+        findings.add("the rules and the nodes agree", level, Ok(Some(notice.to_string())), notice.kind.advice());
+    }
+}
+
+fn describe_skew((name, log): &(String, Log)) -> Option<String> {
+    let seconds = log.clock_skew_seconds;
+    // Correct for the skew, because a wrong clock makes a running replica's log look old or from the future.
+    let updated_at = log.updated_at.checked_sub(jiff::SignedDuration::from_secs(seconds)).ok()?;
+    let is_running = log.is_of_a_running_replica() || Log { updated_at, ..log.clone() }.is_of_a_running_replica();
+    let side = if seconds > 0 { "ahead of" } else { "behind" };
+    (is_running && seconds.unsigned_abs() > NOTICEABLE.as_secs().unsigned_abs())
+        .then(|| format!("{name} is {} seconds {side} another clock", seconds.unsigned_abs()))
 }

@@ -1,14 +1,14 @@
 //! The checks of the records, and of the Nodes that have none.
 
 use anyhow::Result;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 
 use super::cluster::Checks;
 use super::findings::Findings;
 use crate::controller::renewals;
 use crate::judge::lifecycle::Settings;
 use crate::kube::call;
-use crate::ledger::{Ledger, NameState};
+use crate::ledger::{Ledger, NameState, Owner};
 
 /// How many names a finding shows.
 const MOST_NAMES: usize = 10;
@@ -19,13 +19,17 @@ pub async fn check(checks: &Checks<'_>, lifecycle: Settings, needs_approvals: bo
     if ledger.first_contact().await.is_err() {
         return;
     }
+    let ledger = match ledger.with_servers_clock().await {
+        Ok(ledger) => ledger,
+        Err(error) => return findings.require("every record can be read", Err(error.into()), ""),
+    };
     findings.require(
         "every record can be read",
         Ok(some_of(&ledger.unreadable(), "cannot be read, so those nodes cannot join or renew")),
         "`node-authorizer nodes show NAME` names the field. Correct it with `kubectl edit nodejoin NAME`.",
     );
     findings.require("the cloud lists every machine",
-        held(&ledger, lifecycle).await,
+        held(&ledger, lifecycle),
         "Check the server's cloud credentials. If the machines are gone, run `node-authorizer nodes confirm-gone --all`.",
     );
     if needs_approvals {
@@ -60,14 +64,11 @@ async fn approval_definition(checks: &Checks<'_>) -> Result<Option<String>> {
 }
 
 /// Finds the machines that have been absent for so long that the brake must be keeping them from counting as gone.
-async fn held(ledger: &Ledger, lifecycle: Settings) -> Result<Option<String>> {
+fn held(ledger: &Ledger, lifecycle: Settings) -> Result<Option<String>> {
     let usual = lifecycle.absence_grace.0.saturating_add(lifecycle.check_interval.0.saturating_mul(3));
-    let since = Timestamp::now().checked_sub(SignedDuration::try_from(usual)?)?;
-    let records = ledger.select(NameState::is_absent).await?;
-    let overdue = records
-        .iter()
-        .filter(|record| record.state().owner().and_then(|owner| owner.absent_since()).is_some_and(|at| at < since));
-    let names: Vec<String> = overdue.map(|record| record.name().to_owned()).collect();
+    let since = ledger.now().checked_sub(SignedDuration::try_from(usual)?)?;
+    let is_overdue = |state: &NameState| state.live_owner().and_then(Owner::absent_since).is_some_and(|at| at < since);
+    let names: Vec<String> = ledger.select(is_overdue)?.iter().map(|record| record.name().to_owned()).collect();
     Ok(some_of(&names, "are absent from the cloud, and are held back from being cut off"))
 }
 

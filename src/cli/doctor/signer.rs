@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
-use kube::api::PostParams;
 use kube::config::AuthInfo;
 
 use super::findings::Findings;
@@ -69,11 +68,7 @@ async fn trust(config: &Config, signer: SelectedSigner<'_>, admin: Option<kube::
     connection.auth_info = AuthInfo::default();
     connection.auth_info.client_certificate_data = Some(BASE64_STANDARD.encode(pki::to_pem(&signed.chain)));
     connection.auth_info.client_key_data = Some(BASE64_STANDARD.encode(key.serialize_pem()).into());
-    let reviews = kube::Api::all(crate::kube::client(connection)?);
-    let params = PostParams::default();
-    let review = SelfSubjectReview::default();
-    Ok(crate::kube::call("use a trial certificate", reviews.create(&params, &review))
-        .await
-        .err()
-        .map(|error| error.to_string()))
+    let client = crate::kube::client(connection)?;
+    let review = crate::kube::create("use a trial certificate", &client, SelfSubjectReview::default()).await;
+    Ok(review.err().map(|error| error.to_string()))
 }

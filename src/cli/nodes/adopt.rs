@@ -3,8 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures::StreamExt;
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
@@ -12,7 +10,7 @@ use super::identify::Identifier;
 use super::report::{self, Row};
 use super::session::{Session, check_not_control_plane};
 use crate::cli::rules::{IN_FLIGHT, judge_of};
-use crate::cli::terminal::progress;
+use crate::cli::terminal::with_progress;
 use crate::config::Config;
 use crate::decision::{NameSource, Purpose, decide};
 use crate::judge::{Applicant, Judge, Subject};
@@ -81,10 +79,8 @@ impl Options {
         if self.all {
             names = nodes.names().await?.iter().filter_map(|name| name.parse().ok()).collect();
         }
-        let bar = progress("Adopting", names.len());
         let adopt = async |name: &NodeName| Row::new(name, adopter.adopt(name).await);
-        let rows = futures::stream::iter(&names).map(adopt).buffered(IN_FLIGHT);
-        let rows: Vec<Row> = rows.inspect(move |_| bar.inc(1)).collect().await;
+        let rows = with_progress("Adopting", IN_FLIGHT, names.iter().map(adopt)).await;
         report::print(session, &rows, "The cluster has no Nodes.");
         ensure!(self.all || !rows.iter().any(Row::is_skipped), "not every node was adopted");
         Ok(())
@@ -144,8 +140,8 @@ impl Adopter<'_> {
             None => self.find_in_cloud(name, &node).await?,
         };
         let facts = machine.facts();
-        if let Some(other) = ledger.name_of(&facts.id).await?.filter(|other| other != name.as_str()) {
-            bail!("{} already has the name {other}", facts.id);
+        if let Some(other) = ledger.record_of(&facts.id)?.filter(|other| other.name() != name.as_str()) {
+            bail!("{} already has the name {}", facts.id, other.name());
         }
         let labels = assessment.kubelet().labels;
         let changes: Vec<String> = (labels.iter())
@@ -229,7 +225,8 @@ impl Adopter<'_> {
             node: None,
         };
         let inputs = self.judge.gather(&self.session.ledger, applicant, Purpose::Adopt).await?;
-        let assessment = decide(&self.judge.policy, &inputs, Purpose::Adopt, Timestamp::now()).into_assessment()?;
+        let assessment =
+            decide(&self.judge.policy, &inputs, Purpose::Adopt, self.session.ledger.now()).into_assessment()?;
         Ok((inputs.machine?, assessment))
     }
 }

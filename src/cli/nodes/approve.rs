@@ -9,7 +9,7 @@ use super::session::Session;
 use crate::cli::output::warn;
 use crate::cli::table::table;
 use crate::cli::times::{ago, parse_span, until};
-use crate::ledger::{Approved, MOST_PENDING, Owner};
+use crate::ledger::{ApprovalEntry, MOST_PENDING, Owner};
 use crate::policy::LONGEST_NEW_NAME;
 use crate::wire::{Fingerprint, NodeName};
 
@@ -68,7 +68,7 @@ impl Options {
             name.as_str().len() <= LONGEST_NEW_NAME,
             "--name: a node's name has at most {LONGEST_NEW_NAME} characters"
         );
-        let joined_as = joined_as(session, fingerprint).await?;
+        let joined_as = joined_as(session, fingerprint)?;
         match &joined_as {
             Some((own, _)) if own != name.as_str() => bail!("{fingerprint} has joined as {own}, and keeps that name"),
             Some((_, true)) => bail!("{fingerprint} is already approved, and has joined as {name}"),
@@ -76,7 +76,7 @@ impl Options {
             None => check_name_is_free(session, name).await?,
         }
         let until = session.ledger.now().checked_add(Duration::from_secs(self.valid_for.as_secs()))?;
-        let approval = Approved { name: name.clone(), by: session.user().await, until };
+        let approval = ApprovalEntry { name: name.clone(), by: session.user().await, until };
         let request = session.ledger.change_approvals(|list| list.approve(fingerprint, &approval)).await?;
         let next = match &request {
             Some(request) => format!("It is waiting at {}, and joins when it next asks.", request.caller),
@@ -89,7 +89,7 @@ impl Options {
 }
 
 pub(super) async fn reject(session: &Session, fingerprint: &Fingerprint) -> Result<()> {
-    if let Some((name, _)) = joined_as(session, fingerprint).await? {
+    if let Some((name, _)) = joined_as(session, fingerprint)? {
         bail!("{fingerprint} has already joined; to cut it off, run `node-authorizer nodes revoke {name}`");
     }
     let by = session.user().await;
@@ -100,8 +100,8 @@ pub(super) async fn reject(session: &Session, fingerprint: &Fingerprint) -> Resu
 }
 
 /// The name that this key has on record, and whether it got that by an approval.
-async fn joined_as(session: &Session, fingerprint: &Fingerprint) -> Result<Option<(String, bool)>> {
-    let records = session.ledger.select(|state| state.owner().is_some_and(|owner| !owner.has_cloud())).await?;
+fn joined_as(session: &Session, fingerprint: &Fingerprint) -> Result<Option<(String, bool)>> {
+    let records = session.ledger.select(|state| state.owner().is_some_and(|owner| !owner.has_cloud()))?;
     let is_this_key = |owner: &&Owner| owner.machine().parse().as_ref() == Ok(fingerprint);
     Ok(records.iter().find_map(|record| {
         let owner = record.state().owner().filter(is_this_key)?;

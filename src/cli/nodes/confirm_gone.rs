@@ -32,7 +32,7 @@ impl Options {
     pub(super) async fn run(&self, session: &Session) -> Result<()> {
         let mut names = session.resolve_all(&self.names).await?;
         if self.all {
-            names = session.names_of(NameState::is_absent).await?;
+            names = session.names_of(NameState::is_absent)?;
         }
         let change = session.change(Action::ConfirmGone, "").await;
         let mut rows = Vec::new();

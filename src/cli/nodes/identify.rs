@@ -37,7 +37,7 @@ impl Identifier {
         {
             return Ok(name);
         }
-        let records = ledger.select(|state| is_of_owner(text, state)).await?;
+        let records = ledger.select(|state| is_of_owner(text, state))?;
         let mut found: Vec<String> = records.iter().map(|record| record.name().to_owned()).collect();
         if let Some(nodes) = ledger.nodes().filter(|_| found.is_empty() && self.is_an_id()) {
             found.extend(

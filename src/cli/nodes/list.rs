@@ -52,7 +52,7 @@ impl Options {
     pub(super) async fn run(&self, session: &Session, format: Format) -> Result<()> {
         let now = session.ledger.now();
         let mut rules = BTreeSet::new();
-        let records = session.ledger.snapshot().await?.filter(|record| {
+        let records = session.ledger.snapshot()?.filter(|record| {
             rules.extend(record.state().details().map(|details| details.rule.clone()));
             self.picks(record.state(), now)
         })?;

@@ -103,7 +103,7 @@ pub async fn run(Options { command, installation, config, output }: Options) -> 
     };
     match command {
         Command::List(list) => list.run(&session, output).await,
-        Command::Show { name } => view::show(&session, &session.resolve(&name).await?).await,
+        Command::Show { name } => view::show(&session, &name.resolve(&session).await?).await,
         Command::Pending => approve::pending(&session).await,
         Command::Approve(approve) => approve.run(&session).await,
         Command::Reject { fingerprint } => approve::reject(&session, &fingerprint).await,

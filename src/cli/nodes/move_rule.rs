@@ -1,22 +1,19 @@
 //! `nodes move`: puts running nodes under the rule that matches them now, without a new join.
 
 use anyhow::{Context, Result, bail, ensure};
-use futures::StreamExt;
 
 use super::identify::Identifier;
 use super::report::{self, Row};
 use super::session::{Session, check_not_control_plane};
 use crate::cli::differences::Difference;
 use crate::cli::rules::{IN_FLIGHT, judge_of};
-use crate::cli::terminal::progress;
+use crate::cli::terminal::with_progress;
 use crate::config::Config;
 use crate::controller::relabel;
 use crate::decision::Purpose;
 use crate::judge::{Judge, terms_of};
 use crate::ledger::{Action, Change, Event, RecordError};
 use crate::wire::NodeName;
-
-const UNCHANGED: &str = "unchanged";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -42,28 +39,30 @@ impl Options {
         let judge = judge_of(config, session.client.as_ref()).await?;
         let mut names = session.resolve_all(&self.names).await?;
         if self.all {
-            names = session.names_of(|state| state.active_owner().is_some()).await?;
+            names = session.names_of(|state| state.active_owner().is_some())?;
         }
         let change = session.change(Action::Move, "").await;
-        let bar = progress("Moving", names.len());
-        let move_one = async |name: &NodeName| Row::new(name, self.move_one(session, &judge, name, &change).await);
-        let rows = futures::stream::iter(&names).map(move_one).buffered(IN_FLIGHT);
-        let mut rows: Vec<Row> = rows.inspect(move |_| bar.inc(1)).collect().await;
-        rows.retain(|row| !self.all || row.result != UNCHANGED);
+        let row = async |name: &NodeName| match self.move_one(session, &judge, name, &change).await.transpose() {
+            Some(outcome) => Some(Row::new(name, outcome)),
+            None => (!self.all).then(|| Row::new(name, Ok(("unchanged", String::new())))),
+        };
+        let rows = with_progress("Moving", IN_FLIGHT, names.iter().map(row)).await;
+        let rows: Vec<Row> = rows.into_iter().flatten().collect();
         report::print(session, &rows, "Every node has the rule and the labels that a join would give it.");
         ensure!(self.all || !rows.iter().any(Row::is_skipped), "not every node was moved");
         Ok(())
     }
 
+    /// Returns what was done and what changes, or `None` if nothing would.
     async fn move_one(
         &self,
         session: &Session,
         judge: &Judge,
         name: &NodeName,
         change: &Change,
-    ) -> Result<(&'static str, String)> {
+    ) -> Result<Option<(&'static str, String)>> {
         let ledger = &session.ledger;
-        let record = ledger.last_seen(name.as_str()).await?.context("there is no such record")?;
+        let record = ledger.last_seen(name.as_str())?.context("there is no such record")?;
         let owner = record.state().active_owner().context("it is revoked, or has no live owner")?;
         let details = owner.details();
         let assessment = judge.decide_for_node(ledger, name.as_str(), owner, Purpose::Move).await?.into_assessment()?;
@@ -75,12 +74,12 @@ impl Options {
             differences.extend(Difference::between(&before, &after));
         }
         if differences.is_empty() {
-            return Ok((UNCHANGED, String::new()));
+            return Ok(None);
         }
         check_not_control_plane(name, ledger.node(name.as_str()).await?.as_ref(), self.control_plane)?;
         let summary = differences.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ");
         if self.dry_run {
-            return Ok(("would move", summary));
+            return Ok(Some(("would move", summary)));
         }
         let rule = assessment.rule().to_owned();
         let change = Change { note: format!("from the rule {} to {rule}", details.rule), ..change.clone() };
@@ -92,8 +91,8 @@ impl Options {
         if let Some(client) = &session.client
             && let Err(error) = relabel(client, &judge.policy, &moved).await
         {
-            return Ok(("moved", format!("{summary}; the server will label it, since: {error:#}")));
+            return Ok(Some(("moved", format!("{summary}; the server will label it, since: {error:#}"))));
         }
-        Ok(("moved", summary))
+        Ok(Some(("moved", summary)))
     }
 }

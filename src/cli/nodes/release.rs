@@ -8,10 +8,9 @@ use serde_json::json;
 
 use super::identify::Identifier;
 use super::session::{Session, check_not_control_plane};
-use super::view;
 use crate::cli::output::warn;
 use crate::config::Config;
-use crate::ledger::{Action, Event, Recorded, Release};
+use crate::ledger::{Action, Event, RecordChange, Release};
 use crate::text::duration;
 
 /// A heartbeat counts as recent for this long. It is the node controller's default for calling a node unreachable.
@@ -49,16 +48,16 @@ pub struct Options {
 
 impl Options {
     pub async fn run(&self, session: &Session, config: Option<&Config>) -> Result<()> {
-        let name = &match (session.resolve(&self.name).await, self.name.as_name()) {
+        let name = &match (self.name.resolve(session).await, self.name.as_name()) {
             // A standalone server keeps no decisions over a restart, so this is the only way to name a machine that has never joined.
             (Err(_), Some(name)) if session.client.is_none() && config.is_some_and(Config::names_by_instance_id) => {
                 name
             }
             (resolved, _) => resolved?,
         };
+        let node = session.ledger.node(name.as_str()).await?;
         // A release could not help, since a Node with no record keeps its name from every machine.
-        if let Some(node) = session.ledger.node(name.as_str()).await?
-            && node.has_had_kubelet
+        if node.as_ref().is_some_and(|node| node.has_had_kubelet)
             && !self.cut_off
             && session.ledger.get(name.as_str()).await?.is_none()
         {
@@ -69,9 +68,9 @@ impl Options {
         }
         let mut warnings = Vec::new();
         if self.cut_off || self.vacate {
-            check_not_control_plane(name, session.ledger.node(name.as_str()).await?.as_ref(), self.control_plane)?;
+            check_not_control_plane(name, node.as_ref(), self.control_plane)?;
         }
-        let heartbeat = view::heartbeat(session, name).await?;
+        let heartbeat = session.ledger.lease_renewed_at(name.as_str()).await?;
         if let Some(at) =
             heartbeat.filter(|at| !self.keep_secret && session.ledger.now().duration_since(*at) < RECENT_HEARTBEAT)
         {
@@ -85,7 +84,7 @@ impl Options {
         let window_end = (!self.keep_secret).then_some(window_end);
         let until = window_end.unwrap_or(change.at);
         let release = Release { until: window_end, cut_off: self.cut_off, vacate: self.vacate, change: change.clone() };
-        let Recorded { before, after } = session.ledger.record(name.as_str(), &Event::Release(release)).await?;
+        let RecordChange { before, after } = session.ledger.record(name.as_str(), &Event::Release(release)).await?;
         let was_revoked = before.as_ref().is_some_and(|record| record.state().revocation().is_some());
         let is_cut_off = self.cut_off || (self.vacate && after.state().is_contested(change.at));
         if before.is_none() {

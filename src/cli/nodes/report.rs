@@ -11,7 +11,7 @@ use crate::cli::table::table;
 pub struct Row {
     name: String,
     /// What was done, or `skipped`.
-    pub result: &'static str,
+    result: &'static str,
     detail: String,
     #[serde(skip)]
     is_skipped: bool,

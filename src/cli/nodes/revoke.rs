@@ -11,7 +11,7 @@ use super::report::{self, Row};
 use super::select::{Matches, Selection, Target};
 use super::session::{Session, check_not_control_plane};
 use crate::cli::output::counted;
-use crate::cli::terminal::{ask, progress};
+use crate::cli::terminal::{ask, with_progress};
 use crate::config::Config;
 use crate::ledger::{Action, Change, Event, StoreError};
 use crate::server::is_webhook_asked;
@@ -63,7 +63,7 @@ impl Options {
     pub(super) async fn run(&self, session: &Session, config: impl AsyncFnOnce() -> Result<Config>) -> Result<()> {
         ensure!(!self.cordon || session.client.is_some(), "--cordon needs a cluster, and this config is standalone");
         match &self.name {
-            Some(name) => self.revoke_named(session, &session.resolve(name).await?).await,
+            Some(name) => self.revoke_named(session, &name.resolve(session).await?).await,
             None => self.revoke_selected(session, self.selection.find(session, config).await?).await,
         }
     }
@@ -119,9 +119,8 @@ impl Options {
         if !self.dry_run && !targets.is_empty() {
             self.confirm(&rows, matches.fleet)?;
             let change = session.change(Action::Revoke, &self.reason).await;
-            let bar = progress("Revoking", targets.len());
-            let outcomes = futures::stream::iter(&targets).map(|target| self.revoke_one(session, target, &change));
-            let outcomes: Vec<_> = outcomes.buffered(IN_FLIGHT).inspect(move |_| bar.inc(1)).collect().await;
+            let revocations = targets.iter().map(|target| self.revoke_one(session, target, &change));
+            let outcomes = with_progress("Revoking", IN_FLIGHT, revocations).await;
             failures += outcomes.iter().filter(|outcome| matches!(outcome, Err(_) | Ok(Cordon::Failed(_)))).count();
             has_revoked = outcomes.iter().any(Result::is_ok);
             let row = |(target, outcome): (&Target, Result<Cordon>)| {

@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use futures::StreamExt;
 
 use super::report::Row;
 use super::session::Session;
 use crate::cli::rules::{IN_FLIGHT, judge_of};
-use crate::cli::terminal::progress;
+use crate::cli::terminal::with_progress;
 use crate::config::Config;
 use crate::decision::Purpose;
 use crate::judge::Judge;
@@ -56,7 +55,7 @@ impl Selection {
             recorded.extend(state.details().map(|details| details.rule.clone()));
             state.active_owner().is_some()
         };
-        let records = session.ledger.select(is_active).await?;
+        let records = session.ledger.select(is_active)?;
         session.check_all_readable()?;
         let (own_rule, other_rule) = match &self.rule {
             Some(rule) if recorded.contains(rule) => (Some(rule), None),
@@ -82,7 +81,6 @@ impl Selection {
         let mut candidates: Vec<(NodeName, &Owner)> = active.collect();
         let mut matches = Matches { targets: Vec::new(), undecided: Vec::new(), fleet: candidates.len() };
         candidates.retain(|(_, owner)| own_rule.is_none_or(|rule| owner.details().rule == *rule));
-        let bar = progress("Looking up", candidates.len());
         let judge = async |(name, owner): (NodeName, &Owner)| {
             let is_picked = match &filter {
                 Some(filter) => filter.picks(session, &name, owner).await,
@@ -90,9 +88,9 @@ impl Selection {
             };
             (name, owner.machine().to_owned(), is_picked)
         };
-        let mut outcomes = std::pin::pin!(futures::stream::iter(candidates).map(judge).buffered(IN_FLIGHT));
-        while let Some((name, machine, is_picked)) = outcomes.next().await {
-            bar.inc(1);
+        for (name, machine, is_picked) in
+            with_progress("Looking up", IN_FLIGHT, candidates.into_iter().map(judge)).await
+        {
             match is_picked {
                 Ok(is_picked) => matches.targets.extend(is_picked.then_some(Target { name, machine })),
                 // The server cuts off a machine that is gone by itself.

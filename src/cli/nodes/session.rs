@@ -4,8 +4,6 @@ use std::ops::Deref;
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
-use kube::Api;
-use kube::api::PostParams;
 use serde_json::Value;
 
 use super::identify::Identifier;
@@ -29,18 +27,14 @@ impl Deref for Session {
 }
 
 impl Session {
-    pub async fn resolve(&self, identifier: &Identifier) -> Result<NodeName> {
-        identifier.resolve(self).await
-    }
-
-    /// Resolves them all, so that one that is unknown stops a command before it changes anything.
+    /// Resolves every identifier, so that one that is unknown stops a command before it changes anything.
     pub async fn resolve_all(&self, identifiers: &[Identifier]) -> Result<Vec<NodeName>> {
-        futures::future::try_join_all(identifiers.iter().map(|identifier| self.resolve(identifier))).await
+        futures::future::try_join_all(identifiers.iter().map(|identifier| identifier.resolve(self))).await
     }
 
     /// The names of the records that `wanted` picks, in order.
-    pub async fn names_of(&self, wanted: fn(&NameState) -> bool) -> Result<Vec<NodeName>> {
-        let records = self.ledger.select(wanted).await?;
+    pub fn names_of(&self, wanted: fn(&NameState) -> bool) -> Result<Vec<NodeName>> {
+        let records = self.ledger.select(wanted)?;
         Ok(records.iter().filter_map(|record| record.name().parse().ok()).collect())
     }
 
@@ -48,10 +42,7 @@ impl Session {
     pub async fn user(&self) -> String {
         let mut by = std::env::var("USER").ok();
         if let Some(client) = &self.client {
-            let reviews = Api::all(client.clone());
-            let params = PostParams::default();
-            let review = SelfSubjectReview::default();
-            let review = crate::kube::call("learn who this is", reviews.create(&params, &review)).await;
+            let review = crate::kube::create("learn who this is", client, SelfSubjectReview::default()).await;
             by = review.ok().and_then(|review| review.status?.user_info?.username).or(by);
         }
         by.unwrap_or_default()

@@ -16,7 +16,7 @@ use crate::wire::NodeName;
 
 /// Prints every record, in the same form as `kubectl get nodejoins -o json`.
 pub async fn export(session: &Session) -> Result<()> {
-    let records = session.ledger.snapshot().await?;
+    let records = session.ledger.snapshot()?;
     say("{\n  \"apiVersion\": \"v1\",");
     say_json_array("  ", ["\"items\": ", ","], records.iter().map(|record| record.map(|record| json!(record))))?;
     say("  \"kind\": \"List\"\n}");
@@ -51,7 +51,7 @@ pub async fn import(session: &Session, path: &Path, dry_run: bool, live_owners: 
 async fn check_related(session: &Session, records: &[(NodeName, NameState)]) -> Result<()> {
     let mut names = Vec::new();
     for (name, imported) in progress("Checking", records.len()).wrap_iter(records.iter()) {
-        let own = session.ledger.last_seen(name.as_str()).await?;
+        let own = session.ledger.last_seen(name.as_str())?;
         let own = own.as_ref().map(|own| own.state());
         if own.is_some_and(|own| own.is_related_to(imported)) {
             continue;
@@ -100,9 +100,9 @@ async fn merge(
 ) -> Result<&'static str> {
     let ledger = &session.ledger;
     if let Some(machine) = imported.machine()
-        && let Some(other) = ledger.name_of(machine).await?.filter(|other| other != name.as_str())
+        && let Some(other) = ledger.record_of(machine)?.filter(|other| other.name() != name.as_str())
     {
-        bail!("its machine now has the name {other}");
+        bail!("its machine now has the name {}", other.name());
     }
     let event = Event::Import { copy: Box::new(imported.clone()), change: change.clone() };
     if dry_run {

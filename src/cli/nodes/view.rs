@@ -13,20 +13,15 @@ pub async fn show(session: &Session, name: &NodeName) -> Result<()> {
     let record = match session.ledger.get(name.as_str()).await {
         Err(duplicate @ StoreError::Duplicate { .. }) => {
             warn(duplicate);
-            session.ledger.last_seen(name.as_str()).await?
+            session.ledger.last_seen(name.as_str())?
         }
         record => record?,
     };
     let record = record.with_context(|| format!("there is no record named {name}"))?;
-    let description = describe(&record, heartbeat(session, name).await?, session.ledger.now());
+    let heartbeat = session.ledger.lease_renewed_at(name.as_str()).await?;
+    let description = describe(&record, heartbeat, session.ledger.now());
     session.print(serde_saphyr::to_string(&description)?.trim_end(), &description);
     Ok(())
-}
-
-/// When the node's kubelet last renewed its Lease.
-pub async fn heartbeat(session: &Session, name: &NodeName) -> Result<Option<Timestamp>> {
-    let Some(nodes) = session.ledger.nodes() else { return Ok(None) };
-    Ok(nodes.lease_renewed_at(name.as_str()).await?)
 }
 
 pub fn describe(record: &NodeJoin, heartbeat: Option<Timestamp>, now: Timestamp) -> Value {

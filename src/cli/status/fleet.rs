@@ -18,8 +18,7 @@ const MOST_SHOWN: usize = 5;
 /// A CA takes long to replace, so it is listed at least this long before it expires.
 const CA_NOTICE: Duration = Duration::from_hours(24 * 60);
 
-pub fn by_rule(records: &Snapshot, unreadable: &[String]) -> Result<(String, Value)> {
-    let now = Timestamp::now();
+pub fn by_rule(records: &Snapshot, unreadable: &[String], now: Timestamp) -> Result<(String, Value)> {
     let mut counts: BTreeMap<String, BTreeMap<&str, usize>> = BTreeMap::new();
     let mut count = |rule: &str, state| *counts.entry(rule.to_owned()).or_default().entry(state).or_default() += 1;
     for record in records.iter() {
@@ -38,8 +37,7 @@ pub fn by_rule(records: &Snapshot, unreadable: &[String]) -> Result<(String, Val
     Ok((if items.is_empty() { "No node is on record.".to_owned() } else { table(&rows) }, items.into()))
 }
 
-pub fn expiring(records: &Snapshot, running: &[&Log], within: Duration) -> Result<(String, Value)> {
-    let now = Timestamp::now();
+pub fn expiring(records: &Snapshot, running: &[&Log], within: Duration, now: Timestamp) -> Result<(String, Value)> {
     let is_within = |at: Timestamp, span: Duration| now.checked_add(span).is_ok_and(|limit| at <= limit);
     let mut own: BTreeMap<&str, Timestamp> = BTreeMap::new();
     for (name, &at) in running.iter().flat_map(|log| &log.replica.expiries) {

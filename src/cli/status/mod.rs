@@ -18,7 +18,7 @@ use super::output::Output;
 use super::table::table;
 use super::times::{ago, parse_span};
 use crate::kube::clocks::NOTICEABLE;
-use crate::telemetry::decision_log::{Decision, Log};
+use crate::telemetry::decision_log::{Log, LogEntry};
 use crate::telemetry::replica_status::merged_notices;
 use crate::text::printable;
 
@@ -50,13 +50,14 @@ pub async fn run(options: Options) -> Result<()> {
     let connection = Connection::open(&options.cluster, config.as_ref(), false).await?;
     let logs = connection.logs().await?;
     let running: Vec<&Log> = logs.iter().map(|(_, log)| log).filter(|log| log.is_of_a_running_replica()).collect();
-    let records = connection.ledger.snapshot().await?;
+    let records = connection.ledger.snapshot()?;
+    let now = connection.ledger.now();
     let sections = [
         ("replicas", replicas(&logs)),
         ("checks", enforcement::section(connection.client.as_ref(), &running).await),
-        ("nodes", fleet::by_rule(&records, &connection.ledger.unreadable())?),
+        ("nodes", fleet::by_rule(&records, &connection.ledger.unreadable(), now)?),
         ("notices", notices(&running)),
-        ("expiring", fleet::expiring(&records, &running, options.expires_within)?),
+        ("expiring", fleet::expiring(&records, &running, options.expires_within, now)?),
         ("refusals", refusals(&logs)),
     ];
     let texts: Vec<&str> = sections.iter().map(|(_, (text, _))| text.as_str()).filter(|it| !it.is_empty()).collect();
@@ -104,7 +105,7 @@ fn notices(running: &[&Log]) -> Section {
 }
 
 fn refusals(logs: &[(String, Log)]) -> Section {
-    let mut by_reason: BTreeMap<(&str, &str), Vec<&Decision>> = BTreeMap::new();
+    let mut by_reason: BTreeMap<(&str, &str), Vec<&LogEntry>> = BTreeMap::new();
     for it in logs.iter().flat_map(|(_, log)| &log.decisions).filter(|it| it.outcome != "allow" && is_recent(it.at)) {
         by_reason.entry((&it.outcome, &it.reason)).or_default().push(it);
     }

@@ -10,40 +10,40 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::recent::{answer, cause, to_json};
-use super::subject::Subject;
+use super::subject::SearchTerm;
 use crate::cli::connection::{Connection, STANDALONE};
 use crate::cli::output::{Output, warn};
 use crate::cli::terminal::GAP;
 use crate::kube::watch::{self, Event};
 use crate::ledger::socket::{AdminSocket, LOG};
-use crate::telemetry::decision_log::{Decision, DecisionLog, Log};
+use crate::telemetry::decision_log::{DecisionLog, Log, LogEntry};
 use crate::text::{printable, report};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-pub async fn run(connection: Connection, subject: Option<&Subject>, output: Output) -> Result<()> {
+pub async fn run(connection: Connection, subject: Option<&SearchTerm>, output: Output) -> Result<()> {
     let latest_of = |log: &Log| log.decisions.iter().map(|decision| decision.at).max().unwrap_or_default();
     let mut seen: HashMap<String, Timestamp> =
         connection.logs().await?.into_iter().map(|(replica, log)| (replica, latest_of(&log))).collect();
     let mut updates = updates(connection)?;
     report("Waiting for decisions. Press Ctrl-C to stop.");
-    let mut last_failure = None;
+    let mut is_failing = false;
     while let Some(update) = updates.next().await {
         let (replica, log) = match update {
             Ok(update) => update,
             Err(cause) => {
-                if last_failure.replace(cause.clone()).is_none() {
+                if !std::mem::replace(&mut is_failing, true) {
                     warn(format_args!("{cause}; trying again"));
                 }
                 continue;
             }
         };
-        last_failure = None;
+        is_failing = false;
         let since = seen.get(&replica).copied().unwrap_or_default();
         if log.dropped_until.is_some_and(|at| at > since) {
             warn(format_args!("{replica} made decisions too fast to show them all; its audit log has the rest"));
         }
-        let is_wanted = |it: &&Decision| it.at > since && subject.is_none_or(|subject| subject.covers(it));
+        let is_wanted = |it: &&LogEntry| it.at > since && subject.is_none_or(|subject| subject.covers(it));
         for decision in log.decisions.iter().filter(is_wanted) {
             // Stop once nothing reads the output, as after `| head`.
             if output.print_one_of_many(line(&replica, decision), &to_json(&replica, decision)).is_err() {
@@ -78,7 +78,7 @@ fn updates(connection: Connection) -> Result<LocalBoxStream<'static, Result<(Str
     }
 }
 
-fn line(replica: &str, decision: &Decision) -> String {
+fn line(replica: &str, decision: &LogEntry) -> String {
     let about = match decision.outcome.as_str() {
         "allow" => format!("as {} by the rule {}", decision.node, decision.rule),
         _ => cause(decision).to_owned(),

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use self::subject::Subject;
+use self::subject::SearchTerm;
 use super::cluster::Cluster;
 use super::config_source::read_config;
 use super::connection::Connection;
@@ -17,7 +17,7 @@ use super::output::Output;
 #[derive(clap::Args)]
 pub struct Options {
     /// A node's name, an instance's ID, a provider ID, a source address, or a request ID [default: list recent refusals]
-    subject: Option<Subject>,
+    subject: Option<SearchTerm>,
 
     /// Print each new decision, or each about the subject, until interrupted
     #[arg(long, short)]

@@ -7,7 +7,7 @@ use crate::cli::connection::Connection;
 use crate::cli::output::Output;
 use crate::cli::table::table;
 use crate::cli::times::ago;
-use crate::telemetry::decision_log::Decision;
+use crate::telemetry::decision_log::LogEntry;
 
 /// How many are shown as text. JSON has them all.
 const MOST_SHOWN: usize = 20;
@@ -19,7 +19,7 @@ pub async fn run(connection: &Connection, output: Output) -> Result<()> {
     // Verified machines come last, and so are shown, however many strangers have called since.
     refusals.sort_by_key(|(_, decision)| (!decision.machine.is_empty(), decision.at));
     let hidden = refusals.len().saturating_sub(MOST_SHOWN);
-    let mut shown: Vec<&Decision> = refusals.iter().skip(hidden).map(|(_, decision)| *decision).collect();
+    let mut shown: Vec<&LogEntry> = refusals.iter().skip(hidden).map(|(_, decision)| *decision).collect();
     shown.sort_by_key(|decision| decision.at);
     refusals.sort_by_key(|(_, decision)| decision.at);
 
@@ -46,16 +46,16 @@ pub async fn run(connection: &Connection, output: Output) -> Result<()> {
     Ok(())
 }
 
-pub fn answer(decision: &Decision) -> String {
+pub fn answer(decision: &LogEntry) -> String {
     format!("{} {}", decision.outcome, decision.reason).trim_end().to_owned()
 }
 
 /// The cause for the admin, or else what the caller was told.
-pub fn cause(decision: &Decision) -> &str {
+pub fn cause(decision: &LogEntry) -> &str {
     if decision.cause.is_empty() { &decision.detail } else { &decision.cause }
 }
 
-pub fn to_json(replica: &str, decision: &Decision) -> Value {
+pub fn to_json(replica: &str, decision: &LogEntry) -> Value {
     let mut object = json!(decision);
     if let Some(fields) = object.as_object_mut() {
         fields.insert("replica".to_owned(), json!(replica));

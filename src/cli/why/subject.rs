@@ -6,7 +6,6 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::Result;
-use jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
@@ -19,15 +18,15 @@ use crate::issuer::Csr;
 use crate::kube::call;
 use crate::kube::csr::{self, Request};
 use crate::ledger::NodeJoin;
-use crate::telemetry::decision_log::{Decision, Log};
+use crate::telemetry::decision_log::{Log, LogEntry};
 use crate::text::printable;
 use crate::wire::NodeName;
 
 /// What the admin asks about. An address or a name is spelled as the logs have it.
 #[derive(Clone)]
-pub struct Subject(String);
+pub struct SearchTerm(String);
 
-impl FromStr for Subject {
+impl FromStr for SearchTerm {
     type Err = Infallible;
 
     fn from_str(text: &str) -> Result<Self, Infallible> {
@@ -36,8 +35,8 @@ impl FromStr for Subject {
     }
 }
 
-impl Subject {
-    pub fn covers(&self, decision: &Decision) -> bool {
+impl SearchTerm {
+    pub fn covers(&self, decision: &LogEntry) -> bool {
         let instance = instance_of(&self.0);
         is_id_of(instance, &decision.machine)
             || decision.names.iter().chain([&decision.node]).any(|name| name == instance)
@@ -46,7 +45,7 @@ impl Subject {
     }
 }
 
-pub async fn run(connection: &Connection, asked: &Subject, output: Output) -> Result<()> {
+pub async fn run(connection: &Connection, asked: &SearchTerm, output: Output) -> Result<()> {
     let subject = &asked.0;
     let ledger = &connection.ledger;
     let logs = connection.logs().await?;
@@ -56,7 +55,7 @@ pub async fn run(connection: &Connection, asked: &Subject, output: Output) -> Re
 
     let mut names: BTreeSet<&str> =
         decisions.iter().map(|(_, decision)| decision.node.as_str()).chain([subject.as_str()]).collect();
-    let records = ledger.snapshot().await?.filter(|record| {
+    let records = ledger.snapshot()?.filter(|record| {
         let source = record.state().details().and_then(|details| details.source_address);
         names.contains(record.name())
             || is_of_owner(subject, record.state())
@@ -84,7 +83,7 @@ pub async fn run(connection: &Connection, asked: &Subject, output: Output) -> Re
         });
         nodes.push([
             record.name().to_owned(),
-            record.state().summary(Timestamp::now()).to_owned(),
+            record.state().summary(ledger.now()).to_owned(),
             record.state().machine().unwrap_or_default().to_owned(),
             token.unwrap_or_default(),
             kubelet,
@@ -92,7 +91,7 @@ pub async fn run(connection: &Connection, asked: &Subject, output: Output) -> Re
     }
 
     let answer = answer(subject, decisions.last().map(|(_, decision)| *decision), &logs, !records.is_empty());
-    let row = |(replica, it): &(&String, &Decision)| {
+    let row = |(replica, it): &(&String, &LogEntry)| {
         [
             format!("{:.0}", it.at),
             (*replica).clone(),
@@ -122,7 +121,7 @@ pub async fn run(connection: &Connection, asked: &Subject, output: Output) -> Re
     Ok(())
 }
 
-fn answer(subject: &str, latest: Option<&Decision>, logs: &[(String, Log)], is_on_record: bool) -> String {
+fn answer(subject: &str, latest: Option<&LogEntry>, logs: &[(String, Log)], is_on_record: bool) -> String {
     let since =
         logs.iter().map(|(_, log)| log).filter(|log| log.is_of_a_running_replica()).map(|log| log.complete_since).max();
     let could_be_a_name =

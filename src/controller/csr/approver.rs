@@ -12,7 +12,7 @@ use super::verdict::Verdict;
 use super::{kubelets, signed, tokens};
 use crate::admission::LiveAdmission;
 use crate::controller::work_queue::Attempt;
-use crate::kube::csr::{self, CLIENT_SIGNER, Request, SERVING_SIGNER, decide, is_from_our_token, is_pending};
+use crate::kube::csr::{self, CLIENT_SIGNER, Request, SERVING_SIGNER, is_from_our_token, is_pending, write_verdict};
 use crate::kube::watch::{self, Event};
 use crate::ledger::Nodes;
 use crate::telemetry::metrics::METRICS;
@@ -98,7 +98,7 @@ impl Approver<'_> {
             Verdict::Approve(reason, message) => ("Approved", "allow", reason, message),
             Verdict::Deny(reason, message) | Verdict::DenyLater(reason, message) => ("Denied", "deny", reason, message),
         };
-        match decide(&self.api, request, kind, reason, &detail).await {
+        match write_verdict(&self.api, request, kind, reason, &detail).await {
             Ok(()) => {
                 let signer = &request.spec.signer_name;
                 tracing::info!(target: "audit", csr = request.name_any(), user = csr::user(request), signer, outcome, reason, detail, "csr");

@@ -199,7 +199,7 @@ pub fn record_queue() -> WorkQueue {
 
 /// The record as it was last seen. One that cannot be read counts as none, since it has an alert of its own.
 pub async fn readable_record(ledger: &Ledger, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
-    match ledger.last_seen(name).await {
+    match ledger.last_seen(name) {
         Err(StoreError::Unreadable { .. }) => Ok(None),
         record => record,
     }

@@ -129,7 +129,7 @@ impl Reconciler {
         let mut active = HashSet::new();
         for name in self.names().await {
             // A record that cannot be read now is counted, and its own review finds out.
-            let record = admission.ledger.last_seen(&name).await;
+            let record = admission.ledger.last_seen(&name);
             if record.map_or(true, |record| record.is_some_and(|record| record.state().active_owner().is_some())) {
                 active.insert(name);
             }
@@ -178,7 +178,7 @@ impl Reconciler {
 
     async fn names(&self) -> Vec<String> {
         loop {
-            match self.admission_once_ready().await.ledger.names().await {
+            match self.admission_once_ready().await.ledger.names() {
                 Ok(names) => return names,
                 Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
             }
@@ -190,7 +190,7 @@ impl Reconciler {
         loop {
             let admission = Arc::clone(&self.live.borrow());
             let _ = admission.ledger.first_contact().await;
-            if admission.ledger.readiness().await.is_ok() && admission.clocks.check().is_ok() {
+            if admission.ledger.readiness().is_ok() && admission.clocks.check().is_ok() {
                 return admission;
             }
             tokio::time::sleep(Duration::from_secs(1)).await;

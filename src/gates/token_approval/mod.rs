@@ -85,7 +85,7 @@ impl TokenApproval {
 
     /// Describes the binding that lets one of our tokens create `target`, if there is one.
     async fn binding_for(&self, target: &str) -> anyhow::Result<Option<String>> {
-        let status = Right::new("create", target).review(&self.client, TOKEN_USER).await?;
+        let status = Right::new("create", target).check_for(&self.client, TOKEN_USER).await?;
         if status.allowed {
             return Ok(Some(status.reason.unwrap_or_else(|| "an authorizer other than RBAC".to_owned())));
         }

@@ -12,11 +12,11 @@ use futures::{FutureExt, TryFutureExt};
 use jiff::Timestamp;
 
 use super::reply;
-use super::request::{self, Keys, Purpose};
+use super::request::{self, CertificateKind, Keys};
 use super::settings::Settings;
 use super::upstream::{self, Answer, Upstream, unavailable};
 use crate::authorizers::nodeup_token::SCHEMES;
-use crate::issuer::{Relay, Relayed};
+use crate::issuer::{Relay, RelayedReply};
 use crate::ledger::{NodeJoin, Offer, StoreError};
 use crate::machine::NODEUP_FORMAT;
 use crate::pki::{Certificate, sha256};
@@ -76,7 +76,7 @@ impl Protocol for Nodeup {
         // In shadow mode, there must be time left to pass the request on if we cannot decide.
         let reserved = if self.settings.shadow { upstream::TIMEOUT } else { Duration::ZERO };
         pipeline.timeout = pipeline.timeout.min(DEADLINE - reserved);
-        match exchange.decide(pipeline).await {
+        match exchange.admit(pipeline).await {
             Ok(reply) => Ok(([(CONTENT_TYPE, "application/json")], reply).into_response()),
             Err(refusal) if self.settings.shadow && may_waive(&refusal, pipeline).await => {
                 let cause = refusal.cause.as_ref().map(|cause| format!("{cause}; ")).unwrap_or_default();
@@ -118,7 +118,7 @@ impl Protocol for Nodeup {
 
 impl Exchange<'_> {
     /// Returns the body of the reply.
-    async fn decide(&self, pipeline: &mut Pipeline<'_>) -> Result<Vec<u8>, Refusal> {
+    async fn admit(&self, pipeline: &mut Pipeline<'_>) -> Result<Vec<u8>, Refusal> {
         let keys = request::read(self.body)?;
         let scheme = self.authorization.expose().split(' ').next();
         let known = SCHEMES.iter().find(|(known, _)| Some(*known) == scheme);
@@ -153,16 +153,16 @@ impl Exchange<'_> {
 
 #[async_trait]
 impl Relay for CertificateCall<'_, '_> {
-    async fn fetch(&self, offer: &Offer<'_>) -> Result<Relayed, Refusal> {
+    async fn fetch(&self, offer: &Offer<'_>) -> Result<RelayedReply, Refusal> {
         let assessment = offer.grant().assessment();
-        if self.keys.contains_key(&Purpose::KubeletServer) && assessment.serving_names(offer.name()).is_none() {
+        if self.keys.contains_key(&CertificateKind::KubeletServer) && assessment.serving_names(offer.name()).is_none() {
             let refusal = Refusal::new(Reason::CredentialNotAllowed, "This machine cannot have a serving certificate.");
             return Err(refusal.because(format_args!("rule {} has servingCertificate: false", assessment.rule())));
         }
         let answer = self.exchange.answer().await?;
         let reply = answer.granted()?;
         let entries = reply::check(reply, self.keys, offer, &self.exchange.nodeup.cas).map_err(withheld)?;
-        Ok(Relayed { reply: reply.to_vec(), entries })
+        Ok(RelayedReply { reply: reply.to_vec(), entries })
     }
 }
 
@@ -175,13 +175,13 @@ async fn may_waive(refusal: &Refusal, pipeline: &Pipeline<'_>) -> bool {
         Err(error) => matches!(error, StoreError::Unreadable { is_revoked: true, .. }),
     };
     if let Some(machine) = &trace.machine
-        && forbids(admission.ledger.record_of(machine).await)
+        && forbids(admission.ledger.record_of(machine))
     {
         return false;
     }
     // This finds an earlier owner's record too, and works while the API server is down.
     for name in trace.node.iter().chain(&trace.names) {
-        if forbids(admission.ledger.last_seen(name).await) {
+        if forbids(admission.ledger.last_seen(name)) {
             return false;
         }
     }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use x509_parser::prelude::X509Certificate;
 
-use super::request::{Keys, Purpose};
+use super::request::{CertificateKind, Keys};
 use super::strict::{UniqueKeys, only_block};
 use crate::ledger::{CertificateEntry, Offer, Usage};
 use crate::machine::HostName;
@@ -18,11 +18,11 @@ use crate::text::quoted;
 #[derive(Deserialize)]
 struct Reply {
     #[serde(rename = "Certs")]
-    certs: Option<UniqueKeys<Purpose>>,
+    certs: Option<UniqueKeys<CertificateKind>>,
 }
 
-/// Returns the reply's certificates, provided that they are for exactly the purposes that were asked for.
-pub fn certificates(reply: &[u8], keys: &Keys) -> Result<BTreeMap<Purpose, String>> {
+/// Returns the reply's certificates, provided that they are for exactly the kinds that were asked for.
+pub fn certificates(reply: &[u8], keys: &Keys) -> Result<BTreeMap<CertificateKind, String>> {
     // Drop the parser's error, because it could quote the node's secrets.
     let reply: Reply = serde_json::from_slice(reply).ok().context("it is not the JSON that nodeup expects")?;
     let certs = reply.certs.map(|certs| certs.0).unwrap_or_default();
@@ -32,14 +32,14 @@ pub fn certificates(reply: &[u8], keys: &Keys) -> Result<BTreeMap<Purpose, Strin
 
 /// Checks each certificate against the offer, and returns what the ledger is to record.
 pub fn check(reply: &[u8], keys: &Keys, offer: &Offer<'_>, cas: &[Certificate]) -> Result<Vec<CertificateEntry>> {
-    let check_one = |(purpose, pem): (Purpose, String), key: &[u8]| {
+    let check_one = |(kind, pem): (CertificateKind, String), key: &[u8]| {
         let der = Certificate::from(only_block(&pem, "CERTIFICATE").context("a certificate is not one PEM block")?);
         let certificate = pki::parse(&der)?;
         let subject = quoted(&certificate.subject().to_string());
         ensure!(pki::is_for_key(&certificate, key), "the certificate {subject} is for another key");
         ensure!(!certificate.is_ca(), "the certificate {subject} is a CA's");
-        let usage = check_names(&certificate, purpose, offer)?;
-        if purpose == Purpose::Kubelet {
+        let usage = check_names(&certificate, kind, offer)?;
+        if kind == CertificateKind::Kubelet {
             let verified = ClientTrust::new(cas)?.verify(std::slice::from_ref(&der), Timestamp::now());
             verified.context("the kubelet's certificate is not valid under cluster.caFile")?;
         }
@@ -48,16 +48,16 @@ pub fn check(reply: &[u8], keys: &Keys, offer: &Offer<'_>, cas: &[Certificate]) 
     certificates(reply, keys)?.into_iter().zip(keys.values()).map(|(cert, key)| check_one(cert, key)).collect()
 }
 
-fn check_names(certificate: &X509Certificate<'_>, purpose: Purpose, offer: &Offer<'_>) -> Result<Usage> {
+fn check_names(certificate: &X509Certificate<'_>, kind: CertificateKind, offer: &Offer<'_>) -> Result<Usage> {
     let name = offer.name().as_str();
     let subject = certificate.subject();
     let only_name = pki::common_name(subject).filter(|_| subject.iter_attributes().count() == 1);
-    let (found, expected, usage) = match purpose {
-        Purpose::Kubelet => (pki::node_of(subject), name, Usage::Client),
-        Purpose::KubeletServer => (only_name, name, Usage::Serving),
-        Purpose::KubeProxy => (only_name, "system:kube-proxy", Usage::Shared),
-        Purpose::KubeRouter => (only_name, "system:kube-router", Usage::Shared),
-        Purpose::EtcdClientCilium => (only_name, "cilium", Usage::Shared),
+    let (found, expected, usage) = match kind {
+        CertificateKind::Kubelet => (pki::node_of(subject), name, Usage::Client),
+        CertificateKind::KubeletServer => (only_name, name, Usage::Serving),
+        CertificateKind::KubeProxy => (only_name, "system:kube-proxy", Usage::Shared),
+        CertificateKind::KubeRouter => (only_name, "system:kube-router", Usage::Shared),
+        CertificateKind::EtcdClientCilium => (only_name, "cilium", Usage::Shared),
     };
     if found != Some(expected) {
         let names = &offer.grant().machine().facts().names;

@@ -15,7 +15,7 @@ const API_VERSION: &str = "bootstrap.kops.k8s.io/v1alpha1";
 /// The certificates that nodeup can ask for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Purpose {
+pub enum CertificateKind {
     Kubelet,
     KubeletServer,
     KubeProxy,
@@ -24,13 +24,13 @@ pub enum Purpose {
 }
 
 /// The public key for each certificate, as a SubjectPublicKeyInfo. It is empty in a call for the config alone.
-pub type Keys = BTreeMap<Purpose, Vec<u8>>;
+pub type Keys = BTreeMap<CertificateKind, Vec<u8>>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct Body {
     api_version: String,
-    certs: Option<UniqueKeys<Purpose>>,
+    certs: Option<UniqueKeys<CertificateKind>>,
     #[serde(rename = "keypairIDs")]
     _keypair_ids: Option<UniqueKeys<String>>,
     #[serde(default)]
@@ -56,11 +56,12 @@ pub fn read(text: &str) -> Result<Keys, Refusal> {
         return Err(Refusal::malformed(format!("`apiVersion` must be {API_VERSION}.")));
     }
     let certs = body.certs.map(|certs| certs.0).unwrap_or_default();
-    let is_complete = if certs.is_empty() { body.include_node_config } else { certs.contains_key(&Purpose::Kubelet) };
+    let is_complete =
+        if certs.is_empty() { body.include_node_config } else { certs.contains_key(&CertificateKind::Kubelet) };
     if !is_complete {
         return Err(Refusal::malformed("The body must ask for the config alone, or have `kubelet` among its `certs`."));
     }
-    let keys = certs.into_iter().map(|(purpose, pem)| Some((purpose, only_block(&pem, "RSA PUBLIC KEY")?)));
+    let keys = certs.into_iter().map(|(kind, pem)| Some((kind, only_block(&pem, "RSA PUBLIC KEY")?)));
     let keys = keys.collect::<Option<_>>();
     keys.ok_or_else(|| Refusal::malformed("Each of `certs` must be one PEM block, labelled RSA PUBLIC KEY."))
 }

@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::signer::{CsrSigner, Signer, SignerSettings};
-use crate::kube::csr::{self, CLIENT_SIGNER, Request, decide};
+use crate::kube::csr::{self, CLIENT_SIGNER, Request, write_verdict};
 use crate::kube::{Right, call};
 use crate::pki::{self, Certificate};
 use crate::settings::{ConfigPath, Folder};
@@ -78,7 +78,8 @@ async fn file_and_remove(requests: Api<Request>, request: Request) -> Result<Vec
 }
 
 async fn approve_and_collect(requests: &Api<Request>, filed: &Request) -> Result<Vec<Certificate>> {
-    match decide(requests, filed, "Approved", "NodeAuthorizerJoin", "The machine has proved its identity.").await {
+    match write_verdict(requests, filed, "Approved", "NodeAuthorizerJoin", "The machine has proved its identity.").await
+    {
         // Another approver was faster.
         Err(error) if error.is_conflict() => {}
         outcome => outcome?,
