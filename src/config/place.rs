@@ -22,8 +22,8 @@ pub enum Node {
 pub fn of_path(root: &Node, path: &[PathStep]) -> Option<(usize, usize)> {
     let follow = |node: &mut _, step: &PathStep| {
         let (at, next) = match step {
-            PathStep::Key(key) => Node::follow(*node, key),
-            PathStep::Rule(name) => Node::find_rule(*node, name),
+            PathStep::Key(key) => Node::follow(node, key),
+            PathStep::Rule(name) => Node::find_rule(node, name),
         }?;
         *node = next;
         Some(at)

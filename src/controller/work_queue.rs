@@ -148,7 +148,7 @@ mod tests {
             }
             Ok(None)
         };
-        tokio::time::timeout(Duration::from_hours(1), queue.run(8, |name| work(name))).await.unwrap_err();
+        tokio::time::timeout(Duration::from_hours(1), queue.run(8, work)).await.unwrap_err();
         assert_eq!(*starts.lock(), [0, 3]);
     }
 }
