@@ -19,11 +19,11 @@ pub enum Node {
 }
 
 /// The line and column of a setting. It follows the path through the document for as long as its keys are there.
-pub fn of_path(root: &Node, path: &[PathStep]) -> Option<(usize, usize)> {
-    let follow = |node: &mut _, step: &PathStep| {
+pub fn of_path<'a>(root: &'a Node, path: &[PathStep]) -> Option<(usize, usize)> {
+    let follow = |node: &mut &'a Node, step: &PathStep| {
         let (at, next) = match step {
-            PathStep::Key(key) => Node::follow(node, key),
-            PathStep::Rule(name) => Node::find_rule(node, name),
+            PathStep::Key(key) => node.follow(key),
+            PathStep::Rule(name) => node.find_rule(name),
         }?;
         *node = next;
         Some(at)

@@ -183,7 +183,7 @@ impl Issuer {
         if let Some((id, secrets)) = claim.ended_token().zip(self.tokens.as_ref())
             && let Err(error) = secrets.remove(id).await
         {
-            tracing::warn!(%error, "a replaced token's Secret is left for the sweep; its requests are denied already");
+            tracing::warn!(%error, "a replaced token's Secret is left for the reconciler; its requests are denied already");
         }
         let signed = match sealed.0 {
             Contents::Certificates(signed) => signed,
@@ -221,7 +221,7 @@ impl Issuer {
         let identifiers = vec![token.entry().id.clone()];
         let created = secrets.create(token, claim).await;
         if created.as_ref().is_err_and(CallError::is_conflict) {
-            // Someone else's token has this ID. If it stayed on record, the sweep would delete their Secret.
+            // Someone else's token has this ID. If it stayed on record, the reconciler would delete their Secret.
             ledger
                 .record(claim.name().as_str(), &Event::ForgetTokens(identifiers.clone()))
                 .await

@@ -185,7 +185,7 @@ fn a_look_up_cannot_switch_machines_or_take_another_clouds_provider_id() {
     // A plug-in that says that everything is absent cuts no one off at once.
     plugin.script.lock().unwrap().lookup = json!({"presence": "absent"});
     let server = world.configure(json!({"lifecycle": {"checkInterval": "200ms"}})).start();
-    until("the sweep", || server.world.nodes("export").ok().contains("absentSince"));
+    until("the round", || server.world.nodes("export").ok().contains("absentSince"));
     assert!(!server.denies("lab-7", text(&certificate)));
 }
 

@@ -161,7 +161,7 @@ fn no_failure_of_the_api_admits_or_denies() {
 }
 
 #[test]
-fn a_sweep_spreads_its_calls_over_the_interval() {
+fn a_round_spreads_its_calls_over_the_interval() {
     let mut world = World::standalone();
     let google = gce::Google::serve(&mut world);
     let server = world.start();

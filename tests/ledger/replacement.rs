@@ -110,7 +110,7 @@ fn credentials_that_change_to_another_account_make_no_machine_gone() {
 
     *account.lock().unwrap() = "999999999999";
     server.world.ec2.state().instances.clear();
-    until("many sweeps", || server.daemon.log().matches("credentials are for the account 999999999999").count() > 12);
+    until("many rounds", || server.daemon.log().matches("credentials are for the account 999999999999").count() > 12);
     assert!(!server.denies(&running.dns_name, &pairs[1]));
 }
 

@@ -112,16 +112,16 @@ fn takes_a_new_ca_and_a_new_aws_certificate() {
 }
 
 #[test]
-fn keeps_googles_last_good_keys_and_starts_no_sweep() {
+fn keeps_googles_last_good_keys_and_starts_no_round() {
     let mut world = World::standalone();
     let aws_rule = world.config["rules"][0].clone();
     let google = gce::Google::serve(&mut world);
     world.configure(json!({"rules": [aws_rule, world.config["rules"][0]]}));
     world.start().join_as(&world.launch(|_| {})).send().ok();
-    // The review at each reload now refuses that node by its proof alone, so only a sweep asks EC2 about it.
+    // The review at each reload now refuses that node by its proof alone, so only a round asks EC2 about it.
     world.rule(0, json!({"match": {"account": "999999999999"}}));
     let server = start(&world);
-    until("the first sweep", || world.ec2.state().calls.len() == 2);
+    until("the first round", || world.ec2.state().calls.len() == 2);
     google.create(json!({})).join(&server).send().ok();
 
     google.state().keys = None;

@@ -121,7 +121,7 @@ impl MachineStep {
 
     /// Makes the checks, and clears each one that it has finished.
     async fn check(&self, admission: &Admission, name: &str, checks: &mut Checks) -> Result<()> {
-        let Some(mut record) = readable_record(&admission.ledger, name).await? else {
+        let Some(mut record) = readable_record(&admission.ledger, name)? else {
             admission.judge.brake.lock().remove(name);
             *checks = Checks::default();
             return Ok(());
@@ -198,7 +198,7 @@ pub fn record_queue() -> WorkQueue {
 }
 
 /// The record as it was last seen. One that cannot be read counts as none, since it has an alert of its own.
-pub async fn readable_record(ledger: &Ledger, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
+pub fn readable_record(ledger: &Ledger, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
     match ledger.last_seen(name) {
         Err(StoreError::Unreadable { .. }) => Ok(None),
         record => record,

@@ -89,7 +89,7 @@ impl Reconciler {
         let admission = self.admission_once_ready().await;
         let Admission { ledger, judge, .. } = &*admission;
         let repair = ledger.remove_if_duplicate(&name).await;
-        let record = readable_record(ledger, &name).await?;
+        let record = readable_record(ledger, &name)?;
         self.machines.note_record(judge, &name, record.as_deref());
         let Some(cluster) = &self.cluster else { return Ok(None) };
         let labels = cluster.labels.reconcile(&judge.policy, ledger, record.as_deref()).await;

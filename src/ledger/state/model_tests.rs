@@ -65,7 +65,7 @@ enum Step {
     Restore {
         export: u8,
     },
-    SweepTokens,
+    CleanTokens,
     Collect,
     Wait {
         minutes: i64,
@@ -163,7 +163,7 @@ fn step() -> impl Strategy<Value = Step> {
         2 => (0..3u8).prop_map(|export| Step::Import { export }),
         2 => (0..3u8).prop_map(|export| Step::Restore { export }),
         2 => prop::sample::select(vec![10, 90, 7000]).prop_map(|minutes| Step::Wait { minutes }),
-        6 => prop::sample::select(vec![Step::Revoke, Step::Withdraw, Step::Export, Step::Export, Step::SweepTokens, Step::Collect]),
+        6 => prop::sample::select(vec![Step::Revoke, Step::Withdraw, Step::Export, Step::Export, Step::CleanTokens, Step::Collect]),
     ]
 }
 
@@ -198,7 +198,7 @@ impl Model {
                 self.exports.iter().nth_back(export.into()).cloned().into_iter().for_each(|old| self.import(old))
             }
             Step::Restore { export } => self.restore(export),
-            Step::SweepTokens => {
+            Step::CleanTokens => {
                 let ids = self.tokens.iter().filter(|it| it.entry.expires_at < self.now).map(|it| it.entry.id.clone());
                 let _ = self.apply(&Event::ForgetTokens(ids.collect()));
             }
@@ -421,7 +421,7 @@ impl Model {
         self.state = Some(old);
         self.import(latest);
         self.end_tokens();
-        // The next sweep asks the cloud again.
+        // The next round asks the cloud again.
         let is_gone = self.owner.is_some_and(|owner| owner.is_gone);
         self.observe(if is_gone { Presence::Gone } else { Presence::Present });
     }

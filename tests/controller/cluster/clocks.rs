@@ -50,10 +50,10 @@ fn a_replica_that_is_a_little_ahead_honours_a_token_for_its_whole_lifetime() {
     let (ahead, _clock) = Clock::start_server(&world, 150);
     until("the warning", || ahead.daemon.log().contains("clock differs") && ahead.is_ready());
 
-    // The end of another token shows that a sweep has run.
+    // The end of another token shows that a clean-up has run.
     let other = ahead.token_for("b");
     cluster.patch(&format!("{NODE_JOINS}/b"), &json!({"spec": {"token": {"expiresAt": minutes_ago(1)}}}));
-    until("a sweep", || cluster.token_secret(&other).is_none());
+    until("a clean-up", || cluster.token_secret(&other).is_none());
     assert!(cluster.token_secret(&token).is_some());
     cluster.use_token(&token, &node_csr("a").pem).unwrap();
 }

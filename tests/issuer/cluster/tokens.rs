@@ -144,11 +144,11 @@ fn the_secret_stays_until_the_kubelet_has_reported_anew() {
     cluster.create("/api/v1/nodes", &with(&status(-30), json!({"metadata": {"name": name}})));
     cluster.use_token(&token, &node_csr(&name).pem).unwrap();
 
-    // Two sweeps in turn, each shown by another token's end, so a whole one has run since the approval.
+    // Two clean-ups in turn, each shown by another token's end, so a whole one has run since the approval.
     for _ in 0..2 {
         let other = server.token_for(&clock);
         cluster.patch(&format!("{NODE_JOINS}/{clock}"), &json!({"spec": {"token": {"expiresAt": minutes_ago(1)}}}));
-        until("a sweep", || cluster.token_secret(&other).is_none());
+        until("a clean-up", || cluster.token_secret(&other).is_none());
     }
     assert!(cluster.token_secret(&token).is_some());
     cluster.patch(&format!("/api/v1/nodes/{name}/status"), &status(0));
@@ -201,7 +201,7 @@ fn denies_a_request_that_was_filed_after_its_tokens_expiry() {
     let token = world.start().token_for(name);
     let filed = cluster.file_csr(&token, &node_csr(name).pem, json!({}));
     cluster.patch(&format!("{NODE_JOINS}/{name}"), &json!({"spec": {"token": {"expiresAt": minutes_ago(1)}}}));
-    // Otherwise the sweep could forget the token first, and the reason would be another.
+    // Otherwise the reconciler could forget the token first, and the reason would be another.
     cluster.kubectl().words("delete rolebinding node-authorizer --namespace kube-system").run().ok();
     let server = world.start();
     assert_eq!(cluster.verdict(&filed), Err("TokenExpired".into()));

@@ -90,7 +90,7 @@ fn a_second_name_that_a_dead_replica_left_is_never_used() {
     // This gives the first record the later resource version.
     world.cluster().patch(&format!("{NODE_JOINS}/{}", instance.dns_name), &json!({"metadata": {"labels": {"a": "b"}}}));
 
-    until("the sweep to withdraw it", || world.cluster().record(&orphan).is_none());
+    until("the reconciler to withdraw it", || world.cluster().record(&orphan).is_none());
     assert_eq!(server.join_as(&instance).send().ok()["nodeName"], instance.dns_name);
 }
 

@@ -13,7 +13,7 @@ fn report(world: &World, name: &str, status: &str, heartbeat: Timestamp) {
     world.cluster().kubectl().args(["patch", "node", name, "--subresource=status", "--patch", &patch]).run().ok();
 }
 
-/// Asserts a refusal that records no credential. A sweep may note meanwhile that a kubelet has reported.
+/// Asserts a refusal that records no credential. The reconciler may note meanwhile that a kubelet has reported.
 #[track_caller]
 fn refuses(server: &Server, call: http::Call, expected: &str) -> Value {
     let credentials = || {
