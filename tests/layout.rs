@@ -55,7 +55,8 @@ fn imports(all: &BTreeMap<Module, String>) -> Imports {
         let mut named: BTreeSet<Module> =
             all.keys().filter(|it| it.split_last().is_some_and(|(_, up)| up == module)).cloned().collect();
         let starts = ["crate::", "super::"].into_iter().flat_map(|root| code.match_indices(root));
-        for (at, _) in starts.filter(|(at, _)| !code[..*at].ends_with("::") && !code[..*at].ends_with("pub(in ")) {
+        // A macro's `$crate` path is resolved where the macro is used.
+        for (at, _) in starts.filter(|(at, _)| !["::", "pub(in ", "$"].iter().any(|it| code[..*at].ends_with(it))) {
             for path in expand(&code[at..]).0 {
                 let mut target = module.clone();
                 for part in path {

@@ -12,7 +12,7 @@ use super::options::{Action, Options};
 use super::plan::{Step, plan};
 use super::provers::Provers;
 use super::transport::Servers;
-use super::{join, kubeadm, kubelet, save_credentials, setup, sync};
+use super::{join, kubeadm, kubelet, save_credentials, save_flags, setup, sync};
 use crate::outbound::retry::{self, AttemptError, Deadline, Failure};
 use crate::system::files::PUBLIC;
 use crate::text::report;
@@ -101,7 +101,7 @@ impl Executor<'_> {
             Step::RunKubeadm if kubeadm.is_none() => **kubeadm = Some(kubeadm::start(disk, &options.kubeadm_args)?),
             Step::RunKubeadm | Step::Wait => {}
             Step::DiscardIdentity => save_credentials::discard_identity(disk),
-            Step::SaveKubeletFlags => options.kubelet.save(disk),
+            Step::SaveKubeletFlags => save_flags::given(disk, &options.kubelet),
             Step::ForgetToken | Step::ForgetRejection => {
                 disk.remove(&[if *step == Step::ForgetToken { TOKEN_DUE } else { REJECTED_SETTINGS }]);
                 needs_restart = false;

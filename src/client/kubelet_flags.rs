@@ -5,11 +5,7 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
-use super::disk::DiskState;
-use super::files::CGROUP_DRIVER;
-use crate::system::files::PUBLIC;
 use crate::text::quoted;
-use crate::wire::Kubelet;
 
 /// The kubelet flags that the user may not set, because they point the kubelet at what `node-join` wrote.
 const RESERVED: [&str; 4] = ["bootstrap-kubeconfig", "config-dir", "hostname-override", "kubeconfig"];
@@ -48,23 +44,6 @@ impl KubeletFlags {
         let cloud = is_external.then(|| KubeletArg::new("cloud-provider", "external"));
         cloud.into_iter().chain(self.kubelet_args.iter().cloned()).collect()
     }
-
-    /// Stages the flags that were given. Saved ones of a kind that was not given are left alone.
-    pub(super) fn save(&self, disk: &mut DiskState) {
-        self.cgroup_driver.into_iter().for_each(|driver| driver.save(disk));
-        if self.cloud_provider.is_some() || !self.kubelet_args.is_empty() {
-            self.replace_arguments(disk);
-        }
-    }
-
-    /// Makes these the only arguments that the kubelet's unit gets from us.
-    pub(super) fn replace_arguments(&self, disk: &mut DiskState) {
-        let path = "/var/lib/node-authorizer/kubelet.env";
-        match self.arguments().iter().map(ToString::to_string).collect::<Vec<_>>().join(" ").as_str() {
-            "" => disk.remove(&[path]),
-            arguments => disk.write(path, format!("NODE_JOIN_KUBELET_ARGS=\"{arguments}\"\n"), PUBLIC),
-        }
-    }
 }
 
 impl CgroupDriver {
@@ -73,12 +52,6 @@ impl CgroupDriver {
             Self::Systemd => "systemd",
             Self::Cgroupfs => "cgroupfs",
         }
-    }
-
-    pub(super) fn save(self, disk: &mut DiskState) {
-        let mut settings = Kubelet::default();
-        settings.config.insert("cgroupDriver".to_owned(), self.as_str().into());
-        disk.write(CGROUP_DRIVER, settings.drop_in(), PUBLIC);
     }
 }
 

@@ -21,6 +21,7 @@ mod owner;
 mod plan;
 mod provers;
 mod save_credentials;
+mod save_flags;
 mod setup;
 mod sync;
 mod tls_failure;

@@ -85,8 +85,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn callers_share_a_fetch_that_outlives_its_first_caller_and_the_next_one_waits_for_the_pause() {
         let cache = Cache::new(5 * SECOND);
-        let get =
-            |lifetime, number| cache.get(move |_, age| age < lifetime, move || sleep(SECOND).map(move |()| number));
+        let fetch = async |number| sleep(SECOND).map(|()| number).await;
+        let get = |lifetime, number| cache.get(move |_, age| age < lifetime, move || fetch(number));
         let began = Instant::now();
         assert!(timeout(SECOND / 2, get(SECOND, 1)).await.is_err());
         assert_eq!(join_all([get(SECOND, 2), get(Duration::ZERO, 3)]).await, [1, 1]);

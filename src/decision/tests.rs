@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::brake::BrakeState::{self, Applies, Counting, Held};
 use super::decide::Purpose::{self, Adopt, Join, Move, Renew, Review};
-use super::{Inputs, NameSource, RunningNode, decide, objections};
+use super::decide::{decide, objections};
+use super::inputs::{Inputs, NameSource, RunningNode};
 use crate::machine::{Catalog, FactSchema, Key, Provisioner, Simulated, Voucher};
 use crate::policy::{Policy, RequestFacts, ReservedNames, RuleSettings};
 use crate::wire::CredentialKind::{Certificate, Token};

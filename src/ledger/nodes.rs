@@ -2,56 +2,20 @@
 
 use std::collections::HashMap;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{DeleteParams, PartialObjectMeta, Patch, PatchParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 
-use super::records::Ledger;
 use super::state::NodeSummary;
 use super::store::StoreError;
 use crate::kube::{call, list_in_pages};
-use crate::machine::NodeState;
 
 const CONTROL_PLANE_LABELS: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
-/// A Lease counts as live for this long. A kubelet renews it every ten seconds, and the rest allows for clock skew.
-const LIVE_LEASE: SignedDuration = SignedDuration::from_mins(2);
-
 #[derive(Clone)]
 pub struct Nodes(Api<Node>);
-
-impl Ledger {
-    pub fn nodes(&self) -> Option<&Nodes> {
-        self.nodes.as_ref()
-    }
-
-    /// The Node of this name. A standalone server sees none.
-    pub async fn node(&self, name: &str) -> Result<Option<NodeSummary>, StoreError> {
-        let Some(nodes) = &self.nodes else { return Ok(None) };
-        Ok(nodes.get(name).await?.as_ref().map(summarize))
-    }
-
-    /// When the node's kubelet last renewed its Lease.
-    pub async fn lease_renewed_at(&self, name: &str) -> Result<Option<Timestamp>, StoreError> {
-        let Some(nodes) = &self.nodes else { return Ok(None) };
-        Ok(call("get a Lease", nodes.leases().get_opt(name)).await?.and_then(renewed_at))
-    }
-
-    pub async fn node_state(&self, name: &str) -> Result<NodeState, StoreError> {
-        let node = self.node(name).await?;
-        if node.as_ref().is_some_and(|node| node.is_control_plane) {
-            return Ok(NodeState::ControlPlane);
-        }
-        Ok(match (self.lease_renewed_at(name).await?, node) {
-            _ if self.nodes.is_none() => NodeState::Unknown,
-            (Some(at), _) if self.now().duration_since(at) < LIVE_LEASE => NodeState::Running,
-            (_, Some(_)) => NodeState::Silent,
-            (_, None) => NodeState::Deleted,
-        })
-    }
-}
 
 impl Nodes {
     pub fn new(client: &Client) -> Self {
@@ -61,6 +25,10 @@ impl Nodes {
     /// When a kubelet last reported, by its own clock.
     pub async fn heartbeat(&self, name: &str) -> Result<Option<Timestamp>, StoreError> {
         Ok(self.get(name).await?.as_ref().and_then(heartbeat))
+    }
+
+    pub(super) async fn lease_renewed_at(&self, name: &str) -> Result<Option<Timestamp>, StoreError> {
+        Ok(call("get a Lease", self.leases().get_opt(name)).await?.and_then(renewed_at))
     }
 
     /// When each node's kubelet last renewed its Lease, by name.

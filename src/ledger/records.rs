@@ -7,12 +7,16 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::approval_list::{ApprovalList, Approvals, OBJECT_NAME};
 use super::cache::Cache;
-use super::nodes::Nodes;
+use super::nodes::{Nodes, summarize};
 use super::object::NodeJoin;
 use super::packed::{PackedRecord, Snapshot};
 use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Transition, apply};
 use super::store::{ATTEMPTS, Store, StoreError};
+use crate::machine::NodeState;
 use crate::wire::{JoinSecret, NodeName};
+
+/// A Lease counts as live for this long. A kubelet renews it every ten seconds, and the rest allows for clock skew.
+const LIVE_LEASE: SignedDuration = SignedDuration::from_mins(2);
 
 /// Each store's file has the constructor for its kind of ledger.
 pub struct Ledger {
@@ -171,6 +175,35 @@ impl Ledger {
             }
         }
         Err(StoreError::Conflict.into())
+    }
+
+    pub fn nodes(&self) -> Option<&Nodes> {
+        self.nodes.as_ref()
+    }
+
+    /// The Node of this name. A standalone server sees none.
+    pub async fn node(&self, name: &str) -> Result<Option<NodeSummary>, StoreError> {
+        let Some(nodes) = &self.nodes else { return Ok(None) };
+        Ok(nodes.get(name).await?.as_ref().map(summarize))
+    }
+
+    /// When the node's kubelet last renewed its Lease.
+    pub async fn lease_renewed_at(&self, name: &str) -> Result<Option<Timestamp>, StoreError> {
+        let Some(nodes) = &self.nodes else { return Ok(None) };
+        nodes.lease_renewed_at(name).await
+    }
+
+    pub async fn node_state(&self, name: &str) -> Result<NodeState, StoreError> {
+        let node = self.node(name).await?;
+        if node.as_ref().is_some_and(|node| node.is_control_plane) {
+            return Ok(NodeState::ControlPlane);
+        }
+        Ok(match (self.lease_renewed_at(name).await?, node) {
+            _ if self.nodes.is_none() => NodeState::Unknown,
+            (Some(at), _) if self.now().duration_since(at) < LIVE_LEASE => NodeState::Running,
+            (_, Some(_)) => NodeState::Silent,
+            (_, None) => NodeState::Deleted,
+        })
     }
 
     pub fn readiness(&self) -> Result<(), StoreError> {

@@ -185,10 +185,11 @@ mod mounts {
             with_node(BAD, |machine| {
                 machine.save();
                 let calls = machine.trace(|| machine.timer().map(drop));
-                // The first effect after the restart on the new settings.
-                let restart = calls.iter().position(|call| call.line.starts_with("clone")).unwrap();
+                // The trial runs from the write of the new settings to the write that rejects them.
+                let rejection = calls.iter().find(|call| call.line.contains("rejected")).unwrap();
+                let trial_ends = calls.iter().take_while(|call| call.line != rejection.line).last().unwrap();
                 machine.restore();
-                machine.kill_at(&calls[restart + 2], || machine.timer().map(drop));
+                machine.kill_at(trial_ends, || machine.timer().map(drop));
                 assert_has!(read(machine.path(SETTINGS)), format!("\"maxPods\": {BAD}"));
                 machine.boot();
                 machine.assert_sound("after the boot");

@@ -123,6 +123,7 @@ pub fn with_machine(max_pods: i64, test: impl FnOnce(&Machine)) {
 fn can_run(kubelet: &Path) -> bool {
     let read = fs::read_to_string(kubelet).unwrap_or_default();
     ["NODE_NAME=node", "\"maxPods\"", "PRIVATE KEY"].iter().all(|it| read.contains(it))
+        && !read.contains("kubelet-client-current.pem: No such file")
         && !read.contains(&format!("\"maxPods\": {BAD}"))
 }
 

@@ -105,7 +105,9 @@ fn compare(rules: &[Value]) -> Vec<String> {
 #[test]
 fn explain_a_shadow_rule_and_config_diff_agree_with_the_server_under_random_rules() {
     let mut runner = TestRunner::new_with_rng(Default::default(), TestRng::from_seed(RngAlgorithm::ChaCha, &[7; 32]));
-    let cases: Vec<_> = (0..16).map(|_| rules().new_tree(&mut runner).unwrap().current()).collect();
+    let mut cases: Vec<_> = (0..15).map(|_| rules().new_tree(&mut runner).unwrap().current()).collect();
+    // Random rules seldom refuse every node, which is what sets off the brake.
+    cases.push(vec![json!({"name": "rule-0", "authorizer": "aws", "match": {"account": ACCOUNT, "image": "ami-0c"}})]);
     let seen =
         at_once(cases.chunks(4), |cases| cases.iter().flat_map(|rules| compare(rules)).collect::<Vec<_>>()).concat();
     for answer in

@@ -12,7 +12,7 @@ use crate::support::process::{NODE_JOIN, command};
 fn an_instance_keeps_its_name_and_notices_that_its_disk_was_cloned() {
     for fixture in saved_as("machines/node-join.internal.json") {
         let mut world = World::standalone();
-        world.rule(0, json!({"sourceAddress": "127.0.0.0/8"}));
+        world.rule(0, json!({"sourceAddress": "127.0.0.0/8", "joinWindow": "unlimited"}));
         node_files::restore(&world, &fixture);
         let record = saved_record(&fixture, stem(&fixture));
         let instances = [ledger::launch_owner(&world, &record).unwrap(), world.launch(|_| {})];

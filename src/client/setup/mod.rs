@@ -15,6 +15,7 @@ use super::disk::{DiskState, has_systemd};
 use super::files::*;
 use super::options::{AUTO, Action, Options};
 use super::provers::Provers;
+use super::save_flags;
 use super::transport::Servers;
 use crate::outbound::retry::Failure;
 use crate::system::files::{self, PRIVATE, PROGRAM};
@@ -113,7 +114,7 @@ pub fn check_flags(options: &Options) -> Result<(), Failure> {
 
 /// Stages the kubelet's unit and settings, and returns whether the kubelet must restart on them.
 fn configure_kubelet(options: &Options, disk: &mut DiskState, keeps_kubelet_unit: bool) -> bool {
-    options.kubelet.replace_arguments(disk);
+    save_flags::arguments(disk, &options.kubelet);
     // kubeadm's unit does not read those arguments.
     let unread = if disk.layout == Layout::KubeadmJoin { disk.staged.len() } else { 0 };
     if unread > 0 && !disk.awaits_kubeadm() {
@@ -123,7 +124,7 @@ fn configure_kubelet(options: &Options, disk: &mut DiskState, keeps_kubelet_unit
     // A kubelet that has run keeps its driver, since a change would orphan its pods' cgroups.
     let is_new = !disk.has(disk.layout.kubeconfig()) && !disk.has(CGROUP_DRIVER);
     let driver = options.kubelet.cgroup_driver.or_else(|| is_new.then(|| containerd::cgroup_driver(&disk.root))?);
-    driver.into_iter().for_each(|driver| driver.save(disk));
+    driver.into_iter().for_each(|driver| save_flags::cgroup_driver(disk, driver));
     if disk.layout == Layout::KubeadmJoin {
         disk.remove(&[KUBELET_DROP_IN, KUBELET_CONFIG]);
     } else if !keeps_kubelet_unit {
