@@ -126,9 +126,12 @@ impl Authorizers {
         Ok(self.verify_proof(&evidence).await?.simulated())
     }
 
-    /// A machine on record, with the facts that its proof showed at its latest join.
-    pub fn recall(&self, machine: &StoredMachine<'_>) -> Result<IdentifiedMachine<'_, Recalled>, Refusal> {
-        self.for_record(machine).map_err(|why| Refusal::new(Reason::NoRuleMatched, why))?.recall(machine)
+    /// See [`Authorizer::recall`]. It fails if the machine's authorizer is no longer on.
+    pub fn recall(
+        &self,
+        machine: &StoredMachine<'_>,
+    ) -> Result<(IdentifiedMachine<'_, Recalled>, Option<Refusal>), Refusal> {
+        Ok(self.for_record(machine).map_err(|why| Refusal::new(Reason::NoRuleMatched, why))?.recall(machine))
     }
 
     /// Whether a machine on record still exists.

@@ -131,7 +131,8 @@ async fn live(options: &Options, config: &Config, needs_cluster: bool) -> Result
                 Node::InCloud { provider_id } => texts.push(provider_id),
                 Node::OnRecord(owner) => {
                     request.source_address = owner.details().source_address;
-                    candidates.push(authorizers.recall(&owner.stored_machine())?.simulated());
+                    let (identified, distrust) = authorizers.recall(&owner.stored_machine())?;
+                    candidates.push(distrust.map_or(Ok(identified.simulated()), Err)?);
                 }
             }
         }

@@ -43,6 +43,8 @@ pub struct Tally<'a> {
     pub objection: &'a Objection,
     pub nodes: &'a BTreeSet<String>,
     pub limit: usize,
+    /// How many nodes have not been judged yet, once the fleet is known.
+    pub unjudged: Option<usize>,
 }
 
 impl Objection {
@@ -57,6 +59,14 @@ impl Objection {
 impl Tally<'_> {
     pub fn is_held(&self) -> bool {
         self.nodes.len() > self.limit
+    }
+
+    pub fn state(&self) -> BrakeState {
+        match self.unjudged {
+            Some(_) if self.is_held() => BrakeState::Held,
+            Some(unjudged) if self.nodes.len() + unjudged <= self.limit => BrakeState::Applies,
+            _ => BrakeState::Counting,
+        }
     }
 }
 
@@ -101,13 +111,8 @@ impl Brake {
 
     /// What the brake says of each objection to a node, as it was last counted.
     pub fn states(&self, node: &str) -> BTreeMap<Objection, BrakeState> {
-        let state = |tally: &Tally<'_>| match &self.unjudged {
-            Some(_) if tally.is_held() => BrakeState::Held,
-            Some(unjudged) if tally.nodes.len() + unjudged.len() <= tally.limit => BrakeState::Applies,
-            _ => BrakeState::Counting,
-        };
         let own = self.tallies().filter(|tally| tally.nodes.contains(node));
-        own.map(|tally| (tally.objection.clone(), state(&tally))).collect()
+        own.map(|tally| (tally.objection.clone(), tally.state())).collect()
     }
 
     pub fn tallies(&self) -> impl Iterator<Item = Tally<'_>> {
@@ -116,6 +121,7 @@ impl Brake {
             objection,
             nodes,
             limit: self.limits.get(objection).copied().unwrap_or(usual),
+            unjudged: self.unjudged.as_ref().map(HashSet::len),
         };
         self.counted.iter().filter(|(_, nodes)| !nodes.is_empty()).map(tally)
     }

@@ -36,6 +36,10 @@ enum Check {
 }
 
 impl Purpose {
+    pub fn protects_running_nodes(self) -> bool {
+        self.checks(false).0
+    }
+
     /// Whether a running node is protected from a mistake in the config, and the checks that its rule must pass.
     fn checks(self, is_own_rule: bool) -> (bool, &'static [Check]) {
         use Check::{Labels, Name, Request, Voucher};
@@ -74,8 +78,7 @@ impl Decision {
 }
 
 pub fn decide<How>(policy: &Policy, inputs: &Inputs<How>, purpose: Purpose, now: Timestamp) -> Decision {
-    let (is_protected, _) = purpose.checks(false);
-    let node = inputs.node.as_ref().filter(|_| is_protected);
+    let node = inputs.node.as_ref().filter(|_| purpose.protects_running_nodes());
     let mut decision = apply_rules(policy, inputs, node, now);
     if let Some(node) = node
         && decision.objections.iter().any(|(objection, _)| *objection == Objection::NotAdmitted)
@@ -115,6 +118,7 @@ fn apply_rules<How>(policy: &Policy, inputs: &Inputs<How>, node: Option<&Running
         Ok(machine) => policy.search(machine, &inputs.request, now),
         Err(refusal) => RuleMatches { denied_by: Vec::new(), undecided: None, admission: Err(refusal.clone()) },
     };
+    let admission = inputs.distrust.clone().map_or(admission, Err);
     // A rule that cannot be evaluated does not stop a running node that its own rule still admits.
     let has_own_rule = node.zip(admission.as_ref().ok()).is_some_and(|(node, found)| node.rule == found.rule());
     let (verdict, refusal) = match (undecided.clone().filter(|_| !has_own_rule), &admission, &inputs.name) {

@@ -11,6 +11,8 @@ pub struct Inputs<How> {
     /// The error is why the config rules the machine out before any rule is tried, as when its authorizer is off. It is
     /// never an outage, since there is then no decision to make.
     pub machine: Result<Machine<How>, Refusal>,
+    /// Why no rule may admit the machine, as when its CA has been removed. Deny rules still apply to it.
+    pub distrust: Option<Refusal>,
     pub request: RequestFacts,
     pub name: NameSource,
     /// Whether the machine owns a record, whoever is asking in its name.
@@ -44,7 +46,7 @@ pub struct RunningNode {
 impl<How> Inputs<How> {
     /// The inputs for a preview of a machine's first join.
     pub fn of_new_machine(machine: Machine<How>, request: RequestFacts) -> Self {
-        Self { machine: Ok(machine), request, name: NameSource::Rule, is_on_record: false, node: None }
+        Self { machine: Ok(machine), distrust: None, request, name: NameSource::Rule, is_on_record: false, node: None }
     }
 }
 

@@ -9,7 +9,7 @@ mod inputs;
 mod tests;
 
 pub use self::absence::{Absence, absence_holds};
-pub use self::brake::{Brake, Objection, Tally};
+pub use self::brake::{Brake, BrakeState, Objection, Tally};
 pub use self::candidate::Candidate;
 pub use self::decide::{Decision, Purpose, decide, objections};
 pub use self::inputs::{Inputs, NameSource, RunningNode};

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::brake::BrakeState::{self, Applies, Counting, Held};
+use super::brake::Objection;
 use super::decide::Purpose::{self, Adopt, Join, Move, Renew, Review};
 use super::decide::{decide, objections};
 use super::inputs::{Inputs, NameSource, RunningNode};
@@ -149,6 +150,17 @@ fn a_held_node_whose_rule_or_authorizer_has_gone_can_renew_and_get_nothing_else(
         assert_eq!([Join, Renew].map(|purpose| verdict(&inputs, purpose)), ["policy-error", "ok"]);
         assert!(decide(&policy(), &inputs, Renew, NOW).into_assessment().is_err());
     }
+}
+
+#[test]
+fn a_node_whose_ca_has_been_removed_is_not_admitted_and_a_deny_rule_still_applies_to_it() {
+    let distrusted = |facts: Value| {
+        let mut inputs = Inputs { distrust: Some(Refusal::invalid_proof("")), ..running(facts, "web", Applies) };
+        inputs.node.as_mut().unwrap().brake.insert(Objection::NotAdmitted, Held);
+        inputs
+    };
+    assert_row(&distrusted(json!({"pool": "web"})), "invalid-proof", "ok ok ok no no");
+    assert_row(&distrusted(json!({"pool": "web", "image": "bad"})), "denied-by-rule", "no no no no no");
 }
 
 #[test]

@@ -38,7 +38,9 @@ pub enum Subject<'a, How> {
     IdentifiedMachine(IdentifiedMachine<'a, How>),
     /// Its cloud has been asked already.
     Known(Machine<How>),
-    /// The config no longer has its authorizer, or no longer trusts what vouched for it.
+    /// The config no longer trusts what vouched for it.
+    Distrusted(IdentifiedMachine<'a, How>, Refusal),
+    /// The config no longer has its authorizer.
     RuledOut(Refusal),
 }
 
@@ -69,10 +71,11 @@ impl Judge {
         purpose: Purpose,
     ) -> Result<Inputs<Recalled>, Refusal> {
         let applicant = Applicant {
-            subject: self
-                .authorizers
-                .recall(&owner.stored_machine())
-                .map_or_else(Subject::RuledOut, Subject::IdentifiedMachine),
+            subject: match self.authorizers.recall(&owner.stored_machine()) {
+                Ok((identified, None)) => Subject::IdentifiedMachine(identified),
+                Ok((identified, Some(why))) => Subject::Distrusted(identified, why),
+                Err(why) => Subject::RuledOut(why),
+            },
             request: RequestFacts {
                 source: owner.details().source_address,
                 credential: owner.credential(),
@@ -118,13 +121,18 @@ impl Judge {
         Applicant { subject, request, name, is_on_record, node }: Applicant<'_, How>,
         purpose: Purpose,
     ) -> Result<Inputs<How>, Refusal> {
+        let mut distrust = None;
         let machine = match subject {
+            Subject::Distrusted(identified, why) => {
+                distrust = Some(why);
+                Ok(self.look_up(identified, &policy.all_keys()).await?)
+            }
             Subject::Known(machine) => Ok(machine),
             Subject::RuledOut(refusal) => Err(refusal),
             Subject::IdentifiedMachine(identified) => match policy.screen(&identified) {
                 Ok(keys) => Ok(self.look_up(identified, &keys).await?),
-                // The brake may still let this node have credentials, but only if its machine exists.
-                Err(_) if node.is_some() && matches!(purpose, Purpose::Join | Purpose::Renew) => {
+                // The brake may still let this node have credentials, if its machine exists and no deny rule matches it.
+                Err(_) if node.is_some() && purpose.protects_running_nodes() => {
                     Ok(self.look_up(identified, &policy.all_keys()).await?)
                 }
                 Err(refusal) => Err(refusal),
@@ -132,7 +140,7 @@ impl Judge {
         };
         let running =
             node.map(|(_, owner)| RunningNode { rule: owner.details().rule.clone(), ..RunningNode::default() });
-        let mut inputs = Inputs { machine, request, name, is_on_record, node: running };
+        let mut inputs = Inputs { machine, distrust, request, name, is_on_record, node: running };
         let Some((name, _)) = node else { return Ok(inputs) };
 
         let objections = objections(policy, &inputs, Timestamp::now())?;

@@ -56,11 +56,12 @@ impl Authorizer {
         Ok(IdentifiedMachine { authorizer: self, facts, how: Proved(evidence) })
     }
 
-    /// A machine on record, with the facts that its proof showed at its latest join.
-    pub fn recall(&self, machine: &StoredMachine<'_>) -> Result<IdentifiedMachine<'_, Recalled>, Refusal> {
+    /// A machine on record, with the facts that its proof showed at its latest join, and why that proof would no longer
+    /// be trusted, if that is so.
+    pub fn recall(&self, machine: &StoredMachine<'_>) -> (IdentifiedMachine<'_, Recalled>, Option<Refusal>) {
         let mut facts = machine.facts();
-        self.verifier.check_still_trusted(&mut facts)?;
-        Ok(IdentifiedMachine { authorizer: self, facts, how: Recalled })
+        let distrust = self.verifier.check_still_trusted(&mut facts).err();
+        (IdentifiedMachine { authorizer: self, facts, how: Recalled }, distrust)
     }
 
     /// The machine that the admin means by a fingerprint. It is `None` if this authorizer has no fingerprints.

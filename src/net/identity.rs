@@ -1,7 +1,7 @@
 //! The server's own certificate: from files, or issued and renewed by the signer.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -24,6 +24,8 @@ const LARGEST_STEP_BACK: SignedDuration = SignedDuration::from_mins(1);
 pub struct Identity {
     /// The certificate and its expiry. It is absent only if the signer has been down since the start.
     current: watch::Sender<Option<(Arc<CertifiedKey>, Timestamp)>>,
+    /// The certificate from before a reload, which is shown for as long as there is no other.
+    earlier: OnceLock<Arc<CertifiedKey>>,
     names: Vec<String>,
     renewal: Option<Renewal>,
 }
@@ -43,7 +45,12 @@ impl Identity {
         let ttl = settings.certificate_ttl.map_or(Duration::from_hours(720), |ttl| ttl.0);
         let renewal = Renewal { authority: Arc::clone(authority), hosts: settings.names.to_vec(), ttl };
         let names = settings.names.iter().map(ToString::to_string).collect();
-        Ok(Self { current: watch::Sender::new(renewal.issue().await), names, renewal: Some(renewal) })
+        Ok(Self {
+            current: watch::Sender::new(renewal.issue().await),
+            earlier: OnceLock::new(),
+            names,
+            renewal: Some(renewal),
+        })
     }
 
     pub fn from_files(cert_file: &Path, key_file: &Path) -> Result<Self> {
@@ -57,12 +64,26 @@ impl Identity {
         }
         let names = pki::alternative_names(&leaf)?;
         let expiry = pki::validity(&leaf).1;
-        Ok(Self { current: watch::Sender::new(Some((Arc::new(pair), expiry))), names, renewal: None })
+        Ok(Self {
+            current: watch::Sender::new(Some((Arc::new(pair), expiry))),
+            earlier: OnceLock::new(),
+            names,
+            renewal: None,
+        })
     }
 
     /// The certificate's SANs.
     pub fn names(&self) -> &[String] {
         &self.names
+    }
+
+    /// Shows the other's certificate until the signer has issued one, so that an outage of the signer ends no handshake.
+    pub fn fall_back_on(&self, other: &Self) {
+        other.pair().into_iter().for_each(|pair| _ = self.earlier.set(pair));
+    }
+
+    fn pair(&self) -> Option<Arc<CertifiedKey>> {
+        self.current.borrow().as_ref().map(|(pair, _)| pair).or(self.earlier.get()).cloned()
     }
 
     pub fn expires_at(&self) -> Option<Timestamp> {
@@ -112,7 +133,7 @@ impl Renewal {
 
 impl ResolvesServerCert for Identity {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        self.current.borrow().as_ref().map(|(pair, _)| Arc::clone(pair))
+        self.pair()
     }
 }
 

@@ -67,7 +67,10 @@ async fn reload(
 ) -> Result<()> {
     let current = Arc::clone(&apps.borrow());
     let config = origin.load(files)?;
-    let build = |issuer| App::new(&config, &current.process, issuer, || Ok(Arc::clone(&current.admission.ledger)));
+    let build = async |issuer| {
+        let app = App::new(&config, &current.process, issuer, || Ok(Arc::clone(&current.admission.ledger))).await;
+        app.inspect(|app| app.identity.fall_back_on(&current.identity))
+    };
     let app = build(None).await?;
     let unchanged = needing_restart(started_with);
     let changed = needing_restart(&config).into_iter().filter(|setting| !unchanged.contains(setting));

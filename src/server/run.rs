@@ -147,7 +147,7 @@ async fn publish_decisions(process: Arc<Process>, name: String, end: Cancellatio
     }
 }
 
-/// Runs the controllers, hands them each new config, and renews the certificate of the latest.
+/// Runs the controllers, hands them each new config, and looks after the latest one's certificate and gates.
 async fn work_in_background(
     mut live: Live,
     admissions: watch::Sender<Arc<Admission>>,
@@ -159,7 +159,7 @@ async fn work_in_background(
     let reloads = async {
         loop {
             tokio::select! {
-                () = app.identity.keep_fresh() => {}
+                _ = futures::future::join(app.identity.keep_fresh(), app.admission.gates.report()) => {}
                 Ok(()) = live.0.changed() => {}
             }
             app = Arc::clone(&live.0.borrow_and_update());

@@ -18,6 +18,8 @@ pub struct Refusal {
     pub cause: Option<String>,
     pub expected: Option<Box<ExpectedCsr>>,
     pub challenge: Option<Box<Challenge>>,
+    /// Whether the cloud has said that the machine is not running. Other causes of `machine-not-ready` may be faults.
+    pub is_stopped: bool,
     wait: Duration,
 }
 
@@ -29,6 +31,7 @@ impl Refusal {
             cause: None,
             expected: None,
             challenge: None,
+            is_stopped: false,
             wait: Duration::from_secs(2),
         }
     }
@@ -57,6 +60,10 @@ impl Refusal {
 
     pub fn not_ready(why: impl Display) -> Self {
         Self::new(Reason::MachineNotReady, format!("This machine is not ready yet: {why}. Try again."))
+    }
+
+    pub fn stopped(why: impl Display) -> Self {
+        Self { is_stopped: true, ..Self::not_ready(why) }
     }
 
     /// A refusal for a time that disagrees with our clock. It is a retry, because the wrong clock may yet be corrected.

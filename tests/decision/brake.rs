@@ -49,6 +49,14 @@ fn no_node_is_denied_on_a_count_that_the_cloud_kept_from_being_made() {
     let server = world.start();
     until("the absences", || world.nodes("export").ok().matches("absentSince").count() == 4);
     assert_has!(server.join_as(&instances[0]).send().problem("503 machine-not-ready")["detail"], "still counting");
+    until("status", || world.admin("status --config admin.yaml").ok().contains("until the brake has counted 4 more"));
+    drop(server);
+
+    // It lists them all, but the others' facts are not whole.
+    instances[1..].iter().for_each(|instance| world.ec2.set(&Instance { vpc: String::new(), ..instance.clone() }));
+    let server = world.start();
+    server.shows("reconcile_failures 4");
+    assert_has!(server.join_as(&instances[0]).send().problem("503 machine-not-ready")["detail"], "still counting");
     drop(server);
     instances.iter().for_each(|instance| world.ec2.set(instance));
 
@@ -66,6 +74,21 @@ fn no_node_is_denied_on_a_count_that_the_cloud_kept_from_being_made() {
     server.shows("reconcile_failures 0");
 }
 
+#[test]
+fn a_wide_deny_rule_is_held_even_if_a_typo_rules_the_nodes_out_by_their_proofs() {
+    let mut world = World::standalone();
+    let (instances, _) = fleet(&world, 5);
+    let deny = json!({"name": "no", "authorizer": "aws", "action": "deny", "match": {"image": instances[0].image}});
+    world.rule(0, json!({"match": {"account": "999999999999"}})).config["rules"].as_array_mut().unwrap().push(deny);
+    assert_has!(
+        world.admin("config diff admin.yaml").stdout,
+        "5 would renew only because of the brake, and 0 would change"
+    );
+    let server = world.start();
+    server.shows("nodes_reviewed{finding=\"held\"} 10");
+    server.join_as(&instances[0]).send().ok();
+}
+
 mod cluster {
     use super::*;
 
@@ -79,7 +102,7 @@ mod cluster {
         for mistake in [
             json!({"rules": aws_rule(json!({"match": {"tags": {"KubernetesCluster": "porg"}}}))}),
             json!({"rules": aws_rule(json!({"name": "other", "match": {"vpc": "vpc-0bad"}}))}),
-            json!({"cluster": {"reservedNames": "*.internal"}}),
+            json!({"cluster": {"reservedNames": "*.eu-west-1.compute.internal"}}),
             json!({"authorizers": {"aws": null}, "rules": [good["rules"][1]]}),
         ] {
             world.config = with(&good, mistake);

@@ -58,6 +58,10 @@ on_both_ledgers! {
     }
 
     fn denies_a_pinned_name_that_has_become_reserved(world) {
+        // The brake counts every record, so this needs a ledger of its own.
+        if world.config["kubernetes"].is_object() {
+            world = World::in_own_cluster("127.0.0.1");
+        }
         let instance = world.launch(|_| {});
         world.start().join_as(&instance).send().ok();
         world.configure(json!({"cluster": {"reservedNames": instance.dns_name}})).rule(0, json!({"nodeName": "instanceId"}));

@@ -170,7 +170,7 @@ mod chart {
         admin.follow("change-rules.md", "diff prod/values.yaml");
         admin.shell(&helm).run().ok();
         let _server = world.start();
-        admin.wait_for("node-authorizer status", "banned-image");
+        admin.wait_for("node-authorizer status", "banned-image denies");
         for command in ["status", "i-0a1b2c3d4e5f60003", "policy-cases.yaml"] {
             admin.follow("change-rules.md", command);
         }

@@ -117,9 +117,10 @@ fn keeps_googles_last_good_keys_and_starts_no_round() {
     let aws_rule = world.config["rules"][0].clone();
     let google = gce::Google::serve(&mut world);
     world.configure(json!({"rules": [aws_rule, world.config["rules"][0]]}));
-    world.start().join_as(&world.launch(|_| {})).send().ok();
-    // The review at each reload now refuses that node by its proof alone, so only a round asks EC2 about it.
-    world.rule(0, json!({"match": {"account": "999999999999"}}));
+    let instance = world.launch(|_| {});
+    world.start().join_as(&instance).send().ok();
+    // A reload reviews no revoked node, so only a round asks EC2 about it.
+    world.nodes(&format!("revoke {}", instance.dns_name)).ok();
     let server = start(&world);
     until("the first round", || world.ec2.state().calls.len() == 2);
     google.create(json!({})).join(&server).send().ok();

@@ -159,6 +159,7 @@ fn a_wrong_secret_id_is_sent_only_once_so_that_the_role_is_not_locked_out() {
 fn a_rule_that_is_added_while_vault_is_sealed_decides_the_first_join_afterwards() {
     let mut world = World::standalone();
     let (vault, _) = Vault::serve(&mut world, P256, "ecdsa-p256");
+    world.configure(json!({"tls": {"certFile": null, "keyFile": null, "names": "127.0.0.1"}}));
     let file = world.config_file(&world.config.to_string());
     let server = world.listening(world.spawn(&file, ""));
     joins(&server);
@@ -168,6 +169,7 @@ fn a_rule_that_is_added_while_vault_is_sealed_decides_the_first_join_afterwards(
         json!({"name": "no", "authorizer": "alwaysallow", "action": "deny", "when": "machine.requested == 'banned'"});
     write(&file, with(&world.config, json!({"rules": [deny, world.config["rules"][1]]})).to_string());
     server.shows("reload_failed 1");
+    assert_eq!(server.call("/healthz").send().status, 200);
     vault.run(&world, "vault operator unseal $UNSEAL_KEY");
     server.refuses(server.join(&named("banned")), "403 denied-by-rule");
     server.shows("reload_failed 0");

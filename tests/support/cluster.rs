@@ -162,6 +162,10 @@ impl Cluster {
         if snapshot.is_none() {
             let apply = "apply --validate=false -f charts/node-authorizer/crds -f docs/examples/rbac.yaml";
             cluster.kubectl().current_dir(env!("CARGO_MANIFEST_DIR")).words(apply).run().ok();
+        } else {
+            // The snapshot has the port of the API server that made it.
+            let https = json!({"name": "https", "port": 443, "targetPort": port});
+            cluster.patch("/api/v1/namespaces/default/services/kubernetes", &json!({"spec": {"ports": [https]}}));
         }
         for resource in ["nodejoins", "decisionlogs", "approvallists"] {
             until(resource, || cluster.poll(&format!("/apis/nodeauthorizer.dev/v1/{resource}")).status == 200);

@@ -84,7 +84,7 @@ pub(super) fn add_facts(id: &InstanceId, instance: Instance, mut facts: Facts) -
             return Err(Refusal::new(Reason::MachineGone, format!("EC2 says that this instance is {state}.")));
         }
         // Even "stopped" is a retry, because EC2's record lags behind a start.
-        state => return Err(Refusal::not_ready(format!("EC2 says that it is {state}"))),
+        state => return Err(Refusal::stopped(format!("EC2 says that it is {state}"))),
     }
 
     // The record's launch time can lag too, so use the proof's start time if that is later.

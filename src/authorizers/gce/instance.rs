@@ -159,7 +159,7 @@ impl Inventory for Compute {
         }
         // Every other status is a retry, even TERMINATED, which only means that the VM is stopped.
         if instance.status != "RUNNING" {
-            return Err(Refusal::not_ready(format_args!("the Compute API says that it is {:.20}", instance.status)));
+            return Err(Refusal::stopped(format_args!("the Compute API says that it is {:.20}", instance.status)));
         }
 
         let mut facts = proven.clone();

@@ -109,14 +109,13 @@ pub async fn run(
     let text = match (items.is_empty(), &comparison.present) {
         (true, Some(_)) => format!("All {all} nodes on record would still be admitted, and nothing changes for them."),
         (true, None) => format!("All {all} nodes on record would still be admitted, under the rules that they have."),
-        (false, _) if refused == 0 => {
-            format!("{}\n\nOf {}, {changed} would change.", table(&rows), counted(all, "node"))
+        (false, _) => {
+            let counts =
+                [(refused, "would be refused or could not be judged"), (held, "would renew only because of the brake")];
+            let parts = counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}, "));
+            let before = if refused + held > 0 { format!("{}and ", parts.collect::<String>()) } else { String::new() };
+            format!("{}\n\nOf {}, {before}{changed} would change.", table(&rows), counted(all, "node"))
         }
-        (false, _) => format!(
-            "{}\n\nOf {}, {refused} would be refused or could not be judged, and {changed} would change.",
-            table(&rows),
-            counted(all, "node")
-        ),
     };
     output.print(text, &items.into());
     for tally in comparison.judge.brake.lock().tallies().filter(|tally| tally.is_held()) {

@@ -108,7 +108,7 @@ impl Selection {
 impl FactFilter<'_> {
     async fn picks(&self, session: &Session, name: &NodeName, owner: &Owner) -> Result<bool, Refusal> {
         if let Some(selector) = &self.selector {
-            let identified = self.judge.authorizers.recall(&owner.stored_machine())?;
+            let (identified, _) = self.judge.authorizers.recall(&owner.stored_machine())?;
             let authorizer = identified.authorizer().name;
             let is_picked = match selector.picks(authorizer, identified.facts()) {
                 None => selector.picks(authorizer, identified.look_up(&selector.keys()).await?.facts()),

@@ -17,7 +17,7 @@ use crate::decision::Purpose;
 use crate::judge::Judge;
 use crate::ledger::{Ledger, NodeJoin, Owner, StoreError};
 use crate::machine::Presence;
-use crate::wire::Reason;
+use crate::wire::{Reason, Refusal};
 
 /// How many machines are checked at once. It is enough to fill one batch of EC2 look-ups.
 pub const IN_FLIGHT: usize = 200;
@@ -59,8 +59,8 @@ enum Review {
     Listed,
     /// There was nothing to judge, or the config rules the machine out with no look-up.
     NotAsked,
-    /// The cloud says that the machine is not running, so it has no facts to judge.
-    NotRunning,
+    /// The cloud gives no facts to judge, for this reason.
+    NotRunning(Refusal),
 }
 
 impl Checks {
@@ -133,8 +133,8 @@ impl MachineStep {
             self.pace.wait_for(admission, owner).await;
         }
 
-        let review = if checks.review { self.review(admission, &record).await } else { Ok(Review::NotAsked) };
-        let is_not_running = matches!(review, Ok(Review::NotRunning));
+        let mut review = if checks.review { self.review(admission, &record).await } else { Ok(Review::NotAsked) };
+        let is_not_running = matches!(review, Ok(Review::NotRunning(_)));
         // A machine that is not running is reviewed again in the next round.
         checks.review &= is_not_running || review.is_err();
         if is_looked_for || is_not_running {
@@ -143,9 +143,14 @@ impl MachineStep {
                 (_, Some(owner)) => (admission.judge.authorizers.presence(&owner.stored_machine()).await)
                     .context("cannot tell whether its machine still exists")?,
             };
-            // A stopped machine has nothing to renew. An absent one stays unjudged, since the cloud may be at fault.
-            if is_not_running && presence == Presence::Present {
-                admission.judge.brake.lock().count(name, &[]);
+            // A stopped machine has nothing to renew. Any other stays unjudged, since the cloud may be at fault.
+            match review {
+                Ok(Review::NotRunning(why)) if why.is_stopped || why.reason == Reason::MachineGone => {
+                    admission.judge.brake.lock().count(name, &[]);
+                    review = Ok(Review::NotAsked);
+                }
+                Ok(Review::NotRunning(why)) if presence == Presence::Present => review = Err(why.into()),
+                _ => {}
             }
             let _slot = self.api_calls.acquire().await;
             let lifecycle = admission.lifecycle();
@@ -171,7 +176,7 @@ impl MachineStep {
         };
         let inputs = match judge.gather_for_node(ledger, record.name(), owner, Purpose::Review).await {
             Err(refusal) if matches!(refusal.reason, Reason::MachineNotReady | Reason::MachineGone) => {
-                return Ok(Review::NotRunning);
+                return Ok(Review::NotRunning(refusal));
             }
             inputs => inputs?,
         };

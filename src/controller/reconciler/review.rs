@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use crate::decision::{Brake, Inputs, Objection, Purpose, Tally, decide};
+use crate::decision::{Brake, BrakeState, Inputs, Objection, Purpose, Tally, decide};
 use crate::ledger::{Details, Event, Owner};
 use crate::machine::Recalled;
 use crate::policy::{Assessment, Policy};
@@ -97,12 +97,21 @@ impl Findings {
 
 fn notice_of(tally: &Tally<'_>) -> Option<Notice> {
     let held = format!("but that go on renewing because they are more than {}", tally.limit);
-    let (kind, text) = match (tally.objection, tally.is_held()) {
-        (Objection::DenyRule(rule), false) => (NoticeKind::Denied, format!("the rule {rule} denies")),
-        (Objection::DenyRule(rule), true) => (NoticeKind::Held, format!("the rule {rule} denies, {held}")),
-        (Objection::NotAdmitted, true) => (NoticeKind::Held, format!("the config no longer admits, {held}")),
+    let (kind, text) = match (tally.objection, tally.state()) {
+        (Objection::DenyRule(rule), BrakeState::Applies) => (NoticeKind::Denied, format!("the rule {rule} denies")),
+        (Objection::DenyRule(rule), BrakeState::Counting) => {
+            let unjudged = tally.unjudged?;
+            (
+                NoticeKind::Denied,
+                format!("the rule {rule} matches, and that must retry until the brake has counted {unjudged} more"),
+            )
+        }
+        (Objection::DenyRule(rule), BrakeState::Held) => (NoticeKind::Held, format!("the rule {rule} denies, {held}")),
+        (Objection::NotAdmitted, BrakeState::Held) => {
+            (NoticeKind::Held, format!("the config no longer admits, {held}"))
+        }
         // Each of those nodes has a finding of its own, with the reason.
-        (Objection::NotAdmitted, false) => return None,
+        (Objection::NotAdmitted, _) => return None,
     };
     Some(Notice::new(kind, text, tally.nodes))
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Context;
 use futures::StreamExt;
 use kube::Client;
 use parking_lot::Mutex;
@@ -28,13 +28,18 @@ const LONG_GONE_EVERY: u64 = 12;
 /// How many records may call the API server at once. It is low, to leave most of the calls for joins.
 const OBJECTS_IN_FLIGHT: usize = 16;
 
+/// Stands for a record's name in work that concerns them all.
+const FLEET: &str = "the fleet";
+
 pub struct Reconciler {
     live: LiveAdmission,
     machines: MachineStep,
     objects: WorkQueue,
+    /// Its only name is [`FLEET`].
+    survey: WorkQueue,
     /// Absent when standalone.
     cluster: Option<Cluster>,
-    /// Why the latest round could not finish its work on the whole fleet.
+    /// Why the latest round could not weigh the absent machines.
     round_failure: Mutex<Option<String>>,
 }
 
@@ -51,7 +56,15 @@ impl Reconciler {
             labels: Labeller::new(client),
             tokens: TokenCleaner::new(client),
         });
-        Self { live, machines: MachineStep::new(), objects: record_queue(), cluster, round_failure: Mutex::default() }
+        let survey = WorkQueue::new(|_, cause| tracing::warn!(cause, "cannot finish a check of the fleet"));
+        Self {
+            live,
+            machines: MachineStep::new(),
+            objects: record_queue(),
+            survey,
+            cluster,
+            round_failure: Mutex::default(),
+        }
     }
 
     /// Runs until it is dropped. The queues and the schedule carry on through a reload.
@@ -64,6 +77,7 @@ impl Reconciler {
             changes,
             self.follow_config(live, first),
             self.run_rounds(),
+            self.survey.run(1, |_| self.survey_fleet()),
             self.objects.run(OBJECTS_IN_FLIGHT, |name| self.reconcile_objects(name)),
             self.machines.queue.run(machines::IN_FLIGHT, |name| self.reconcile_machine(name)),
         );
@@ -74,10 +88,11 @@ impl Reconciler {
         self.machines.findings.notices(&self.live.borrow().judge.brake.lock())
     }
 
-    /// What keeps failing: each record's name, or "the fleet", with the cause.
+    /// What keeps failing: each record's name, or [`FLEET`], with the cause.
     pub fn failures(&self) -> Vec<(String, String)> {
-        let of_round = self.round_failure.lock().clone().map(|cause| ("the fleet".to_owned(), cause));
-        [self.objects.failures(), self.machines.queue.failures(), Vec::from_iter(of_round)].concat()
+        let of_round = self.round_failure.lock().clone().map(|cause| (FLEET.to_owned(), cause));
+        [self.objects.failures(), self.machines.queue.failures(), self.survey.failures(), Vec::from_iter(of_round)]
+            .concat()
     }
 
     async fn reconcile_machine(&self, name: String) -> Attempt {
@@ -114,7 +129,7 @@ impl Reconciler {
                     cluster.labels.follow(&admission.judge.policy, |name| self.objects.add(name)).await;
                 }
             };
-            let work = async { tokio::join!(review, nodes, admission.gates.report(), std::future::pending::<()>()) };
+            let work = async { tokio::join!(review, nodes, std::future::pending::<()>()) };
             tokio::select! {
                 _ = work => {}
                 Ok(()) = live.changed() => {}
@@ -151,9 +166,10 @@ impl Reconciler {
             names.iter().for_each(|name| self.objects.add(name.clone()));
             let checks =
                 Checks { presence: true, long_gone: number % LONG_GONE_EVERY == 0, review: number % REVIEW_EVERY == 0 };
-            let (answers, survey) = tokio::join!(self.machines.run_round(names, checks), self.survey_renewals());
+            self.survey.add(FLEET.to_owned());
+            let answers = self.machines.run_round(names, checks).await;
             let outcome = history.settle(&*self.admission_once_ready().await, answers).await;
-            let failure = outcome.context("cannot record that machines are gone").and(survey).err();
+            let failure = outcome.context("cannot record that machines are gone").err();
             let failure = failure.map(|error| format!("{error:#}"));
             failure.iter().for_each(|cause| tracing::warn!(cause, "cannot finish a check of the fleet"));
             *self.round_failure.lock() = failure;
@@ -170,10 +186,11 @@ impl Reconciler {
         }
     }
 
-    async fn survey_renewals(&self) -> Result<()> {
-        let Some(cluster) = &self.cluster else { return Ok(()) };
-        let ledger = Arc::clone(&self.live.borrow().ledger);
-        renewals::measure(&cluster.client, &ledger).await.context("cannot tell whether every Node will be renewed")
+    async fn survey_fleet(&self) -> Attempt {
+        let Some(cluster) = &self.cluster else { return Ok(None) };
+        let ledger = Arc::clone(&self.admission_once_ready().await.ledger);
+        renewals::measure(&cluster.client, &ledger).await.context("cannot tell whether every Node will be renewed")?;
+        Ok(None)
     }
 
     async fn names(&self) -> Vec<String> {
