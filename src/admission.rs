@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::enforcement::ListedNames;
 use crate::gates::{Gates, Grant};
 use crate::issuer::{CredentialRequest, IssuedCredentials, Issuer};
 use crate::judge::lifecycle::{self, Lifecycle};
@@ -22,6 +23,7 @@ pub struct Admission {
     pub judge: Judge,
     pub gates: Arc<Gates>,
     pub ledger: Arc<Ledger>,
+    pub listed: Arc<ListedNames>,
     pub issuer: Arc<Issuer>,
     pub lifecycle: lifecycle::Settings,
     pub in_progress: Arc<ConcurrencyLimiter>,
@@ -41,6 +43,7 @@ impl Admission {
             // Another server hears of a relayed join before our conditional write, so a stale record will not do.
             let may_use_cache = attempt == 0 && !matches!(wanted, CredentialRequest::Relayed(_));
             let offer = self.lifecycle().find_name(&grant, may_use_cache, trace).await?;
+            self.listed.check_join(offer.name(), offer.state())?;
             let sealed = timed("sign", self.issuer.prepare(&offer, wanted)).await?;
             if let Some(claim) = timed("claim", self.ledger.claim(offer, sealed.issuance())).await? {
                 let issued = timed("release", self.issuer.release(sealed, claim, &self.ledger)).await?;
@@ -54,7 +57,8 @@ impl Admission {
     /// Makes every check of a join, but issues nothing and claims no name.
     pub async fn check(&self, evidence: &Evidence, trace: &mut JoinTrace) -> Result<(), Refusal> {
         let (grant, _permit) = self.grant(evidence, trace).await?;
-        self.lifecycle().find_name(&grant, false, trace).await.map(drop)
+        let offer = self.lifecycle().find_name(&grant, false, trace).await?;
+        self.listed.check_join(offer.name(), offer.state())
     }
 
     /// Verifies the proof, looks the machine up, and applies the rules and gates. Hold the permit until the join ends.

@@ -24,6 +24,8 @@ mod controller;
 #[cfg(feature = "server")]
 mod decision;
 #[cfg(feature = "server")]
+mod enforcement;
+#[cfg(feature = "server")]
 mod gates;
 #[cfg(feature = "server")]
 mod issuer;

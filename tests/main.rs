@@ -14,6 +14,7 @@ mod config;
 mod controller;
 mod decision;
 mod deploy;
+mod enforcement;
 mod gates;
 mod issuer;
 mod kubelet;

@@ -1,4 +1,4 @@
-# All that the server and its tokens need.
+# All that the server and its tokens need, and the binding that puts its list of revoked nodes in force.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: node-authorizer, namespace: kube-system}
@@ -47,11 +47,45 @@ rules:
 - apiGroups: [authorization.k8s.io]
   resources: [subjectaccessreviews]
   verbs: [create]
+# To find each API server, and check what it enforces.
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  resourceNames: [kubernetes]
+  verbs: [get]
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [validatingadmissionpolicies]
+  resourceNames: [node-authorizer-revoked]
+  verbs: [get, list, watch, create, update, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: node-authorizer}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-authorizer}
+subjects: [{kind: ServiceAccount, name: node-authorizer, namespace: kube-system}]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: node-authorizer-revoked}
+spec: {policyName: node-authorizer-revoked, validationActions: [Deny]}
+---
+# For the admission webhooks. Deleting this role also deletes their configuration.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: node-authorizer-webhooks}
+rules:
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations]
+  resourceNames: [node-authorizer]
+  verbs: [get, list, watch, create, update, patch]
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [clusterroles]
+  resourceNames: [node-authorizer-webhooks]
+  verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: node-authorizer-webhooks}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-authorizer-webhooks}
 subjects: [{kind: ServiceAccount, name: node-authorizer, namespace: kube-system}]
 ---
 # The rest is for tokens only.

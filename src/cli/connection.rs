@@ -16,6 +16,8 @@ pub struct Connection {
     pub ledger: Ledger,
     /// Absent for a standalone ledger.
     pub client: Option<Client>,
+    /// What `client` was made from.
+    config: Option<kube::Config>,
     /// Set for a standalone server that is running.
     pub socket: Option<AdminSocket>,
 }
@@ -24,18 +26,32 @@ impl Connection {
     /// Opens the config's standalone ledger, through its server if that is running; or else the cluster's.
     pub async fn open(cluster: &Cluster, config: Option<&Config>, may_create: bool) -> Result<Self> {
         let Some(path) = config.and_then(Config::ledger_file) else {
-            let client = cluster.connect().await?;
-            let ledger = Ledger::in_cluster(&client, false);
-            ledger.first_contact().await?;
-            return Ok(Self { ledger: ledger.with_servers_clock().await?, client: Some(client), socket: None });
+            return Self::to_cluster(cluster.config().await?).await;
         };
         if let Some(socket) = AdminSocket::connect(&path).await? {
             let ledger = Ledger::through(socket.clone()).await?.with_servers_clock().await?;
-            return Ok(Self { ledger, client: None, socket: Some(socket) });
+            return Ok(Self { ledger, client: None, config: None, socket: Some(socket) });
         }
         ensure!(may_create || path.exists(), "there is no ledger at {}", path.display());
         let ledger = Ledger::in_file(&path).context("no server answers on the admin socket")?;
-        Ok(Self { ledger, client: None, socket: None })
+        Ok(Self { ledger, client: None, config: None, socket: None })
+    }
+
+    pub async fn to_cluster(config: kube::Config) -> Result<Self> {
+        let client = crate::kube::client(config.clone())?;
+        let ledger = Ledger::in_cluster(&client, false);
+        ledger.first_contact().await?;
+        Ok(Self {
+            ledger: ledger.with_servers_clock().await?,
+            client: Some(client),
+            config: Some(config),
+            socket: None,
+        })
+    }
+
+    /// The client and its config, unless the ledger is standalone.
+    pub fn cluster(&self) -> Option<(&Client, &kube::Config)> {
+        self.client.as_ref().zip(self.config.as_ref())
     }
 
     /// Every replica's log, with its name. A standalone server has one only while it runs.

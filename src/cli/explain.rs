@@ -16,6 +16,7 @@ use super::simulation::{Description, Request, result};
 use super::table::table;
 use crate::config::{self, Config};
 use crate::judge::Judge;
+use crate::kube::api_servers::certificate_names;
 use crate::ledger::Owner;
 use crate::machine::{IdentifiedMachine, Machine, Provisioner, Simulated};
 use crate::policy::Policy;
@@ -66,6 +67,12 @@ pub struct Options {
 pub async fn run(options: Options) -> Result<()> {
     let config = options.installation.config(options.config.as_deref()).await?;
     let policy = config.policy(&config.own_names())?;
+    // The live config comes from a cluster, whose API server has names that the server reserves too.
+    if options.config.is_none()
+        && let Ok(names) = certificate_names(&options.installation.cluster.config().await?).await
+    {
+        policy.reserve_api_server_names(&names);
+    }
     let (machine, mut request) = match &options.facts {
         Some(path) => described(&config, path).with_context(|| path.display().to_string())?,
         None => live(&options, &config, !policy.provisioners().is_empty()).await?,

@@ -7,6 +7,7 @@ mod connection;
 mod demo;
 mod differences;
 mod doctor;
+mod enforcement;
 mod explain;
 mod init;
 mod issue;
@@ -75,6 +76,9 @@ enum Command {
     Issue(Box<issue::Options>),
     /// Start a throwaway server, join a node to it, and revoke that node
     Demo(demo::Options),
+    /// Exit 0 if a server has created the file of its --take-over. This is the chart's startup probe
+    #[command(hide = true)]
+    HasStarted { file: PathBuf },
 }
 
 #[derive(clap::Args)]
@@ -82,6 +86,10 @@ struct ServerOptions {
     /// The config file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+
+    /// Share the ports with a replica that runs on this host, and create FILE once that one may be stopped
+    #[arg(long, value_name = "FILE", requires = "config")]
+    take_over: Option<PathBuf>,
 
     #[command(flatten)]
     log: logging::Options,
@@ -136,11 +144,12 @@ async fn run(command: Command) -> Result<()> {
     match command {
         Command::Init(options) => init::run(*options).await,
         Command::Server(options) => {
-            let ServerOptions { config, log, kops } = *options;
+            let ServerOptions { config, take_over, log, kops } = *options;
             log.start(true)?;
             let mut stop = std::pin::pin!(stop_signal()?);
             let prepare = async {
-                Server::prepare(if let Some(path) = config { Origin::File(path) } else { kops.origin().await? }).await
+                let origin = if let Some(path) = config { Origin::File(path) } else { kops.origin().await? };
+                Server::prepare(origin, take_over).await
             };
             tokio::select! {
                 server = prepare => server?.run(stop).await,
@@ -164,5 +173,6 @@ async fn run(command: Command) -> Result<()> {
         Command::Issue(options) => issue::run(*options).await,
         Command::Nodes(options) => nodes::run(*options).await,
         Command::Demo(options) => demo::run(options).await,
+        Command::HasStarted { file } => file.metadata().map(drop).context("the server has not started"),
     }
 }

@@ -1,6 +1,7 @@
 //! [`Config`]: the top level of the file, and the checks that span several blocks.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -100,12 +101,18 @@ pub struct Webhook {
     #[serde(deserialize_with = "cidrs")]
     #[schemars(with = "List<String>")]
     pub allow_from: List<IpNet>,
+    /// Whether the server sets up the admission webhooks, which hold each node to its record.
+    pub admission: bool,
+    /// Their port on 127.0.0.1. It must be the same for every replica.
+    pub admission_port: NonZeroU16,
 }
 
 impl Default for Webhook {
     fn default() -> Self {
         Self {
             allow_from: List(["127.0.0.0/8", "::1/128"].iter().filter_map(|network| network.parse().ok()).collect()),
+            admission: true,
+            admission_port: NonZeroU16::MIN.saturating_add(10445),
         }
     }
 }

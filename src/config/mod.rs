@@ -9,7 +9,7 @@ pub mod schema;
 mod source;
 mod yaml;
 
-pub use self::file::{Config, is_cluster_name};
+pub use self::file::{Config, Webhook, is_cluster_name};
 pub use self::findings::{Finding, Level, findings};
 pub use self::origin::Origin;
 pub use self::source::{read, read_file};

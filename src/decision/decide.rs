@@ -168,7 +168,7 @@ impl Check {
 }
 
 fn check_first_join(assessment: &Assessment) -> Result<(), Refusal> {
-    assessment.check_name(assessment.proposed_name()?)?;
+    assessment.check_new_name(assessment.proposed_name()?)?;
     if !assessment.is_within_join_window() {
         return Err(Refusal::new(Reason::JoinWindowClosed, "The machine started too long ago for a first join."));
     }

@@ -49,7 +49,18 @@ impl Right {
 
     /// Whether the user has the right, and why.
     pub async fn check_for(&self, client: &Client, user: User<'_>) -> Result<SubjectAccessReviewStatus, CallError> {
+        self.check_with_extra(client, user, None).await
+    }
+
+    /// The same, for a user who has this `extra`.
+    pub async fn check_with_extra(
+        &self,
+        client: &Client,
+        user: User<'_>,
+        extra: Option<BTreeMap<String, Vec<String>>>,
+    ) -> Result<SubjectAccessReviewStatus, CallError> {
         let spec = SubjectAccessReviewSpec {
+            extra,
             user: Some(user.name.to_owned()),
             groups: Some(user.groups.iter().map(ToString::to_string).collect()),
             resource_attributes: Some(self.attributes()),

@@ -70,8 +70,18 @@ pub async fn list_in_pages<K: Resource + Clone + DeserializeOwned + Debug, T>(
     api: &Api<K>,
     keep: impl Fn(K) -> Option<T>,
 ) -> Result<Vec<T>, CallError> {
+    list_matching(action, api, ListParams::default(), keep).await
+}
+
+/// The same, for the objects that the selectors of `params` pick.
+pub async fn list_matching<K: Resource + Clone + DeserializeOwned + Debug, T>(
+    action: &'static str,
+    api: &Api<K>,
+    params: ListParams,
+    keep: impl Fn(K) -> Option<T>,
+) -> Result<Vec<T>, CallError> {
     let mut kept = Vec::new();
-    let mut params = ListParams::default().limit(PAGE_SIZE);
+    let mut params = params.limit(PAGE_SIZE);
     loop {
         let page = call(action, api.list(&params)).await?;
         kept.extend(page.items.into_iter().filter_map(&keep));

@@ -11,19 +11,21 @@ use super::kubeconfig;
 /// A watch is renewed this often, which bounds how long a dead connection goes unnoticed.
 pub const WATCH_SECONDS: u32 = 50;
 
-/// Makes a client from a kubeconfig, or from the pod's service account. Nothing is sent yet.
-pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
+/// The server's connection: a kubeconfig's, or that of the pod's service account.
+pub async fn server_config(kubeconfig: Option<&Path>) -> anyhow::Result<Config> {
     match kubeconfig {
-        Some(path) => connect_with(path).await.context("kubernetes.kubeconfig"),
-        None => {
-            client(Config::incluster().context("outside a pod, set kubernetes.kubeconfig or standalone.ledgerFile")?)
-        }
+        Some(path) => load(path).await.context("kubernetes.kubeconfig"),
+        None => Config::incluster().context("outside a pod, set kubernetes.kubeconfig or standalone.ledgerFile"),
     }
 }
 
 /// Makes a client from a kubeconfig's current context.
 pub async fn connect_with(path: &Path) -> anyhow::Result<Client> {
-    client(kubeconfig::load(Some(path), None).await.with_context(|| format!("cannot use {}", path.display()))?)
+    client(load(path).await?)
+}
+
+async fn load(path: &Path) -> anyhow::Result<Config> {
+    kubeconfig::load(Some(path), None).await.with_context(|| format!("cannot use {}", path.display()))
 }
 
 /// The connection that kubectl would use.

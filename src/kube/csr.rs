@@ -56,6 +56,11 @@ pub fn user(request: &Request) -> &str {
     request.spec.username.as_deref().unwrap_or_default()
 }
 
+/// Whether it was filed with a bootstrap token that is not ours, such as kubeadm's.
+pub fn is_from_other_token(request: &Request) -> bool {
+    user(request).starts_with("system:bootstrap:") && !is_from_our_token(request)
+}
+
 /// Whether it was filed with a bootstrap token that we issued.
 pub fn is_from_our_token(request: &Request) -> bool {
     request.spec.groups.iter().flatten().any(|group| group == TOKEN_GROUP)

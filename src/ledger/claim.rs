@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::object::NodeJoin;
 use super::records::Ledger;
-use super::state::{Details, Effect, Event, Issuance, Join, NodeSummary, Rejection, TokenEntry, Transition, apply};
+use super::state::{
+    Details, Effect, Event, Issuance, Join, NameState, NodeSummary, Rejection, TokenEntry, Transition, apply,
+};
 use super::store::StoreError;
 use crate::gates::Grant;
 use crate::machine::{Evidence, Machine};
@@ -98,6 +100,9 @@ impl Ledger {
             CredentialKind::Token => Issuance::Token(TokenEntry::default()),
         };
         let is_owner = current.as_ref().is_some_and(|it| it.state().machine() == Some(&grant.machine().facts().id));
+        if !is_owner {
+            grant.assessment().check_new_name(&name)?;
+        }
         let mut offer = Offer { grant, name, current, node: None };
         self.apply_join(&offer, placeholder.clone())?;
         // These checks cost API calls, so they come after all the others, and only where they matter.
@@ -177,6 +182,11 @@ impl Offer<'_> {
 
     pub fn name(&self) -> &NodeName {
         &self.name
+    }
+
+    /// The name's present state, if it has a record.
+    pub fn state(&self) -> Option<&NameState> {
+        self.current.as_deref().map(NodeJoin::state)
     }
 }
 

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::object::NodeJoin;
 use super::packed::PackedRecord;
+use super::state::Standing;
 use super::store::StoreError;
 use crate::kube::watch::{Object, UnreadableObject};
 
@@ -35,6 +36,7 @@ struct Slot {
 /// A record, with what has to be known of it without unpacking it.
 pub struct Entry {
     pub record: PackedRecord,
+    standing: Arc<Standing>,
     machine: Arc<str>,
     pub uid: Option<String>,
     generation: Option<i64>,
@@ -53,6 +55,12 @@ impl Index {
             Some(object) if found.is_none() => Err(object.into()),
             _ => Ok(found.or_else(|| self.of_name(name?)).map(|entry| entry.record.clone())),
         }
+    }
+
+    /// It fails if the name's record cannot be read.
+    pub fn standing(&self, name: &str) -> Result<Option<Arc<Standing>>, StoreError> {
+        let standing = self.of_name(name).map(|entry| Arc::clone(&entry.standing));
+        self.unreadable.get(name).map_or(Ok(standing), |object| Err(object.into()))
     }
 
     /// Returns the earliest of the machine's records. A settled record always wins, because we change a record only
@@ -177,6 +185,7 @@ impl Entry {
     fn new(record: &NodeJoin, packed: PackedRecord) -> Self {
         Self {
             record: packed,
+            standing: Arc::new(Standing::of(record.state())),
             machine: record.state().machine().unwrap_or_default().into(),
             uid: record.metadata.uid.clone(),
             generation: record.metadata.generation,

@@ -20,12 +20,12 @@ mod store;
 
 pub use self::approval_list::{ApprovalEntry, Approvals, EnqueueResult, MOST_PENDING, PendingEntry};
 pub use self::claim::{Claim, Offer, details_of};
-pub use self::nodes::{Nodes, summarize};
+pub use self::nodes::{CONTROL_PLANE_LABELS, Nodes, summarize};
 pub use self::object::NodeJoin;
 pub use self::packed::Snapshot;
 pub use self::records::{Ledger, RecordChange, RecordError};
 pub use self::state::{
-    Action, CertificateEntry, Change, Details, Event, Holder, Issuance, Lineage, NameState, NodeSummary, Owner,
-    Rejection, Release, TokenEntry, TokenUse, Usage, apply,
+    Action, CertificateEntry, Change, Details, Event, Eviction, Exposure, Holder, Issuance, Lineage, NameState,
+    NodeSummary, Owner, REVOKED, Rejection, Release, Standing, TokenEntry, TokenUse, Usage, apply,
 };
 pub use self::store::{ATTEMPTS, StoreError};

@@ -10,12 +10,12 @@ use kube::{Api, Client, ResourceExt};
 
 use super::state::NodeSummary;
 use super::store::StoreError;
-use crate::kube::{call, list_in_pages};
+use crate::kube::{Clamped, call, list_in_pages};
 
-const CONTROL_PLANE_LABELS: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
+pub const CONTROL_PLANE_LABELS: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
 #[derive(Clone)]
-pub struct Nodes(Api<Node>);
+pub struct Nodes(Api<Clamped<Node>>);
 
 impl Nodes {
     pub fn new(client: &Client) -> Self {
@@ -33,27 +33,27 @@ impl Nodes {
 
     /// When each node's kubelet last renewed its Lease, by name.
     pub async fn lease_renewals(&self) -> Result<HashMap<String, Timestamp>, StoreError> {
-        let renewal = |lease: Lease| Some((lease.name_any(), renewed_at(lease)?));
+        let renewal = |lease: Clamped<Lease>| Some((lease.name_any(), renewed_at(lease)?));
         Ok(list_in_pages("list Leases", &self.leases(), renewal).await?.into_iter().collect())
     }
 
-    fn leases(&self) -> Api<Lease> {
+    fn leases(&self) -> Api<Clamped<Lease>> {
         Api::namespaced(self.0.clone().into_client(), "kube-node-lease")
     }
 
     pub async fn get(&self, name: &str) -> Result<Option<Node>, StoreError> {
-        Ok(call("get a Node", self.0.get_opt(name)).await?)
+        Ok(call("get a Node", self.0.get_opt(name)).await?.map(|node| node.0))
     }
 
     /// Lists every Node's name. It reads only their metadata.
     pub async fn names(&self) -> Result<Vec<String>, StoreError> {
-        let nodes: Api<PartialObjectMeta<Node>> = Api::all(self.0.clone().into_client());
-        Ok(list_in_pages("list Nodes", &nodes, |node| node.metadata.name).await?)
+        let nodes: Api<Clamped<PartialObjectMeta<Node>>> = Api::all(self.0.clone().into_client());
+        Ok(list_in_pages("list Nodes", &nodes, |node| node.0.metadata.name).await?)
     }
 
     /// Each Node's name and provider ID.
     pub async fn provider_ids(&self) -> Result<Vec<(String, String)>, StoreError> {
-        Ok(list_in_pages("list Nodes", &self.0, |node| node.metadata.name.zip(node.spec?.provider_id)).await?)
+        Ok(list_in_pages("list Nodes", &self.0, |Clamped(node)| node.metadata.name.zip(node.spec?.provider_id)).await?)
     }
 
     /// Marks the Node as unschedulable. Returns false if there is none.
@@ -87,7 +87,7 @@ pub fn summarize(node: &Node) -> NodeSummary {
     }
 }
 
-fn renewed_at(lease: Lease) -> Option<Timestamp> {
+fn renewed_at(Clamped(lease): Clamped<Lease>) -> Option<Timestamp> {
     Some(lease.spec?.renew_time?.0)
 }
 

@@ -10,7 +10,7 @@ use super::cache::Cache;
 use super::nodes::{Nodes, summarize};
 use super::object::NodeJoin;
 use super::packed::{PackedRecord, Snapshot};
-use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Transition, apply};
+use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Standing, Transition, apply};
 use super::store::{ATTEMPTS, Store, StoreError};
 use crate::machine::NodeState;
 use crate::wire::{JoinSecret, NodeName};
@@ -112,6 +112,11 @@ impl Ledger {
     pub fn last_seen(&self, name: &str) -> Result<Option<Arc<NodeJoin>>, StoreError> {
         let found = self.cache.read_last(|index| index.find(None, Some(name)))??;
         Ok(found.as_ref().map(PackedRecord::unpack).transpose()?)
+    }
+
+    /// The standing of the record that [`Self::last_seen`] gives. This unpacks nothing.
+    pub fn standing(&self, name: &str) -> Result<Option<Arc<Standing>>, StoreError> {
+        self.cache.read_last(|index| index.standing(name))?
     }
 
     /// Yields every name that has a record, and then a name whenever any replica creates, changes or deletes its

@@ -72,6 +72,19 @@ impl Identity {
         })
     }
 
+    /// A new key, and a certificate for 127.0.0.1 that it has signed itself. It never expires, since the key ends with the
+    /// process. `replica` is the subject's organization.
+    pub fn for_loopback(replica: &str) -> Result<(Self, pki::Certificate)> {
+        let key = pki::new_key()?;
+        let mut params = rcgen::CertificateParams::new(["127.0.0.1".to_owned()])?;
+        params.distinguished_name = pki::subject_for(None, "node-authorizer");
+        params.distinguished_name.push(rcgen::DnType::OrganizationName, replica);
+        let certificate = params.self_signed(&key)?.der().clone();
+        let pair = Arc::new(CertifiedKey::from_der(vec![certificate.clone()], key.into(), &pki::provider())?);
+        let current = watch::Sender::new(Some((pair, Timestamp::MAX)));
+        Ok((Self { current, earlier: OnceLock::new(), names: Vec::new(), renewal: None }, certificate))
+    }
+
     /// The certificate's SANs.
     pub fn names(&self) -> &[String] {
         &self.names

@@ -23,23 +23,25 @@ const MOST_WAITING: u64 = 8192;
 /// How many connections may wait for each slot.
 const WAITING_PER_SLOT: u64 = 32;
 
-/// `[::]` means both families, or IPv4 alone on a host without IPv6.
-pub fn bind(address: SocketAddr) -> Result<TcpListener> {
-    let bound = match listen(address) {
+/// `[::]` means both families, or IPv4 alone on a host without IPv6. Two processes of one user can both listen at a port
+/// if each gives `is_shared`.
+pub fn bind(address: SocketAddr, is_shared: bool) -> Result<TcpListener> {
+    let bound = match listen(address, is_shared) {
         Err(error) if address.ip() == Ipv6Addr::UNSPECIFIED && error.kind() != io::ErrorKind::AddrInUse => {
-            listen((Ipv4Addr::UNSPECIFIED, address.port()).into())
+            listen((Ipv4Addr::UNSPECIFIED, address.port()).into(), is_shared)
         }
         other => other,
     };
     bound.with_context(|| format!("cannot listen on {address}"))
 }
 
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+fn listen(address: SocketAddr, is_shared: bool) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
     socket.set_reuse_address(true)?;
+    socket.set_reuse_port(is_shared)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;

@@ -89,25 +89,38 @@ impl Assessment {
 
     /// Checks that a name is not reserved, whether it is new or the machine already has it.
     pub fn check_name(&self, name: &NodeName) -> Result<(), Refusal> {
-        if self.reserved.covers(name.as_str()) {
-            let detail = format!("The name {name} belongs to the control plane, and no node may have it.");
-            return Err(Refusal::new(Reason::NameNotAllowed, detail));
+        if self.reserved.covers(name.as_str()) { Err(reserved(name)) } else { Ok(()) }
+    }
+
+    /// The same for a machine's first name, which may not be in an API server's certificate either.
+    pub fn check_new_name(&self, name: &NodeName) -> Result<(), Refusal> {
+        if self.reserved.is_of_an_api_server(name.as_str()) {
+            return Err(reserved(name).because("it is in an API server's certificate"));
         }
-        Ok(())
+        self.check_name(name)
     }
 
     /// The SANs of the serving certificate, if the rule gives one.
     pub fn serving_names(&self, name: &NodeName) -> Option<BTreeSet<HostName>> {
-        let all = self.serving_names.iter().cloned().chain([HostName::Dns(name.clone())]);
-        self.rule.serving_certificate.then(|| all.filter(|host| !self.reserved.covers(&host.to_string())).collect())
+        self.unreserved(name, [], false)
     }
 
     /// The SANs that the machine's kubelet may ask for. They include the names and addresses that can move elsewhere.
-    pub fn names_on_request(&self, name: &NodeName) -> Option<BTreeSet<HostName>> {
+    pub fn names_on_request(&self, name: &NodeName, is_control_plane: bool) -> Option<BTreeSet<HostName>> {
         let movable = self.addresses.iter().copied().map(HostName::Address).chain(self.movable_names.iter().cloned());
-        let mut names = self.serving_names(name)?;
-        names.extend(movable.filter(|host| !self.reserved.covers(&host.to_string())));
-        Some(names)
+        self.unreserved(name, movable, is_control_plane)
+    }
+
+    fn unreserved(
+        &self,
+        name: &NodeName,
+        more: impl IntoIterator<Item = HostName>,
+        is_control_plane: bool,
+    ) -> Option<BTreeSet<HostName>> {
+        let is_free =
+            |host: &str| !self.reserved.covers(host) && (is_control_plane || !self.reserved.is_of_an_api_server(host));
+        let all = self.serving_names.iter().cloned().chain([HostName::Dns(name.clone())]).chain(more);
+        self.rule.serving_certificate.then(|| all.filter(|host| is_free(&host.to_string())).collect())
     }
 
     pub fn allows_new_secret_after_restart(&self) -> bool {
@@ -161,6 +174,11 @@ fn new_name(text: &str, rule: &Rule, facts: &Facts) -> Result<NodeName, String> 
             None => format!("{why}."),
         }
     })
+}
+
+fn reserved(name: &NodeName) -> Refusal {
+    let detail = format!("The name {name} belongs to the control plane, and no node may have it.");
+    Refusal::new(Reason::NameNotAllowed, detail)
 }
 
 fn by_rule(rule: &Rule, reason: Reason, detail: String) -> Refusal {

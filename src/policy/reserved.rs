@@ -4,24 +4,39 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use parking_lot::RwLock;
 
 /// The names that are always reserved. Loopback is here because control-plane components reach the API server on it.
 const ALWAYS: [&str; 5] = ["kubernetes", "kubernetes.default", "localhost", "127.0.0.1", "::1"];
 
-pub struct ReservedNames(HashSet<String>);
+pub struct ReservedNames {
+    configured: HashSet<String>,
+    /// The names in the API servers' certificates. They often include a control-plane node's own name and address.
+    of_api_servers: RwLock<HashSet<String>>,
+}
 
 impl ReservedNames {
     /// `hosts` are DNS names, wildcards as in a certificate, or addresses.
     pub fn new<'a>(hosts: impl IntoIterator<Item = &'a str>, service_cidrs: &[IpNet]) -> Self {
         let services = service_cidrs.iter().filter_map(api_service_address).map(|address| address.to_string());
-        Self(hosts.into_iter().chain(ALWAYS).map(canonical).chain(services).collect())
+        let configured = hosts.into_iter().chain(ALWAYS).map(canonical).chain(services).collect();
+        Self { configured, of_api_servers: RwLock::default() }
+    }
+
+    /// A wildcard reserves nothing here, since it could cover the name of every node.
+    pub fn add_api_server_names<'a>(&self, hosts: impl IntoIterator<Item = &'a String>) {
+        self.of_api_servers.write().extend(hosts.into_iter().map(|host| canonical(host)));
+    }
+
+    pub fn is_of_an_api_server(&self, host: &str) -> bool {
+        self.of_api_servers.read().contains(&canonical(host))
     }
 
     pub fn covers(&self, host: &str) -> bool {
         let host = canonical(host);
-        self.0.contains(&host)
+        self.configured.contains(&host)
             || host.starts_with("kubernetes.default.")
-            || host.split_once('.').is_some_and(|(_, domain)| self.0.contains(&format!("*.{domain}")))
+            || host.split_once('.').is_some_and(|(_, domain)| self.configured.contains(&format!("*.{domain}")))
     }
 }
 

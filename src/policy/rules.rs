@@ -90,6 +90,19 @@ impl Policy {
         keys.map(String::as_str).collect()
     }
 
+    /// Whether a rule gives this label. A computed one can have any value.
+    pub fn hands_out(&self, key: &str, value: &str) -> bool {
+        let gives = |rule: &Arc<Rule>| {
+            rule.labels_from.contains_key(key) || rule.kubelet.labels.get(key).is_some_and(|given| given == value)
+        };
+        self.with_action(Action::Allow).any(gives)
+    }
+
+    /// Keeps these SANs of an API server's certificate from new machines, and out of workers' serving certificates.
+    pub fn reserve_api_server_names(&self, hosts: &BTreeSet<String>) {
+        self.reserved.add_api_server_names(hosts);
+    }
+
     pub fn needs_approvals(&self) -> bool {
         self.rules.iter().any(|rule| rule.needs_approval)
     }

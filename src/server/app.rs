@@ -37,6 +37,8 @@ pub struct App {
     /// Verifies the kubelet certificate with which a node makes its own calls.
     pub kubelets: pki::ClientTrust,
     pub webhook_callers: Vec<ipnet::IpNet>,
+    /// Whether a protocol lets in machines that we refuse, whose certificates are then on no record.
+    pub has_shadow_mode: bool,
 }
 
 impl App {
@@ -68,6 +70,7 @@ impl App {
             proxies.extend(Proxy::new(&protocol, &identity, folder)?);
         }
         let policy = config.policy(identity.names())?;
+        policy.reserve_api_server_names(&process.api_server_names.lock());
         for (rule, warning) in policy.warnings(mutual_tls.is_some()) {
             tracing::warn!(rule, "{warning}");
         }
@@ -79,6 +82,7 @@ impl App {
                 judge: Judge::new(authorizers, policy, Some(Arc::clone(&gates))),
                 gates,
                 ledger: ledger()?,
+                listed: Arc::clone(&process.listed),
                 issuer,
                 lifecycle: config.lifecycle,
                 in_progress: Arc::clone(&process.joins_in_progress),
@@ -91,6 +95,7 @@ impl App {
             bundle_expires_at: bundle.iter().filter_map(|ca| Some(pki::validity(&pki::parse(ca).ok()?).1)).max(),
             identity,
             tls,
+            has_shadow_mode: proxies.iter().filter_map(|it| it.protocol.proxy_port()).any(|port| port.is_shadow),
             proxies,
             mutual_tls,
             config_text: if config.standalone.is_some() { config.text.clone() } else { String::new() },

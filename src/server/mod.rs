@@ -1,6 +1,8 @@
 //! The server: puts the other modules together from a config, and serves them over HTTPS.
 
 mod admin;
+mod admission_webhook;
+mod api_servers;
 mod app;
 mod downloads;
 mod join;
@@ -14,7 +16,7 @@ pub mod rights;
 mod routes;
 mod run;
 mod status;
+mod takeover;
 mod webhook;
 
 pub use self::run::Server;
-pub use self::webhook::is_asked as is_webhook_asked;

@@ -16,6 +16,8 @@ struct Port {
 pub enum PortKind {
     Main,
     Metrics,
+    /// The admission webhooks' port, which has a certificate of its own.
+    Admission(TlsAcceptor),
     /// The port of the protocol with this key.
     Proxy(&'static str),
 }
@@ -23,9 +25,10 @@ pub enum PortKind {
 impl Endpoint for Port {
     fn tls(&self) -> Option<TlsAcceptor> {
         let app = self.live.get();
-        match self.kind {
+        match &self.kind {
             PortKind::Main => Some(app.tls.clone()),
             PortKind::Metrics => None,
+            PortKind::Admission(tls) => Some(tls.clone()),
             PortKind::Proxy(key) => Some(app.proxy(key).map_or(&app.tls, |proxy| &proxy.tls).clone()),
         }
     }
@@ -35,7 +38,10 @@ impl Endpoint for Port {
     }
 
     fn note_failed_handshake(&self, source: IpAddr, cause: &str, is_not_tls: bool) {
-        self.live.get().process.audit.record_failed_handshake(source, cause, is_not_tls);
+        // No machine joins at the admission port, and its API server may not have our new certificate yet.
+        if !matches!(self.kind, PortKind::Admission(_)) {
+            self.live.get().process.audit.record_failed_handshake(source, cause, is_not_tls);
+        }
     }
 }
 

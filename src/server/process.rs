@@ -1,5 +1,6 @@
 //! What lasts for the life of the server, through every reload.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -9,15 +10,26 @@ use tokio_util::task::TaskTracker;
 
 use crate::authorizers::ReloadCache;
 use crate::config::Config;
+use crate::enforcement::ListedNames;
 use crate::kube::clocks::Clocks;
-use crate::limits::ConcurrencyLimiter;
+use crate::limits::{ConcurrencyLimiter, RateLimiter};
 use crate::net::Limits;
 use crate::protocols::Protocol;
 use crate::telemetry::audit::AuditLog;
+use crate::telemetry::replica_status::ApiServerStatus;
 
 pub struct Process {
     /// Absent when standalone.
     pub client: Option<kube::Client>,
+    /// What `client` was made from.
+    pub connection: Option<kube::Config>,
+    pub listed: Arc<ListedNames>,
+    /// Every SAN that an API server's certificate has had.
+    pub api_server_names: Mutex<BTreeSet<String>>,
+    /// What the latest probes found.
+    pub api_servers: Mutex<Vec<ApiServerStatus>>,
+    /// Limits the reads by which the admission webhooks check a refusal.
+    pub second_looks: RateLimiter,
     /// Where joins run, whichever thread has their connection.
     pub runtime: Handle,
     pub limits: Limits,
@@ -43,9 +55,14 @@ pub struct ReloadState {
 }
 
 impl Process {
-    pub fn new(config: &Config, client: Option<kube::Client>) -> anyhow::Result<Self> {
+    pub fn new(config: &Config, connection: Option<kube::Config>) -> anyhow::Result<Self> {
         Ok(Self {
-            client,
+            client: connection.clone().map(crate::kube::client).transpose()?,
+            connection,
+            listed: Arc::default(),
+            api_server_names: Mutex::default(),
+            api_servers: Mutex::default(),
+            second_looks: RateLimiter::new(10, 50),
             runtime: Handle::current(),
             limits: config.limits,
             protocols: config.protocols(&[])?,

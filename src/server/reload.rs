@@ -101,7 +101,7 @@ async fn signer_problem(app: &App) -> Option<&'static str> {
 }
 
 /// The settings that a reload cannot change, each in a form that can be compared.
-fn needing_restart(config: &Config) -> [(&'static str, String); 8] {
+fn needing_restart(config: &Config) -> [(&'static str, String); 10] {
     [
         ("kops", format!("{:?}", config.kops)),
         ("nodeup.listen", format!("{:?}", config.nodeup.as_ref().map(|nodeup| nodeup.listen))),
@@ -110,6 +110,8 @@ fn needing_restart(config: &Config) -> [(&'static str, String); 8] {
         ("limits", format!("{:?}", config.limits)),
         ("kubernetes", format!("{:?}", config.kubernetes)),
         ("standalone", format!("{:?}", config.standalone)),
+        ("webhook.admission", config.webhook.admission.to_string()),
+        ("webhook.admissionPort", config.webhook.admission_port.to_string()),
         ("lifecycle.deleteStaleNodes", config.lifecycle.delete_stale_nodes.to_string()),
     ]
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use kube::Client;
 
 use crate::config::Config;
+use crate::enforcement::{admission_policy, webhook_config};
 use crate::kube::csr::{self, CLIENT_SIGNER, SERVING_SIGNER};
 use crate::kube::{CallError, Right};
 use crate::policy::Policy;
@@ -12,7 +13,10 @@ use crate::wire::CredentialKind;
 
 pub const FIX: &str = "Upgrade the chart with this config, or run `kubectl apply -f docs/examples/rbac.yaml`.";
 
+const WRITE: &str = "get list watch create update patch";
+
 pub fn needed(config: &Config, policy: &Policy) -> Vec<Right> {
+    let has_webhooks = config.webhook.admission;
     let all = [
         (true, "get list watch create update delete", "nodejoins.nodeauthorizer.dev"),
         (true, "get list watch create patch", "decisionlogs.nodeauthorizer.dev"),
@@ -27,6 +31,14 @@ pub fn needed(config: &Config, policy: &Policy) -> Vec<Right> {
         (true, "approve", &format!("signers.certificates.k8s.io {CLIENT_SIGNER}")),
         (true, "approve", &format!("signers.certificates.k8s.io {SERVING_SIGNER}")),
         (policy.offers(CredentialKind::Token), "create delete", "secrets@kube-system"),
+        (true, "get", "endpointslices.discovery.k8s.io@default kubernetes"),
+        (true, WRITE, &format!("validatingadmissionpolicies.admissionregistration.k8s.io {}", admission_policy::NAME)),
+        (
+            has_webhooks,
+            WRITE,
+            &format!("mutatingwebhookconfigurations.admissionregistration.k8s.io {}", webhook_config::NAME),
+        ),
+        (has_webhooks, "get", &format!("clusterroles.rbac.authorization.k8s.io {}", webhook_config::OWNER)),
         (true, "create", "subjectaccessreviews.authorization.k8s.io"),
     ];
     let own =

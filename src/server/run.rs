@@ -1,6 +1,7 @@
 //! Starts the server, runs its background tasks, and stops it cleanly.
 
 use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,12 +14,13 @@ use super::app::{App, Live};
 use super::port::{PortKind, service};
 use super::process::Process;
 use super::status::Reporter;
-use super::{admin, reload, rights, routes};
+use super::takeover::Takeover;
+use super::{admin, admission_webhook, api_servers, reload, rights, routes};
 use crate::admission::Admission;
-use crate::config::{Config, Origin};
+use crate::config::{Config, Origin, Webhook};
 use crate::controller::{self, Reconciler};
 use crate::ledger::Ledger;
-use crate::net::{self, AcceptRuntime};
+use crate::net::AcceptRuntime;
 use crate::system::tasks::{self, supervised};
 use crate::telemetry::{decision_log, events};
 
@@ -31,6 +33,7 @@ pub struct Server {
     origin: Origin,
     config: Config,
     app: App,
+    takeover: Takeover,
     listener: TcpListener,
     /// Absent for a config that was generated from flags, which has no such port.
     metrics_listener: Option<TcpListener>,
@@ -46,21 +49,20 @@ struct ProxyListener {
 
 impl Server {
     /// Checks all of the config and binds the ports. An API server or cloud that is down does not stop this.
-    pub async fn prepare(origin: Origin) -> Result<Self> {
+    pub async fn prepare(origin: Origin, takeover_file: Option<PathBuf>) -> Result<Self> {
+        let takeover = Takeover::new(takeover_file);
         let config = load_once_tls_files_exist(&origin).await?;
-        let folder = &config.folder;
         let kubeconfig =
-            config.kubernetes.as_ref().and_then(|kubernetes| Some(kubernetes.kubeconfig.as_ref()?.unwatched(folder)));
-        let client =
-            if config.standalone.is_none() { Some(crate::kube::connect(kubeconfig.as_deref()).await?) } else { None };
-        let listener = net::bind(config.listen.0).context("listen")?;
-        let metrics_listener = (!config.is_generated).then(|| net::bind(config.metrics_listen.0));
-        let metrics_listener = metrics_listener.transpose().context("metricsListen")?;
-        let process = Arc::new(Process::new(&config, client)?);
-        let mut proxy_listeners = Vec::new();
-        for (port, path) in process.protocols.iter().filter_map(|it| Some((it.proxy_port()?, it.path()))) {
-            let listener = net::bind(port.listen.0).with_context(|| format!("{}.listen", port.key))?;
-            proxy_listeners.push(ProxyListener { key: port.key, path, listener });
+            config.kubernetes.as_ref().and_then(|it| Some(it.kubeconfig.as_ref()?.unwatched(&config.folder)));
+        let connection = if config.standalone.is_none() {
+            Some(crate::kube::server_config(kubeconfig.as_deref()).await?)
+        } else {
+            None
+        };
+        let process = Arc::new(Process::new(&config, connection)?);
+        if let Some(connection) = &process.connection {
+            // If the API server is down, the probes learn its names once it is back.
+            let _ = api_servers::learn_names(&process, connection).await;
         }
         let ledger = || {
             Ok(Arc::new(match &process.client {
@@ -68,8 +70,27 @@ impl Server {
                 None => Ledger::in_file(&config.ledger_file().context("there is no ledger")?)?,
             }))
         };
-        let app = App::new(&config, &process, None, ledger).await?;
-        Ok(Self { origin, config, app, listener, metrics_listener, proxy_listeners })
+        // The ports otherwise come first, so that a start which fails on them leaves no ledger file behind.
+        let mut app = None;
+        if takeover.has_other_replica(config.listen.0) {
+            let app = app.insert(App::new(&config, &process, None, ledger).await?);
+            takeover.wait_until_ready(app, config.listen.0).await;
+        }
+        let listener = takeover.bind(config.listen.0).await.context("listen")?;
+        let mut metrics_listener = None;
+        if !config.is_generated {
+            metrics_listener = Some(takeover.bind(config.metrics_listen.0).await.context("metricsListen")?);
+        }
+        let mut proxy_listeners = Vec::new();
+        for (port, path) in process.protocols.iter().filter_map(|it| Some((it.proxy_port()?, it.path()))) {
+            let listener = takeover.bind(port.listen.0).await.with_context(|| format!("{}.listen", port.key))?;
+            proxy_listeners.push(ProxyListener { key: port.key, path, listener });
+        }
+        let app = match app {
+            Some(app) => app,
+            None => App::new(&config, &process, None, ledger).await?,
+        };
+        Ok(Self { origin, config, app, takeover, listener, metrics_listener, proxy_listeners })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
@@ -106,12 +127,28 @@ impl Server {
 
         let admissions = watch::Sender::new(Arc::clone(&live.get().admission));
         let reconciler = Arc::new(Reconciler::new(process.client.as_ref(), admissions.subscribe()));
-        let background = work_in_background(live.clone(), admissions, Arc::clone(&reconciler), log_name);
+        let background = work_in_background(live.clone(), admissions, Arc::clone(&reconciler), log_name.clone());
         let background =
             AbortOnDropHandle::new(tokio::spawn(supervised("approves CSRs and reconciles records", background)));
+        let webhooks = async {
+            let Webhook { admission, admission_port, .. } = self.config.webhook;
+            if admission && process.client.is_some() {
+                let is_shared = self.takeover.shares_ports();
+                match admission_webhook::listen(&live, &acceptor, admission_port.get(), is_shared, &log_name).await {
+                    Ok(endpoint) => reconciler.configure_webhooks(&endpoint).await,
+                    Err(error) => tracing::error!(cause = format!("{error:#}"), "cannot serve the admission webhooks"),
+                }
+            }
+        };
+        self.takeover.announce()?;
         let reports = async {
-            if let Some(client) = &process.client {
-                tokio::join!(events::publish(client, &process.audit.decisions), rights::report(client, &needed));
+            if let Some((client, connection)) = process.client.as_ref().zip(process.connection.as_ref()) {
+                tokio::join!(
+                    webhooks,
+                    api_servers::keep_probing(client, connection, &live, &reconciler, self.config.webhook.admission),
+                    events::publish(client, &process.audit.decisions),
+                    rights::report(client, &needed),
+                );
             }
             if let Some(listener) = &admin_socket {
                 admin::serve(listener, &live).await;
@@ -135,8 +172,11 @@ impl Server {
         if tokio::time::timeout(SHUTDOWN_TIMEOUT, process.tasks.wait()).await.is_err() {
             tracing::warn!(unfinished = process.tasks.len(), "stopped with requests unfinished");
         }
-        log_ends.cancel();
-        let _ = tokio::time::timeout(Duration::from_secs(2), publisher).await;
+        // A replica that has taken over writes the same log, which must then not say that it has stopped.
+        if !self.takeover.has_other_replica(address) {
+            log_ends.cancel();
+            let _ = tokio::time::timeout(Duration::from_secs(2), publisher).await;
+        }
         failed_task.map_or(Ok(()), |name| Err(anyhow!("the task that {name} has panicked")))
     }
 }

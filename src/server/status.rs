@@ -60,6 +60,7 @@ impl Reporter {
             webhook_is_called: self.webhook_called_at.is_some_and(|at| at.elapsed() < WEBHOOK_MEMORY),
             expiries: app.expiries().into_iter().filter_map(|(name, at)| Some((name.to_owned(), at?))).collect(),
             notices,
+            api_servers: app.process.api_servers.lock().clone(),
         });
     }
 

@@ -1,11 +1,11 @@
 //! The API server's authorization webhook. It denies or has no opinion, and never allows.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use jiff::Timestamp;
 use k8s_openapi::api::authorization::v1::SubjectAccessReviewSpec;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -13,16 +13,13 @@ use serde_json::json;
 
 use super::app::App;
 use super::problem::problem;
-use crate::kube::access::User;
-use crate::kube::{CallError, Right, certificate_fingerprint};
-use crate::ledger::{Holder, StoreError};
+use crate::admission::Admission;
+use crate::enforcement::{self, probe};
+use crate::kube::certificate_fingerprint;
 use crate::net::{Peer, read_body};
 use crate::telemetry::audit::request_id;
 use crate::telemetry::metrics::METRICS;
 use crate::wire::{Reason, Refusal};
-
-/// A node that cannot exist. It is always denied, so that [`is_asked`] can see whether the API server asks us.
-const PROBE: &str = "webhook_probe";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -57,7 +54,7 @@ enum Kind {
 pub async fn authorize(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, request: Request) -> Response {
     let answer = async {
         let review = read(&app, &peer, request).await?;
-        let status = match denial(&app, &review.spec).await? {
+        let status = match denial(&app, &review.spec)? {
             None => json!({ "allowed": false }),
             Some(why) => json!({ "allowed": false, "denied": true, "reason": format!("node-authorizer: {why}") }),
         };
@@ -65,12 +62,6 @@ pub async fn authorize(State(app): State<Arc<App>>, Extension(peer): Extension<P
     };
     // A failure is an error and not "no opinion", so that the admin's failurePolicy decides.
     answer.await.map_or_else(|refusal| problem(&refusal, request_id()), |answer| Json(answer).into_response())
-}
-
-/// Whether the API server that `client` calls asks the webhook about nodes, before it asks anything else.
-pub async fn is_asked(client: &kube::Client) -> Result<bool, CallError> {
-    let status = Right::new("list", "services").check_for(client, User::node(&format!("system:node:{PROBE}"))).await?;
-    Ok(!status.allowed && status.reason.is_some_and(|reason| reason.contains("node-authorizer")))
 }
 
 async fn read(app: &App, peer: &Peer, request: Request) -> Result<SubjectAccessReview, Refusal> {
@@ -82,38 +73,32 @@ async fn read(app: &App, peer: &Peer, request: Request) -> Result<SubjectAccessR
         .map_err(|_| Refusal::malformed("The body is not an authorization.k8s.io/v1 SubjectAccessReview."))
 }
 
-async fn denial(app: &App, review: &SubjectAccessReviewSpec) -> Result<Option<&'static str>, Refusal> {
+fn denial(app: &App, review: &SubjectAccessReviewSpec) -> Result<Option<Cow<'static, str>>, Refusal> {
     METRICS.webhook_calls.inc();
     let Some(node) = review.user.as_deref().and_then(|user| user.strip_prefix("system:node:")) else {
         return Ok(None);
     };
-    if node == PROBE {
-        return Ok(Some("this is the probe"));
+    let Admission { ledger, listed, .. } = &*app.admission;
+    if review.extra.as_ref().is_some_and(|extra| extra.contains_key(probe::EXTRA_KEY)) {
+        return Ok(Some(probe::answer(ledger, listed, node)?.into()));
     }
     let sha256 = certificate_fingerprint(review.extra.as_ref());
-    let record = match app.admission.ledger.last_seen(node) {
-        Err(StoreError::Unreadable { is_revoked: true, .. }) => return Ok(Some("the node is revoked")),
-        Err(StoreError::Unreadable { cut_off, .. }) if cut_off.iter().any(|old| Some(old.as_str()) == sha256) => {
-            return Ok(Some("this certificate has been cut off"));
-        }
-        record => record?,
-    };
-    let Some(record) = record else { return Ok(None) };
-    let now = Timestamp::now();
-    let state = record.state();
-    let denial = state.denial(sha256, now);
+    if let Some(why) = enforcement::denial(ledger, listed, node, sha256)? {
+        METRICS.webhook_denials.inc();
+        let target = review.resource_attributes.iter().flat_map(|it| [it.verb.as_deref(), it.resource.as_deref()]);
+        app.process.audit.record_denied_request(
+            "authorization",
+            node,
+            &Vec::from_iter(target.flatten()).join(" "),
+            why,
+        );
+        return Ok(Some(why.into()));
+    }
     // Denying self-renewal leaves the CSR pending, so that our controller judges it. It cannot do that with no
     // fingerprint, or on a standalone server, so those renewals are left to the controller manager.
-    let is_ours = |sha256: &str| state.live_owner().is_some() && state.holder(sha256, now) != Holder::Other;
-    if app.process.client.is_some() && denial.is_none() && is_about_self_renewal(review) && sha256.is_some_and(is_ours)
-    {
-        return Ok(Some("this server decides on the renewals of nodes that it has on record"));
-    }
-    if let Some(why) = denial {
-        METRICS.webhook_denials.inc();
-        tracing::debug!(node, sha256, why, "denied a node's request");
-    }
-    Ok(denial)
+    let can_judge = app.process.client.is_some() && sha256.is_some() && is_about_self_renewal(review);
+    let is_ours = can_judge && ledger.standing(node)?.is_some_and(|standing| standing.is_held_to_rule(sha256));
+    Ok(is_ours.then_some("this server decides on the renewals of nodes that it has on record".into()))
 }
 
 /// The controller manager asks this before it approves a kubelet's renewal.

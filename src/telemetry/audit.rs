@@ -4,11 +4,12 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use super::decision_log::{LogEntry, RecentDecisions};
+use super::decision_log::{LogEntry, REQUEST_DENIED, RecentDecisions};
 use super::join_trace::JoinTrace;
 use super::metrics::METRICS;
 use crate::limits::RateLimiter;
 use crate::pki::random;
+use crate::text::printable;
 use crate::wire::{CredentialKind, NodeName, Refusal};
 
 /// What the protocol knows of a request by the time it ends. Only the audit log reads it.
@@ -33,6 +34,9 @@ pub struct AuditLog {
     /// How many lines have been left out since the last one that was written.
     unlogged: AtomicU64,
     protocol_warnings: RateLimiter,
+    /// Limit the webhooks' refusals in the decision log and in the audit log. A node can cause any number of them.
+    denial_entries: RateLimiter,
+    denial_lines: RateLimiter,
 }
 
 impl AuditFields {
@@ -57,6 +61,8 @@ impl AuditLog {
             strangers: RateLimiter::new(20, 1000),
             unlogged: AtomicU64::new(0),
             protocol_warnings: RateLimiter::new(1, 1),
+            denial_entries: RateLimiter::new(20, 200),
+            denial_lines: RateLimiter::new(1, 100),
         }
     }
 
@@ -127,6 +133,30 @@ impl AuditLog {
             unlogged = self.take_unlogged(),
             "bind"
         );
+    }
+
+    /// Notes that a webhook has refused a node's request to an API server. `request` is its verb and resource.
+    pub fn record_denied_request(&self, webhook: &'static str, node: &str, request: &str, why: &'static str) {
+        let now = Instant::now();
+        if !self.denial_entries.take(now) {
+            self.unlogged.fetch_add(1, Ordering::Relaxed);
+            return;
+        }
+        let (node, request) = (printable(node), printable(request));
+        if self.denial_lines.take(now) {
+            tracing::info!(target: "audit", node, webhook, request, outcome = "deny", detail = why, unlogged = self.take_unlogged(), "request");
+        } else {
+            self.unlogged.fetch_add(1, Ordering::Relaxed);
+        }
+        self.decisions.add(LogEntry {
+            caller: format!("system:node:{node}"),
+            node,
+            outcome: "deny".to_owned(),
+            reason: REQUEST_DENIED.to_owned(),
+            detail: format!("The API server refused its request, because {why}."),
+            cause: format!("the {webhook} webhook, on {request}"),
+            ..LogEntry::default()
+        });
     }
 
     /// Lets `why` explain a machine that never got as far as a request.

@@ -25,6 +25,9 @@ use crate::wire::NodeName;
 const KEPT: usize = 200;
 const KEPT_REQUEST_IDS: usize = 8;
 
+/// The reason in the entry for a node's request to an API server, which a webhook has refused.
+pub const REQUEST_DENIED: &str = "request-denied";
+
 /// A log is written at least this often, which shows that its replica is running.
 const HEARTBEAT: Duration = Duration::from_secs(60);
 
@@ -84,6 +87,8 @@ enum Class {
     Refused,
     /// The caller gave no valid proof.
     Unverified,
+    /// A webhook's refusal, which is no join.
+    DeniedRequest,
 }
 
 /// This replica's log, in memory.
@@ -107,6 +112,7 @@ impl Log {
 impl LogEntry {
     fn class(&self) -> Class {
         match self.outcome.as_str() {
+            _ if self.reason == REQUEST_DENIED => Class::DeniedRequest,
             _ if self.machine.is_empty() => Class::Unverified,
             "allow" => Class::Admitted,
             _ => Class::Refused,
@@ -136,7 +142,7 @@ impl RecentDecisions {
             text.truncate(text.floor_char_boundary(400));
         }
         let class = decision.class();
-        if class != Class::Unverified {
+        if matches!(class, Class::Admitted | Class::Refused) {
             let _ = self.feed.send(decision.clone());
         }
         let mut log = self.log.lock();
@@ -167,7 +173,7 @@ impl RecentDecisions {
         Log { updated_at: now, has_stopped, clock_skew_seconds, ..self.log.lock().clone() }
     }
 
-    /// Keeps the DecisionLog `name` up to date until `end`, and then writes it once more.
+    /// Keeps the DecisionLog `name` up to date until `end`, and then marks it as stopped.
     pub async fn publish(&self, client: &Client, name: &str, clocks: &Clocks, end: &CancellationToken) {
         let logs = api(client);
         let params = PatchParams::apply("node-authorizer").force();
@@ -212,7 +218,7 @@ impl RecentDecisions {
     fn resume(&self, mut earlier: Log) {
         let mut log = self.log.lock();
         earlier.decisions.append(&mut log.decisions);
-        earlier.decisions.drain(..earlier.decisions.len().saturating_sub(3 * KEPT));
+        earlier.decisions.drain(..earlier.decisions.len().saturating_sub(4 * KEPT));
         log.decisions = earlier.decisions;
     }
 }

@@ -33,6 +33,9 @@ pub struct Metrics {
     expiries: Family<Labels<1>, Gauge>,
     drops: Family<Labels<1>, Counter>,
     downloads: Family<Labels<1>, Counter>,
+    admission_reviews: Family<Labels<1>, Counter>,
+    enforcement: Family<Labels<2>, Gauge>,
+    pub revocations_without_record: Gauge,
     pub csr_backlog: Gauge,
     pub held_machines: Gauge,
     pub lost_log_lines: Counter,
@@ -94,6 +97,13 @@ impl Metrics {
             settings_rejected: add(all, "settings_rejected", "Reports that a kubelet died on its present settings"),
             webhook_calls: add(all, "webhook_calls", "Reviews that an API server sent to the webhook"),
             webhook_denials: add(all, "webhook_denials", "Nodes' requests that the webhook denied"),
+            admission_reviews: add(all, "admission_reviews", "Reviews by the admission webhooks, by result"),
+            enforcement: add(all, "api_servers", "API servers, by layer of enforcement and its state there"),
+            revocations_without_record: add(
+                all,
+                "revocations_without_record",
+                "Names in the admission policy whose records show no revocation",
+            ),
             unreadable_records: add(all, "records_unreadable", "NodeJoin objects that cannot be read"),
             reconcile_failures: add(all, "reconcile_failures", "Checks and updates of records that keep failing"),
             time: add(all, "time_seconds", "This replica's clock"),
@@ -106,6 +116,7 @@ impl Metrics {
         metrics.downloads.get_or_create(&[("result", "missing")]).inc_by(0);
         metrics.csr_verdicts.get_or_create(&[("outcome", "deny"), ("reason", "NoLongerAdmitted")]).inc_by(0);
         metrics.watch_broken("nodejoins");
+        metrics.set_api_servers("policy", "off", 0);
         metrics
     }
 
@@ -136,6 +147,14 @@ impl Metrics {
 
     pub fn set_reviewed(&self, finding: &'static str, nodes: usize) {
         set_count(&self.reviewed.get_or_create_owned(&[("finding", finding)]), nodes);
+    }
+
+    pub fn set_api_servers(&self, layer: &'static str, state: &'static str, count: usize) {
+        set_count(&self.enforcement.get_or_create_owned(&[("layer", layer), ("state", state)]), count);
+    }
+
+    pub fn count_admission_review(&self, result: &'static str) {
+        self.admission_reviews.get_or_create(&[("result", result)]).inc();
     }
 
     pub fn count_reload(&self, worked: bool) {

@@ -26,6 +26,58 @@ pub struct ReplicaStatus {
     pub expiries: BTreeMap<String, Timestamp>,
     /// What its latest review of the nodes on record found.
     pub notices: Vec<Notice>,
+    /// What its latest probe of each API server found.
+    pub api_servers: Vec<ApiServerStatus>,
+}
+
+/// Which layers of enforcement one API server has in force.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ApiServerStatus {
+    pub address: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layers: Option<Layers>,
+    /// Why that is not known.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub error: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Layers {
+    pub policy: bool,
+    pub admission_webhooks: bool,
+    pub authorization_webhook: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layer {
+    Policy,
+    AdmissionWebhooks,
+    AuthorizationWebhook,
+}
+
+impl Layer {
+    pub const ALL: [Self; 3] = [Self::Policy, Self::AdmissionWebhooks, Self::AuthorizationWebhook];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Policy => "policy",
+            Self::AdmissionWebhooks => "admission-webhooks",
+            Self::AuthorizationWebhook => "authorization-webhook",
+        }
+    }
+}
+
+impl ApiServerStatus {
+    /// Whether the layer is in force, if that is known.
+    pub fn has(&self, layer: Layer) -> Option<bool> {
+        self.layers.map(|layers| match layer {
+            Layer::Policy => layers.policy,
+            Layer::AdmissionWebhooks => layers.admission_webhooks,
+            Layer::AuthorizationWebhook => layers.authorization_webhook,
+        })
+    }
 }
 
 /// Something that the rules now say of some nodes on record.

@@ -201,6 +201,8 @@ mod cluster {
     fn kubectl_runs_the_plug_in_selects_records_and_sees_what_is_really_enforced() {
         let mut world = World::in_own_cluster("127.0.0.1");
         world.rule(0, json!({"name": "cloud"})).rule(1, json!({"name": "metal"}));
+        // The admission webhooks would hold the stock approval back by themselves.
+        world.configure(json!({"webhook": {"admission": false}}));
         let server = world.start();
         let cluster = world.cluster();
         std::os::unix::fs::symlink(NODE_AUTHORIZER, world.path("kubectl-node_authorizer")).unwrap();
@@ -212,9 +214,9 @@ mod cluster {
             ["revocation", "renewals"]
                 .map(|check| status["checks"][check]["state"].as_str().unwrap_or_default().to_owned())
         };
-        until("a cluster with no stock binding", || checks() == ["off", "enforced"]);
+        until("the policy alone", || checks() == ["enforced", "enforced"]);
         cluster.allow_self_renewal("--group system:nodes");
-        until("the stock binding", || checks() == ["off", "off"]);
+        until("the stock binding", || checks() == ["enforced", "off"]);
         cluster.use_webhook(&server.url);
         until("the webhook", || server.is_ready() && checks() == ["enforced", "enforced"]);
 
@@ -227,7 +229,7 @@ mod cluster {
             cluster.register(name, "");
         }
         let run = kubectl("node-authorizer nodes revoke --rule metal --cordon --yes");
-        assert_has!(run.stderr, "The API server denies its requests");
+        assert_has!(run.stderr, "Every API server denies its requests");
         assert_has!(run.ok(), "it has no Node to cordon");
         let is_cordoned = |name: &str| cluster.node(name).unwrap()["spec"]["unschedulable"] == true;
         assert!(is_cordoned("a") && !is_cordoned(&instance.dns_name));

@@ -57,8 +57,8 @@ mod cluster {
         until("an honest answer", || world.admin(&format!("why {}", stranger.dns_name)).ok().contains(&stranger.id));
 
         let revoke = || world.nodes(&format!("revoke {}", late.id)).ok();
-        assert_has!(revoke(), "its certificate still works");
+        assert_has!(revoke(), "Every API server refuses its writes");
         world.cluster().use_webhook(&server.url);
-        until("the webhook", || revoke().contains("The API server denies its requests"));
+        until("the webhook", || revoke().contains("Every API server denies its requests"));
     }
 }

@@ -27,6 +27,12 @@ tests:
   - {series: node_authorizer_records_unreadable, values: 0+0x60}
   - {series: node_authorizer_reconcile_failures, values: 0+0x40 20+0x10 0+0x8}
   - {series: node_authorizer_webhook_calls_total, values: 0+0x60}
+  - {series: 'node_authorizer_api_servers{layer="policy", state="off"}', values: 0+0x47 1+0x1 0+0x11}
+  - {series: 'node_authorizer_api_servers{layer="policy", state="enforced"}', values: 3+0x60}
+  - {series: 'node_authorizer_api_servers{layer="authorization-webhook", state="off"}', values: 3+0x60}
+  - {series: 'node_authorizer_api_servers{layer="authorization-webhook", state="enforced"}', values: 0+0x60}
+  - {series: 'node_authorizer_api_servers{layer="policy", state="unknown"}', values: 0+0x40 1+0x20}
+  - {series: node_authorizer_revocations_without_record, values: 0+0x60}
   - {series: node_authorizer_settings_rejected_total, values: 3+0x60}
   - {series: node_authorizer_log_lines_lost_total, values: 3+0x60}
   - {series: node_authorizer_nodes_renewal_overdue, values: 0+0x40 1+0x10 0+0x8}
@@ -39,6 +45,11 @@ tests:
 - name: everything wrong
   interval: 1m
   input_series:
+  - {series: 'node_authorizer_api_servers{layer="policy", state="off"}', values: 1+0x60}
+  - {series: 'node_authorizer_api_servers{layer="authorization-webhook", state="off"}', values: 0+0x5 1+0x54}
+  - {series: 'node_authorizer_api_servers{layer="authorization-webhook", state="enforced"}', values: 1+0x5 0+0x54}
+  - {series: 'node_authorizer_api_servers{layer="policy", state="unknown"}', values: 1+0x60}
+  - {series: node_authorizer_revocations_without_record, values: 1+0x60}
   - {series: node_authorizer_ledger_ready, values: 0+0x60}
   - {series: 'node_authorizer_decisions_total{outcome="retry", reason="cloud-unavailable"}', values: 0+1x60}
   - {series: 'node_authorizer_decisions_total{outcome="retry", reason="missing-region-certificate"}', values: 0+1x60}
@@ -90,6 +101,9 @@ tests:
     - {labels: '{alertname="NodeAuthorizerWatchBroken"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerRecordUnreadable"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerReconcileFailing"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerEnforcementLapsed"}', value: 2}
+    - {labels: '{alertname="NodeAuthorizerEnforcementUnknown"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerRevocationsLost"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerWebhookNotAsked"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerSettingsRejected"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerLogLinesLost"}', value: 1}

@@ -124,9 +124,7 @@ mod chart {
         [&control_plane, &earlier].iter().for_each(|it| register(it, &it.id));
         cluster.label(&control_plane.id, "node-role.kubernetes.io/control-plane", "");
 
-        let server = world.start();
-        cluster.use_webhook(&server.url);
-        until("the server to be ready again", || server.is_ready());
+        let server = world.start_enforcing();
         let replica = format!("{}-{port}", read("/proc/sys/kernel/hostname").trim().to_lowercase());
         let admin = Admin { world: &world, replica: replica.clone(), blocks_run: Cell::new(0) };
         admin.follow("install.md", "adopt --all --dry-run");
@@ -152,8 +150,11 @@ mod chart {
             admin.follow("troubleshoot.md", command);
         }
 
-        admin.follow("revoke.md", "in a bucket\"");
-        for command in ["--state revoked", "--keep-secret", "--dry-run"] {
+        crate::enforcement::thief::prepare(&cluster);
+        crate::enforcement::thief::add_pod(&cluster, "web", "i-0a1b2c3d4e5f60002");
+        for command in
+            ["in a bucket\"", "exposure i-0a1b2c3d4e5f60002", "--state revoked", "--keep-secret", "--dry-run"]
+        {
             admin.follow("revoke.md", command);
         }
         admin.shell(block(&read(repository().join("docs/tasks/recover.md")), "nodes export")).run().ok();
@@ -169,7 +170,7 @@ mod chart {
         admin.follow("change-rules.md", "--strict prod/values.yaml");
         admin.follow("change-rules.md", "diff prod/values.yaml");
         admin.shell(&helm).run().ok();
-        let _server = world.start();
+        let _server = world.start_enforcing();
         admin.wait_for("node-authorizer status", "banned-image denies");
         for command in ["status", "i-0a1b2c3d4e5f60003", "policy-cases.yaml"] {
             admin.follow("change-rules.md", command);

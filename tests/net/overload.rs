@@ -281,19 +281,25 @@ mod cluster {
     /// All but those that have a rate of their own, and the check of rights at the start.
     fn calls_made(api: &FaultyApi) -> Vec<String> {
         let calls = std::mem::take(&mut *api.calls.lock().unwrap());
-        calls
-            .into_iter()
-            .filter(|call| {
-                !["/events", "/decisionlogs", "/selfsubject", "-probe"].iter().any(|part| call.contains(part))
-            })
-            .collect()
+        let periodic = [
+            "/events",
+            "/decisionlogs",
+            "/selfsubject",
+            "/subjectaccessreviews",
+            "-probe",
+            "/version",
+            "/endpointslices",
+            "/admissionregistration",
+            "/clusterroles",
+        ];
+        calls.into_iter().filter(|call| !periodic.iter().any(|part| call.contains(part))).collect()
     }
 
-    /// At its start, the server lists Nodes for their labels and to count them, and asks two questions about tokens.
+    /// At its start, the server lists Nodes for their labels and to count them.
     fn forget_the_start(api: &FaultyApi) {
-        let count = |wanted: &str| api.calls.lock().unwrap().iter().filter(|call| *call == wanted).count();
-        until("both lists", || count("GET /api/v1/nodes") == 2);
-        until("both questions", || count("POST /apis/authorization.k8s.io/v1/subjectaccessreviews") == 2);
+        until("both lists", || {
+            api.calls.lock().unwrap().iter().filter(|call| *call == "GET /api/v1/nodes").count() == 2
+        });
         calls_made(api);
     }
 

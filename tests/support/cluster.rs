@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 use super::double::RUNTIME;
 use super::http::{Call, Poller, Reply};
+use super::node::Node;
 use super::pki::{CA, CLIENT, Pair, RSA, Spec, openssl, spec};
 use super::process::{Daemon, Finished, NODE_AUTHORIZER, command, free_port};
 use super::storm::Target;
@@ -23,10 +24,13 @@ use super::{Run, Value, eventually, json, read, text, unique, until, write};
 pub const NODE_JOINS: &str = "/apis/nodeauthorizer.dev/v1/nodejoins";
 pub const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
+const PLAIN_AUTHORIZATION: &str = "--authorization-mode Node,RBAC";
+const WITH_WEBHOOK: &str = "--authorization-config authorization.yaml";
+
 pub struct Cluster {
     pub url: String,
     pub ca: Pair,
-    admin: Pair,
+    pub admin: Pair,
     poller: Poller,
     _ca_loan: CaLoan,
     api_server_flags: Mutex<String>,
@@ -116,8 +120,10 @@ impl Cluster {
         let peer = format!("http://127.0.0.1:{peer}");
         let etcd_member =
             format!("--data-dir etcd --initial-advertise-peer-urls {peer} --initial-cluster default={peer}");
+        // An API server on a test machine reaches etcd at `host`.
+        let listen = if host == "127.0.0.1" { client.clone() } else { format!("{client},http://{host}:{etcd_port}") };
         let etcd_flags = format!(
-            "{etcd_member} --listen-client-urls {client} --advertise-client-urls {client} --listen-peer-urls {peer}"
+            "{etcd_member} --listen-client-urls {listen} --advertise-client-urls {client} --listen-peer-urls {peer}"
         );
         if let Some(snapshot) = snapshot {
             write(folder.path().join("snapshot.db"), snapshot);
@@ -235,6 +241,32 @@ impl Cluster {
         until("the API server", || self.poll("/readyz").status == 200);
     }
 
+    /// Starts one more API server, at port 6443 of a machine and under its host name. Unlike the first, it is listed in
+    /// the Service `kubernetes`. With `asks_webhook`, it has the manual's authorization config.
+    pub fn start_api_server_on(&self, node: &Node, asks_webhook: bool) -> Daemon {
+        let address = &node.address;
+        let names = format!("subjectAltName=IP:{address},IP:127.0.0.1,DNS:kubernetes.default.svc");
+        let serving = self.ca.issue(spec("/CN=kube-apiserver", &names));
+        let host = self.url.trim_start_matches("https://").split(':').next().unwrap();
+        let mut flags = self.api_server_flags.lock().unwrap().replace("http://127.0.0.1", &format!("http://{host}"));
+        if asks_webhook {
+            self.write_authorization_config("https://127.0.0.1:10443");
+            flags = flags.replace(PLAIN_AUTHORIZATION, WITH_WEBHOOK);
+        }
+        // Of a flag that is given twice, the last counts.
+        let own = format!(
+            "--bind-address 0.0.0.0 --secure-port 6443 --advertise-address {address} --endpoint-reconciler-type lease
+             --feature-gates APIServerIdentity=true
+             --tls-cert-file {} --tls-private-key-file {}",
+            serving.cert.display(),
+            serving.key.display()
+        );
+        let mut start = node.host_program("kube-apiserver");
+        let daemon = Daemon::start(start.current_dir(&self.folder).words(&flags).words(&own), self.folder.path());
+        until("an API server", || self.poller.get(&format!("https://{address}:6443/readyz")).status == 200);
+        daemon
+    }
+
     pub fn etcd_url(&self) -> String {
         self.api_server_flags.lock().unwrap().split_whitespace().nth(1).unwrap().to_owned()
     }
@@ -289,6 +321,11 @@ impl Cluster {
 
     /// Restarts the API server with the manual's authorization config, for a server at `url`.
     pub fn use_webhook(&self, url: &str) {
+        self.write_authorization_config(url);
+        self.change_flag(PLAIN_AUTHORIZATION, WITH_WEBHOOK);
+    }
+
+    fn write_authorization_config(&self, url: &str) {
         let folder = self.folder.path();
         let connection = include_str!("../../docs/examples/webhook.conf")
             .replace("https://127.0.0.1:10443", url)
@@ -302,7 +339,6 @@ impl Cluster {
             folder.join("authorization.yaml"),
             config.replace("/etc/kubernetes/node-authorizer", folder.to_str().unwrap()),
         );
-        self.change_flag("--authorization-mode Node,RBAC", "--authorization-config authorization.yaml");
     }
 
     /// Restarts the API server with one part of its command line replaced.
@@ -324,9 +360,24 @@ impl Cluster {
 
     /// A call with a certificate and its key, in one text.
     pub fn call_as(&self, pair: &str, path: &str) -> Call {
+        self.anonymous(path).identity(&self.save_pair(pair))
+    }
+
+    pub fn save_pair(&self, pair: &str) -> Pair {
         let file = self.folder.path().join(unique("identity"));
         write(&file, pair);
-        self.anonymous(path).identity(&Pair { cert: file.clone(), key: file })
+        Pair { cert: file.clone(), key: file }
+    }
+
+    /// Makes a bootstrap token whose CSRs the controller manager approves, as `kubeadm init` leaves it, and returns it.
+    pub fn add_kubeadm_token(&self) -> &'static str {
+        let kubeadm = "group=system:bootstrappers:kubeadm:default-node-token
+            kubectl create clusterrolebinding kubeadm-files --clusterrole system:node-bootstrapper --group $group
+            kubectl create clusterrolebinding kubeadm-approves --group $group \
+              --clusterrole system:certificates.k8s.io:certificatesigningrequests:nodeclient
+            kubeadm token create abcdef.0123456789abcdef --groups $group --usages authentication --kubeconfig $KUBECONFIG";
+        self.shell(kubeadm).ok();
+        "abcdef.0123456789abcdef"
     }
 
     /// Files a CSR as the kubelet that holds `pair`: for `client`, or for `server`.

@@ -32,11 +32,15 @@ fn build_image(node: &Node) {
 
 /// A control-plane node with the CA where kubeadm puts it, no CNI, and no default route.
 pub fn start_control_plane(node: &Node, world: &World, address: &str) {
+    start_named_control_plane(node, world, address, "cp");
+}
+
+pub fn start_named_control_plane(node: &Node, world: &World, address: &str, name: &str) {
     std::fs::remove_file(node.path("/etc/cni/net.d/lo.conflist")).unwrap();
     write(node.path("/etc/kubernetes/pki/ca.crt"), world.ca.pem());
     std::fs::copy(&world.ca.key, node.path("/etc/kubernetes/pki/ca.key")).unwrap();
     let issue = format!(
-        "issue --node cp --san {address} --provider-id aws:///{REGION}a/i-0c0 --api-server {}
+        "issue --node {name} --san {address} --provider-id aws:///{REGION}a/i-0c0 --api-server {}
          --ca-cert /etc/kubernetes/pki/ca.crt --ca-key /etc/kubernetes/pki/ca.key",
         world.cluster().url
     );
@@ -45,9 +49,12 @@ pub fn start_control_plane(node: &Node, world: &World, address: &str) {
     build_image(node);
     let flags = "--kubeconfig /var/lib/kubelet/kubeconfig --client-ca-file /etc/kubernetes/pki/ca.crt";
     node.start_kubelet(&format!("{flags} --node-ip {address}"));
-    until("the Node", || world.cluster().node("cp").is_some());
+    until("the Node", || world.cluster().node(name).is_some());
     let role = "node-role.kubernetes.io/control-plane";
-    world.cluster().shell(&format!("kubectl label node cp {role}=; kubectl taint node cp {role}=:NoSchedule")).ok();
+    world
+        .cluster()
+        .shell(&format!("kubectl label node {name} {role}=; kubectl taint node {name} {role}=:NoSchedule"))
+        .ok();
 }
 
 /// Creates the ConfigMaps that `kubeadm init` leaves, but not its RBAC. No controller signs `cluster-info`.

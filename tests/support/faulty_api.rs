@@ -32,7 +32,7 @@ pub enum Fault {
 
 pub struct FaultyApi {
     pub fault: watch::Sender<Fault>,
-    /// The `METHOD PATH` of each call, except for watches.
+    /// The `METHOD PATH` of each call, except for watches and dry runs.
     pub calls: Arc<Mutex<Vec<String>>>,
     _task: AbortOnDropHandle<()>,
 }
@@ -56,7 +56,7 @@ impl FaultyApi {
         let calls = Arc::new(Mutex::new(Vec::new()));
         let seen = Arc::clone(&calls);
         let router = Router::new().fallback(async move |request: Request| {
-            if !request.uri().query().is_some_and(|query| query.contains("watch=true")) {
+            if !request.uri().query().is_some_and(|query| query.contains("watch=true") || query.contains("dryRun")) {
                 seen.lock().unwrap().push(format!("{} {}", request.method(), request.uri().path()));
             }
             forward(&client, &url, request, faults).await

@@ -76,7 +76,11 @@ impl Poller {
     pub fn new(ca: &Path, identity: Option<&Pair>) -> Self {
         let certificates = |path: &Path| -> Vec<_> {
             let blocks = pem::parse_many(read(path)).unwrap();
-            blocks.iter().map(|block| Certificate::from_der(block.contents()).to_owned()).collect()
+            blocks
+                .iter()
+                .filter(|block| block.tag() == "CERTIFICATE")
+                .map(|block| Certificate::from_der(block.contents()).to_owned())
+                .collect()
         };
         let identity = identity.map(|pair| {
             let key = PrivateKey::from_pem(read(&pair.key).as_bytes()).unwrap();

@@ -50,11 +50,16 @@ impl Node {
         enter
     }
 
-    /// systemd's socket activation, in the machine's network alone, so that it ends when its process is killed.
-    pub fn relay_command(&self) -> Command {
+    /// A program with the machine's network and host name, and the host's files. It ends when its process is killed.
+    pub fn host_program(&self, program: &str) -> Command {
         let mut enter = command("nsenter");
-        enter.words(&format!("--target {} --net systemd-socket-activate", self.pid()));
+        enter.words(&format!("--target {} --net --uts {program}", self.pid()));
         enter
+    }
+
+    /// systemd's socket activation.
+    pub fn relay_command(&self) -> Command {
+        self.host_program("systemd-socket-activate")
     }
 
     /// Gives the machine firmware tables with this one entry.

@@ -13,7 +13,7 @@ use super::double::Double;
 use super::ec2::Ec2;
 use super::http::{Call, Poller, Reply};
 use super::pki::{ANY_CSR, CA, Pair, spec};
-use super::process::{Daemon, Finished, NODE_AUTHORIZER, NODE_JOIN, command};
+use super::process::{Daemon, Finished, NODE_AUTHORIZER, NODE_JOIN, command, free_port};
 use super::turns::wait_for_turn;
 use super::{Run, SECRET, Value, eventually, json, text, unique, until, with, write};
 
@@ -38,7 +38,10 @@ impl World {
     pub fn in_shared_cluster() -> Self {
         // A test that waited while it started the shared cluster would hold up those that have their turn.
         wait_for_turn();
-        Self::new(Some(SHARED.clone()), "127.0.0.1")
+        let mut world = Self::new(Some(SHARED.clone()), "127.0.0.1");
+        // A cluster has one configuration of admission webhooks, which the tests' servers would fight over.
+        world.configure(json!({"webhook": {"admission": false}}));
+        world
     }
 
     pub fn in_own_cluster(host: &str) -> Self {
@@ -76,7 +79,8 @@ impl World {
             &config,
             match &cluster {
                 Some(cluster) => {
-                    json!({"cluster": {"apiServer": cluster.url}, "kubernetes": {"kubeconfig": cluster.server_kubeconfig()}})
+                    json!({"cluster": {"apiServer": cluster.url}, "kubernetes": {"kubeconfig": cluster.server_kubeconfig()},
+                        "webhook": {"admissionPort": free_port()}})
                 }
                 None => json!({"standalone": {"ledgerFile": "ledger.redb"}}),
             },
@@ -152,6 +156,15 @@ impl World {
     pub fn start(&self) -> Server<'_> {
         let server = self.start_from(&self.config.to_string());
         until("the server to be ready", || server.is_ready());
+        server
+    }
+
+    /// The same, and waits until the API server has the policy and the admission webhooks in force.
+    pub fn start_enforcing(&self) -> Server<'_> {
+        let server = self.start();
+        for layer in ["policy", "admission-webhooks"] {
+            server.shows(&format!("api_servers{{layer=\"{layer}\",state=\"enforced\"}} 1"));
+        }
         server
     }
 

@@ -85,6 +85,29 @@ spec:
                 type: boolean
               replica:
                 properties:
+                  apiServers:
+                    description: What its latest probe of each API server found.
+                    items:
+                      description: Which layers of enforcement one API server has in force.
+                      properties:
+                        address:
+                          type: string
+                        error:
+                          description: Why that is not known.
+                          type: string
+                        layers:
+                          properties:
+                            admissionWebhooks:
+                              type: boolean
+                            authorizationWebhook:
+                              type: boolean
+                            policy:
+                              type: boolean
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
                   expiries:
                     additionalProperties:
                       format: date-time

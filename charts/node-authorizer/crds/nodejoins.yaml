@@ -134,6 +134,33 @@ spec:
                   the kubelet has reported since.
                 format: date-time
                 type: string
+              exposure:
+                description: >-
+                  What the node's pods gave it access to when it was revoked. Each item is
+                  NAMESPACE/NAME.
+                properties:
+                  eviction:
+                    description: The moment from which no pod named the node, by the API server's clock.
+                    properties:
+                      at:
+                        format: date-time
+                        type: string
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  pods:
+                    items:
+                      type: string
+                    type: array
+                  secrets:
+                    items:
+                      type: string
+                    type: array
+                  serviceAccounts:
+                    items:
+                      type: string
+                    type: array
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               goneAt:
                 description: When the owner was found to be gone.
                 format: date-time
@@ -150,6 +177,9 @@ spec:
                       type: string
                     by:
                       type: string
+                    controlPlane:
+                      description: "In a revocation: the admin has confirmed that a control-plane node is meant."
+                      type: boolean
                     note:
                       type: string
                     providerId:
@@ -262,6 +292,9 @@ spec:
                     type: string
                   by:
                     type: string
+                  controlPlane:
+                    description: "In a revocation: the admin has confirmed that a control-plane node is meant."
+                    type: boolean
                   note:
                     type: string
                   providerId:

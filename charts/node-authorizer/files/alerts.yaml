@@ -105,6 +105,25 @@ groups:
     for: 20m
     labels: {severity: warning}
     annotations: {summary: "Some machines cannot be checked, or their Nodes or tokens cannot be updated. `node-authorizer doctor` names them."}
+  - alert: NodeAuthorizerEnforcementLapsed
+    # The authorization webhook is optional, so it counts only in a cluster that has had it in the last week.
+    expr: |
+      max by (layer) (node_authorizer_api_servers{state="off", layer!="authorization-webhook"}) > 0
+      or max by (layer) (node_authorizer_api_servers{state="off"}) > 0
+        and max by (layer) (max_over_time(node_authorizer_api_servers{state="enforced"}[7d])) > 0
+    for: 5m
+    labels: {severity: critical}
+    annotations: {summary: "An API server does not enforce the {{ $labels.layer }}. `node-authorizer status` says which."}
+  - alert: NodeAuthorizerEnforcementUnknown
+    expr: min(node_authorizer_api_servers{state="unknown"}) > 0
+    for: 20m
+    labels: {severity: warning}
+    annotations: {summary: "No replica can check every API server. `node-authorizer doctor` says why."}
+  - alert: NodeAuthorizerRevocationsLost
+    expr: max(node_authorizer_revocations_without_record) > 0
+    for: 5m
+    labels: {severity: critical}
+    annotations: {summary: "Revoked nodes have lost their records, so the ledger may have been deleted. `node-authorizer doctor` names them."}
   - alert: NodeAuthorizerWebhookNotAsked
     # Silent in a cluster that has not used the webhook for a week.
     expr: |

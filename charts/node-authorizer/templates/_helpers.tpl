@@ -109,5 +109,6 @@ readsMachinesIn: {{ ternary $namespace "" (empty $clusterApi.kubeconfig) | quote
 approvals: {{ or (hasKey $config.authorizers "approval") (hasKey $config.authorizers "tpm") }}
 makesChallengeKey: {{ eq (toString ($config.authorizers.tpm | default dict).challengeKeyFile) "/tpm/challenge.key" }}
 filesRequests: {{ hasKey ($config.signer | default dict) "kubernetes" }}
+admissionWebhooks: {{ ne (toString ($config.webhook | default dict).admission) "false" }}
 deletesNodes: {{ ne (toString ($config.lifecycle | default dict).deleteStaleNodes) "false" }}
 {{- end }}

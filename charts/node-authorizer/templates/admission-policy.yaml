@@ -1,4 +1,14 @@
+# The server and `nodes revoke` write the policy itself. If the chart did, a GitOps tool would put an old list back.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-authorizer-revoked
+  labels: {{- include "node-authorizer.labels" . | nindent 4 }}
+spec:
+  policyName: node-authorizer-revoked
+  validationActions: [Deny]
 {{- if and .Values.admissionPolicy.enabled (include "node-authorizer.features" . | fromYaml).tokens }}
+---
 # Whoever may create any Secret in kube-system can make a token in any bootstrap group, or for any service account.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

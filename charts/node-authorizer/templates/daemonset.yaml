@@ -5,6 +5,8 @@
 {{- $kopsFiles := ternary (list "crt" "key") list (eq .Values.ca.from "kops-controller") }}
 {{- $restartOn := pick $config "listen" "metricsListen" "limits" "kubernetes" "kops" }}
 {{- with $config.nodeup }}{{ $_ := set $restartOn "nodeup" (.listen | default "[::]:10445") }}{{ end }}
+{{- with pick ($config.webhook | default dict) "admission" "admissionPort" }}{{ $_ := set $restartOn "webhook" . }}{{ end }}
+{{- $port := regexFind "[0-9]+$" $config.listen }}
 {{- $hasChallengeKey := (include "node-authorizer.features" . | fromYaml).makesChallengeKey }}
 {{- $forms := ternary .Values.awsCertificates dict (hasKey $config.authorizers "aws") }}
 {{- $host := regexReplaceAll ":[0-9]+$" $config.listen "" | trimAll "[]" }}
@@ -18,6 +20,10 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "node-authorizer.selector" . | nindent 6 }}
+  # The new pod shares the old one's ports until that stops, so the API server is never without a webhook. For the same
+  # reason the pod declares no ports: the scheduler would count them as taken.
+  updateStrategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
     metadata:
       labels:
@@ -58,6 +64,7 @@ spec:
         args:
         - server
         - --config=/config/config.yaml
+        - --take-over=/run/node-authorizer/started
         - --log-level={{ .Values.log.level }}
         - --log-format={{ .Values.log.format }}
         {{- if .Values.log.hostPath }}
@@ -74,18 +81,17 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
         {{- end }}
-        ports:
-        - {name: https, containerPort: {{ regexFind "[0-9]+$" $config.listen }}}
-        - {name: metrics, containerPort: {{ regexFind "[0-9]+$" $config.metricsListen }}}
-        {{- with $restartOn.nodeup }}
-        - {name: nodeup, containerPort: {{ regexFind "[0-9]+$" . }}}
-        {{- end }}
+        startupProbe:
+          exec: {command: [node-authorizer, has-started, /run/node-authorizer/started]}
+          periodSeconds: 2
+          timeoutSeconds: 5
+          failureThreshold: 300
         readinessProbe:
-          httpGet: {host: {{ quote $host }}, port: https, scheme: HTTPS, path: /readyz}
+          httpGet: {host: {{ quote $host }}, port: {{ $port }}, scheme: HTTPS, path: /readyz}
           periodSeconds: 5
           timeoutSeconds: 3
         livenessProbe:
-          httpGet: {host: {{ quote $host }}, port: https, scheme: HTTPS, path: /healthz}
+          httpGet: {host: {{ quote $host }}, port: {{ $port }}, scheme: HTTPS, path: /healthz}
           timeoutSeconds: 5
           failureThreshold: 6
         resources: {{- toYaml .Values.resources | nindent 10 }}
@@ -96,6 +102,7 @@ spec:
         terminationMessagePolicy: FallbackToLogsOnError
         volumeMounts:
         - {name: config, mountPath: /config, readOnly: true}
+        - {name: run, mountPath: /run/node-authorizer}
         {{- range $name, $_ := $hostFiles }}
         - {name: {{ replace "." "-" $name }}, mountPath: /ca/{{ $name }}, readOnly: true}
         {{- end }}
@@ -136,6 +143,7 @@ spec:
       {{- end }}
       volumes:
       - {name: config, configMap: {name: node-authorizer}}
+      - {name: run, emptyDir: {}}
       {{- if .Values.plugin }}
       - {name: plugin, emptyDir: {}}
       - {name: no-token, emptyDir: {}}

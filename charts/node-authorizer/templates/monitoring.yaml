@@ -8,7 +8,13 @@ metadata: {{ toJson $metadata }}
 spec:
   selector:
     matchLabels: {{- include "node-authorizer.selector" . | nindent 6 }}
-  podMetricsEndpoints: [{port: metrics}]
+  {{- $port := regexFind "[0-9]+$" (include "node-authorizer.config" . | fromYaml).metricsListen }}
+  # The pod declares no ports, so the address is made from its IPv4 or IPv6 address.
+  podMetricsEndpoints:
+  - relabelings:
+    - {sourceLabels: [__meta_kubernetes_pod_container_name], regex: node-authorizer, action: keep}
+    - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "${1}:{{ $port }}"}
+    - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[${1}]:{{ $port }}"}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---

@@ -44,8 +44,23 @@ metadata:
   resourceNames: [kubernetes.io/kube-apiserver-client-kubelet, kubernetes.io/kubelet-serving]
   verbs: [approve]
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [validatingadmissionpolicies]
+  resourceNames: [node-authorizer-revoked]
+  verbs: [get, list, watch, create, update, patch]
 {{- if $on.readsNodeClaims }}
 - {apiGroups: [karpenter.sh], resources: [nodeclaims], verbs: [list, watch]}
+{{- end }}
+
+{{- if $on.admissionWebhooks }}
+{{- /* The server makes this role the owner of the webhooks' configuration, so that they are removed together. */}}
+{{- include "node-authorizer.grant" (dict "root" . "name" "node-authorizer-webhooks" "to" $server) }}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations]
+  resourceNames: [node-authorizer]
+  verbs: [get, list, watch, create, update, patch]
+- {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [node-authorizer-webhooks], verbs: [get]}
 {{- end }}
 
 {{- if $on.readsMachinesIn }}

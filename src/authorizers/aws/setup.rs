@@ -96,6 +96,11 @@ impl CloudSetup for Aws {
         Some(if control_plane.names.iter().any(|name| name.contains('.')) { "privateDnsName" } else { "instanceId" })
     }
 
+    /// The cloud controller, Karpenter and Cluster API all find an instance by its Node's provider ID.
+    fn unique_naming(&self) -> Option<&'static str> {
+        Some("instanceId")
+    }
+
     fn has_karpenter(&self) -> bool {
         true
     }

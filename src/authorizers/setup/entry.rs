@@ -107,6 +107,11 @@ pub trait CloudSetup: Sync {
         None
     }
 
+    /// The `nodeName` that gives names which are never reused, if the cloud's controller accepts such names.
+    fn unique_naming(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Whether Karpenter's EC2NodeClass can launch its machines.
     fn has_karpenter(&self) -> bool {
         false

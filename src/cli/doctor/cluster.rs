@@ -10,7 +10,9 @@ use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
+use super::enforcement::stock_tokens;
 use super::findings::Findings;
+use crate::cli::enforcement::{Coverage, Enforcement};
 use crate::config::Level;
 use crate::controller::renewals;
 use crate::kube::access::User;
@@ -19,7 +21,7 @@ use crate::kube::csr::{self, TOKEN_USER};
 use crate::kube::{CallError, Right, call, create};
 use crate::ledger::{NodeJoin, Nodes};
 use crate::pki::random;
-use crate::server::{is_webhook_asked, rights};
+use crate::server::rights;
 use crate::telemetry::decision_log::{self, Log};
 use crate::telemetry::replica_status::{NoticeKind, merged_notices};
 
@@ -33,6 +35,7 @@ pub struct Checks<'a> {
     pub needed: Vec<Right>,
     pub has_tokens: bool,
     pub account: &'a str,
+    pub enforcement: &'a Enforcement,
 }
 
 impl Checks<'_> {
@@ -67,8 +70,12 @@ impl Checks<'_> {
             blanket,
             "Delete that binding, or narrow it to a group of its own.",
         );
+        findings.advise(
+            "no stock bootstrap token",
+            stock_tokens(&self.client).await,
+            "Run `kubeadm token delete ID` once the nodes that need it have joined.",
+        );
         let renewal = self.granted(NODE, "create", csr::RENEWAL_APPROVAL).await;
-        let webhook = self.webhook().await;
         if !renewals::has_fingerprints(&self.client).await? {
             let problem = renewal
                 .map(|by| by.is_none().then(|| "before Kubernetes 1.32, the server approves no renewal".to_owned()));
@@ -78,14 +85,14 @@ impl Checks<'_> {
                 "Bind system:nodes to selfnodeclient, as docs/tasks/install.md shows under \"Remove it\".",
             );
         } else {
-            // The webhook keeps nodes that are on record from using the stock binding.
-            let is_asked = matches!(webhook, Ok(None));
+            // Either kind of webhook keeps nodes that are on record from using the stock binding.
+            let is_asked = self.enforcement.of_renewals() == Coverage::Everywhere;
             let problem =
                 renewal.map(|by| by.filter(|_| !is_asked).map(|by| format!("any node renews itself unchecked ({by})")));
             findings.advise(
                 "no stock self-renewal",
                 problem,
-                "Set up the webhook as docs/tasks/revoke.md shows. Leave the binding in place.",
+                "Get the admission webhooks in force on every API server. Leave the binding in place.",
             );
         }
         if self.has_tokens {
@@ -100,11 +107,6 @@ impl Checks<'_> {
                 .map(|by| by.is_none().then(|| "our tokens may not file a CSR".to_owned()));
             findings.require("the tokens' RBAC", may_file, rights::FIX);
         }
-        findings.advise(
-            "the revocation webhook",
-            webhook,
-            "Set it up as docs/tasks/revoke.md shows, on every API server.",
-        );
         Ok(provider_ids)
     }
 
@@ -173,13 +175,6 @@ impl Checks<'_> {
         call("delete a trial token", secrets.delete(&name, &DeleteParams::default())).await?;
         let is_accepted = review?.status.and_then(|status| status.authenticated) == Some(true);
         Ok((!is_accepted).then(|| "the API server does not accept bootstrap tokens".to_owned()))
-    }
-
-    async fn webhook(&self) -> Problem {
-        let is_asked = is_webhook_asked(&self.client).await?;
-        Ok((!is_asked).then(|| {
-            "this API server does not ask it first, or cannot reach it, so a revoked certificate still works".to_owned()
-        }))
     }
 
     /// Returns the API server's reason for allowing the request, or `None` if it is not allowed.

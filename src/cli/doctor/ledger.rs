@@ -5,31 +5,26 @@ use jiff::SignedDuration;
 
 use super::cluster::Checks;
 use super::findings::Findings;
+use crate::cli::enforcement;
 use crate::controller::renewals;
 use crate::judge::lifecycle::Settings;
 use crate::kube::call;
 use crate::ledger::{Ledger, NameState, Owner};
 
-/// How many names a finding shows.
-const MOST_NAMES: usize = 10;
-
-pub async fn check(checks: &Checks<'_>, lifecycle: Settings, needs_approvals: bool, findings: &mut Findings) {
-    let ledger = Ledger::in_cluster(&checks.client, false);
-    // Report nothing here, because the check of the resource definitions reports the cause.
-    if ledger.first_contact().await.is_err() {
-        return;
-    }
-    let ledger = match ledger.with_servers_clock().await {
-        Ok(ledger) => ledger,
-        Err(error) => return findings.require("every record can be read", Err(error.into()), ""),
-    };
+pub async fn check(
+    checks: &Checks<'_>,
+    ledger: &Ledger,
+    lifecycle: Settings,
+    needs_approvals: bool,
+    findings: &mut Findings,
+) {
     findings.require(
         "every record can be read",
         Ok(some_of(&ledger.unreadable(), "cannot be read, so those nodes cannot join or renew")),
         "`node-authorizer nodes show NAME` names the field. Correct it with `kubectl edit nodejoin NAME`.",
     );
     findings.require("the cloud lists every machine",
-        held(&ledger, lifecycle),
+        held(ledger, lifecycle),
         "Check the server's cloud credentials. If the machines are gone, run `node-authorizer nodes confirm-gone --all`.",
     );
     if needs_approvals {
@@ -40,7 +35,7 @@ pub async fn check(checks: &Checks<'_>, lifecycle: Settings, needs_approvals: bo
         let problem = waiting.map(|waiting| some_of(&waiting, "wait for approval")).map_err(Into::into);
         findings.advise("no machine is waiting", problem, "See `node-authorizer nodes pending`.");
     }
-    let survey = match renewals::survey(&checks.client, &ledger).await {
+    let survey = match renewals::survey(&checks.client, ledger).await {
         Ok(survey) => survey,
         Err(error) => return findings.require("every Node can renew", Err(error), ""),
     };
@@ -73,10 +68,5 @@ fn held(ledger: &Ledger, lifecycle: Settings) -> Result<Option<String>> {
 }
 
 fn some_of(names: &[String], problem: &str) -> Option<String> {
-    let mut names = names.to_vec();
-    names.sort();
-    let more = names.len().saturating_sub(MOST_NAMES);
-    names.truncate(MOST_NAMES);
-    let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
-    (!names.is_empty()).then(|| format!("{}{rest} {problem}", names.join(", ")))
+    enforcement::some_of(names).map(|names| format!("{names} {problem}"))
 }

@@ -1,20 +1,25 @@
 //! `doctor`: checks a live installation, and gives the fix for each finding.
 
 mod cluster;
+mod enforcement;
 mod findings;
 mod ledger;
 mod signer;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 
 use self::findings::{Finding, Findings};
 use super::config_source::Installation;
+use super::enforcement::{Comparison, Enforcement};
 use super::output::Output;
 use crate::authorizers::ReloadCache;
 use crate::config::{Config, Level};
+use crate::enforcement::probe::Subject;
+use crate::ledger::Ledger;
 use crate::limits::BackEndLimits;
 use crate::pki;
 use crate::policy::Policy;
@@ -52,12 +57,7 @@ pub async fn run(options: Options) -> Result<()> {
     let mut provider_ids = Vec::new();
     if config.standalone.is_none() {
         let connection = options.installation.cluster.config().await?;
-        let client = crate::kube::client(connection.clone())?;
-        let has_tokens = policy.offers(CredentialKind::Token);
-        let account = &options.service_account;
-        let checks = cluster::Checks { client, needed: rights::needed(&config, &policy), has_tokens, account };
-        provider_ids = checks.run(&mut findings).await?;
-        ledger::check(&checks, config.lifecycle, policy.needs_approvals(), &mut findings).await;
+        provider_ids = check_cluster(&connection, &config, &policy, &options.service_account, &mut findings).await?;
         admin = Some(connection);
     }
     if config.folder.is_in_pod() {
@@ -80,6 +80,34 @@ pub async fn run(options: Options) -> Result<()> {
     let errors = findings.0.iter().filter(|finding| finding.level == Level::Error).count();
     ensure!(errors == 0, "{errors} of the checks failed");
     Ok(())
+}
+
+/// Returns the Nodes' provider IDs.
+async fn check_cluster(
+    connection: &kube::Config,
+    config: &Config,
+    policy: &Policy,
+    account: &str,
+    findings: &mut Findings,
+) -> Result<Vec<String>> {
+    let client = crate::kube::client(connection.clone())?;
+    let ledger = Ledger::in_cluster(&client, false);
+    // If the records cannot be listed, the check of the resource definitions reports the cause.
+    let has_records = ledger.first_contact().await.is_ok();
+    let ledger = if has_records { ledger.with_servers_clock().await? } else { ledger };
+    let comparison = Comparison::of(&client, &ledger).await;
+    let subject = Subject::pick(comparison.as_ref().ok().and_then(|it| it.latest.clone()), &ledger);
+    let found = Enforcement::find((&client, connection), &subject, Duration::ZERO).await;
+
+    let (needed, has_tokens) = (rights::needed(config, policy), policy.offers(CredentialKind::Token));
+    let checks = cluster::Checks { client, needed, has_tokens, account, enforcement: &found };
+    let provider_ids = checks.run(findings).await?;
+    enforcement::check_layers(&found, config.webhook.admission, findings);
+    if has_records {
+        enforcement::check_list(comparison, findings);
+        ledger::check(&checks, &ledger, config.lifecycle, policy.needs_approvals(), findings).await;
+    }
+    Ok(provider_ids)
 }
 
 async fn check_clouds(

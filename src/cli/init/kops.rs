@@ -73,7 +73,7 @@ spec:
 ",
             indent(&connection, 6)
         );
-        File::new(KOPS_WEBHOOK_FILE, "For revocation: the API server's webhook, for the same spec", text)
+        File::new(KOPS_WEBHOOK_FILE, "Optional: the authorization webhook, for the same spec", text)
     }
 
     /// `render` is the `helm` command that prints the manifests, and `path` spells a file of the folder for a shell.

@@ -75,6 +75,12 @@ fn config(plan: &Plan) -> String {
     rule.push(format!("credentials: {}", if plan.uses_kubeadm() { "token" } else { "certificate" }));
     if let Some(naming) = plan.kops.as_ref().and_then(|_| plan.setup.cloud?.kops_naming(&plan.cluster.control_plane)) {
         rule.push(format!("# It must give the name that kops gives.\nnodeName: {naming}"));
+    } else if let Some(naming) =
+        plan.setup.cloud.filter(|_| plan.kops.is_none()).and_then(|cloud| cloud.unique_naming())
+    {
+        rule.push(format!(
+            "# A name that is never reused, so that no dead node's certificate can read under it.\nnodeName: {naming}"
+        ));
     }
     if plan.provisioner == Provisioner::Karpenter {
         rule.push("# Only a machine that a NodeClaim names may join.\nvouchedBy: karpenter".to_owned());

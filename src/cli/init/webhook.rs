@@ -22,7 +22,7 @@ pub fn files(plan: &Plan) -> Result<Vec<File>> {
     let mut files = vec![
         File::new(
             "webhook/authorization-config.yaml",
-            "For revocation: the API server's authorizers, and our webhook",
+            "Optional: the API server's authorizers, with our webhook",
             authorization,
         ),
         File::new("webhook/webhook.conf", "", connection),
@@ -52,7 +52,7 @@ fn patch(plan: &Plan) -> Result<Option<String>> {
     if flags.iter().any(has_own) || plan.cluster.kubeadm.as_ref().is_some_and(is_older) {
         warn(format_args!(
             "{PATCH_FILE} is not written, since the cluster's kubeadm config has authorizers of its own or is not \
-             v1beta4; add the webhook by hand, as docs/tasks/revoke.md shows"
+             v1beta4; add the webhook by hand, as docs/tasks/authorization-webhook.md shows"
         ));
         return Ok(None);
     }
@@ -74,7 +74,7 @@ fn patch(plan: &Plan) -> Result<Option<String>> {
         "so first add to them the extraArgs and extraVolumes that your cluster has"
     };
     Ok(Some(format!(
-        "# A merge patch for kubeadm's ClusterConfiguration. docs/tasks/revoke.md shows how to apply it.\n\
+        "# A merge patch for kubeadm's ClusterConfiguration. docs/tasks/authorization-webhook.md shows how to apply it.\n\
          # Its lists replace the cluster's, {lists}.\n\
          # An API server starts only if its host has the files of webhook/ in {HOST_FOLDER}.\n{}",
         serde_saphyr::to_string(&patch)?

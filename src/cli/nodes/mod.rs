@@ -3,12 +3,15 @@
 mod adopt;
 mod approve;
 mod confirm_gone;
+mod contain;
+mod exposure;
 pub mod identify;
 mod list;
 mod move_rule;
 mod release;
 mod report;
 mod revoke;
+mod revoke_report;
 mod select;
 mod session;
 mod transfer;
@@ -63,6 +66,11 @@ enum Command {
     },
     /// Refuse the credentials and joins of one node, or of many, until you release them
     Revoke(revoke::Options),
+    /// List what a node could reach, and exit 0 only if it is safe to rotate those Secrets
+    Exposure {
+        /// The node's name, instance ID or provider ID
+        name: Identifier,
+    },
     /// Put nodes under the rule that matches them now, with its labels
     Move(move_rule::Options),
     /// Let a machine back in after a lost secret, a closed join window or a revocation
@@ -108,6 +116,7 @@ pub async fn run(Options { command, installation, config, output }: Options) -> 
         Command::Approve(approve) => approve.run(&session).await,
         Command::Reject { fingerprint } => approve::reject(&session, &fingerprint).await,
         Command::Revoke(revoke) => revoke.run(&session, async || given_or_live(config).await).await,
+        Command::Exposure { name } => exposure::run(&session, &name.resolve(&session).await?).await,
         Command::Move(options) => options.run(&session, &given_or_live(config).await?).await,
         Command::Release(release) => release.run(&session, config.as_ref()).await,
         Command::Adopt(adopt) => adopt.run(&session, &given_or_live(config).await?).await,

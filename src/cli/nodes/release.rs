@@ -3,15 +3,20 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::identify::Identifier;
 use super::session::{Session, check_not_control_plane};
+use crate::cli::enforcement::{Coverage, Enforcement};
 use crate::cli::output::warn;
 use crate::config::Config;
+use crate::enforcement::probe::Subject;
+use crate::enforcement::{Edit, admission_policy};
 use crate::ledger::{Action, Event, RecordChange, Release};
+use crate::telemetry::replica_status::Layer;
 use crate::text::duration;
+use crate::wire::NodeName;
 
 /// A heartbeat counts as recent for this long. It is the node controller's default for calling a node unreachable.
 const RECENT_HEARTBEAT: SignedDuration = SignedDuration::from_secs(50);
@@ -56,9 +61,12 @@ impl Options {
             (resolved, _) => resolved?,
         };
         let node = session.ledger.node(name.as_str()).await?;
+        let listed_at = session.listed_at(name).await;
+        let is_listed = listed_at.as_ref().is_ok_and(Option::is_some);
         // A release could not help, since a Node with no record keeps its name from every machine.
         if node.as_ref().is_some_and(|node| node.has_had_kubelet)
             && !self.cut_off
+            && !is_listed
             && session.ledger.get(name.as_str()).await?.is_none()
         {
             bail!(
@@ -85,9 +93,22 @@ impl Options {
         let until = window_end.unwrap_or(change.at);
         let release = Release { until: window_end, cut_off: self.cut_off, vacate: self.vacate, change: change.clone() };
         let RecordChange { before, after } = session.ledger.record(name.as_str(), &Event::Release(release)).await?;
-        let was_revoked = before.as_ref().is_some_and(|record| record.state().revocation().is_some());
+        let was_revoked = is_listed || before.as_ref().is_some_and(|record| record.state().revocation().is_some());
         let is_cut_off = self.cut_off || (self.vacate && after.state().is_contested(change.at));
-        if before.is_none() {
+        if was_revoked && let Err(error) = unlist(session, name, listed_at).await {
+            warnings.push(format!("the admission policy refuses it until a running server takes it out: {error:#}"));
+        }
+        if is_cut_off && let Some(cluster) = session.cluster() {
+            let found = Enforcement::find(cluster, &Subject::Any(name.to_string()), Duration::ZERO).await;
+            if found.of(&[Layer::AuthorizationWebhook]) != Coverage::Everywhere {
+                warnings.push(
+                    "without the authorization webhook, its earlier certificates can still read the Secrets of pods under \
+                     this name; if they were stolen, keep the name revoked instead"
+                        .to_owned(),
+                );
+            }
+        }
+        if before.is_none() && !is_listed {
             warnings
                 .push(format!("{name} had no record, so this only lifts the join window for a machine of that name"));
         }
@@ -106,4 +127,10 @@ impl Options {
         session.print(text, &json!({ "name": name, "change": change, "releasedUntil": until, "warnings": warnings }));
         Ok(())
     }
+}
+
+/// A running server would do this too, but none may be running.
+async fn unlist(session: &Session, name: &NodeName, listed_at: Result<Option<Timestamp>>) -> Result<()> {
+    let Some((client, at)) = session.client.as_ref().zip(listed_at?) else { return Ok(()) };
+    admission_policy::update(client, &[(name.to_string(), Edit::Remove(at))].into()).await
 }

@@ -1,34 +1,49 @@
-//! `nodes revoke`: denies the requests and joins of one node, or of many, until they are released.
+//! `nodes revoke`: refuses the requests and joins of one node, or of many, until they are released.
+//!
+//! Each step can be repeated, so running the command again finishes one that was interrupted.
 
+use std::collections::BTreeMap;
 use std::io::IsTerminal;
+use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use futures::StreamExt;
 use serde_json::json;
 
+use super::contain::{Containment, Steps};
 use super::identify::Identifier;
 use super::report::{self, Row};
+use super::revoke_report::{self, STATEFUL_SET_RISK};
 use super::select::{Matches, Selection, Target};
 use super::session::{Session, check_not_control_plane};
-use crate::cli::output::counted;
-use crate::cli::terminal::{ask, with_progress};
+use crate::cli::enforcement::Enforcement;
+use crate::cli::output::{counted, warn};
+use crate::cli::terminal::{ask, progress, with_progress};
 use crate::config::Config;
-use crate::ledger::{Action, Change, Event, StoreError};
-use crate::server::is_webhook_asked;
+use crate::enforcement::probe::Subject;
+use crate::enforcement::{Edit, admission_policy};
+use crate::ledger::{Action, Change, Event, NodeSummary};
+use crate::telemetry::replica_status::Layer;
 use crate::text::report;
 use crate::wire::NodeName;
 
 const IN_FLIGHT: usize = 16;
 
+/// How many records are written before the admission policy is.
+const BATCH: usize = 500;
+
+/// How long the API servers get to apply the policy.
+const PATIENCE: Duration = Duration::from_secs(10);
+
 /// `--yes` alone revokes this many nodes whatever the size of the fleet.
 const FEW: usize = 3;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("which").required(true).multiple(true).args(["name", "rule", "conditions"]))]
+#[command(group = clap::ArgGroup::new("which").required(true).multiple(true).args(["names", "rule", "conditions"]))]
 pub struct Options {
-    /// The node's name, instance ID or provider ID
-    #[arg(conflicts_with_all = ["rule", "conditions"])]
-    name: Option<Identifier>,
+    /// Each node's name, instance ID or provider ID
+    #[arg(value_name = "NAME", conflicts_with_all = ["rule", "conditions"])]
+    names: Vec<Identifier>,
 
     #[command(flatten)]
     selection: Selection,
@@ -41,11 +56,15 @@ pub struct Options {
     #[arg(long)]
     cordon: bool,
 
+    /// Also cordon each Node and force-delete its pods, which ends the node's reads of their Secrets
+    #[arg(long)]
+    evict: bool,
+
     /// Say what would be revoked, and change nothing
     #[arg(long)]
     dry_run: bool,
 
-    /// With --rule or --match: do not ask for confirmation
+    /// Do not ask for confirmation, as --rule, --match, --evict and more than three names do
     #[arg(long, short)]
     yes: bool,
 
@@ -58,87 +77,122 @@ pub struct Options {
     control_plane: bool,
 }
 
+/// A node that may be revoked, with its Node.
+type Checked = (Target, Option<NodeSummary>);
+
+/// What became of one node: the revocation on its record, and what followed.
+type Outcome = Result<(Change, Containment)>;
+
 impl Options {
     /// `config` gives the server's config, which only some selections need.
     pub(super) async fn run(&self, session: &Session, config: impl AsyncFnOnce() -> Result<Config>) -> Result<()> {
-        ensure!(!self.cordon || session.client.is_some(), "--cordon needs a cluster, and this config is standalone");
-        match &self.name {
-            Some(name) => self.revoke_named(session, &name.resolve(session).await?).await,
-            None => self.revoke_selected(session, self.selection.find(session, config).await?).await,
+        for (flag, is_given) in [("--cordon", self.cordon), ("--evict", self.evict)] {
+            ensure!(!is_given || session.client.is_some(), "{flag} needs a cluster, and this config is standalone");
         }
-    }
-
-    async fn revoke_named(&self, session: &Session, name: &NodeName) -> Result<()> {
-        let node = session.ledger.node(name.as_str()).await?;
-        // A mistyped name must not look like success.
-        let record = session.ledger.get(name.as_str()).await?;
-        ensure!(node.is_some() || record.is_some(), "there is no record and no Node named {name}");
-        check_not_control_plane(name, node.as_ref(), self.control_plane)?;
-        if self.dry_run {
-            let (text, result) = match record.as_ref().and_then(|record| record.state().revocation()) {
-                Some(_) => ("is already revoked", "unchanged"),
-                None => ("would be revoked", "would revoke"),
-            };
-            session.print(format!("{name} {text}."), &json!({ "name": name, "result": result }));
-            return Ok(());
-        }
-        let provider_id = node.and_then(|node| node.provider_id);
-        let change = session.change(Action::Revoke, &self.reason).await;
-        session.ledger.record(name.as_str(), &Event::Revoke(Change { provider_id, ..change.clone() })).await?;
-        let cordon = self.cordon(session, name).await;
-        let is_cordoned = matches!(cordon, Cordon::Done);
-        let (is_enforced, effect) = effect(session).await;
-        let also = if is_cordoned { " and cordoned" } else { "" };
-        session.print(
-            format!("Revoked{also} {name}. It cannot join again. {effect}"),
-            &json!({ "name": name, "change": change, "webhookAsked": is_enforced, "cordoned": is_cordoned }),
-        );
-        if let Cordon::Failed(error) = cordon { Err(error.into()) } else { Ok(()) }
-    }
-
-    async fn revoke_selected(&self, session: &Session, matches: Matches) -> Result<()> {
+        let is_named = !self.names.is_empty();
+        let Matches { targets, undecided } =
+            if is_named { self.find_named(session).await? } else { self.selection.find(session, config).await? };
         let check = async |target: Target| {
             let node = session.ledger.node(target.name.as_str()).await.map_err(anyhow::Error::from);
-            (node.and_then(|node| check_not_control_plane(&target.name, node.as_ref(), self.control_plane)), target)
+            (
+                node.and_then(|node| {
+                    check_not_control_plane(&target.name, node.as_ref(), self.control_plane).map(|()| node)
+                }),
+                target,
+            )
         };
-        let checks: Vec<_> = futures::stream::iter(matches.targets).map(check).buffered(IN_FLIGHT).collect().await;
+        let checks: Vec<_> = futures::stream::iter(targets).map(check).buffered(IN_FLIGHT).collect().await;
         let (mut targets, mut skipped) = (Vec::new(), Vec::new());
         for (check, target) in checks {
             match check {
-                Ok(()) => targets.push(target),
+                Ok(node) => targets.push((target, node)),
+                Err(why) if is_named => return Err(why),
                 Err(why) => skipped.push(Row::new(target.name, Err(why))),
             }
         }
-        skipped.extend(matches.undecided);
+        skipped.extend(undecided);
         ensure!(!targets.is_empty() || !skipped.is_empty(), "no node that is live and not yet revoked matches");
+        match targets.as_slice() {
+            [one] if is_named => self.revoke_one(session, one).await,
+            _ => self.revoke_many(session, &targets, skipped).await,
+        }
+    }
 
-        let preview = |target: &Target| Row::new(&target.name, Ok(("would revoke", target.machine.clone())));
-        let mut rows: Vec<Row> = targets.iter().map(preview).collect();
+    /// A mistyped name must not look like success, so it stops the command before it changes anything.
+    async fn find_named(&self, session: &Session) -> Result<Matches> {
+        let find = async |identifier: &Identifier| {
+            let name = identifier.resolve(session).await?;
+            let record = session.ledger.get(name.as_str()).await?;
+            let is_known = record.is_some()
+                || session.ledger.node(name.as_str()).await?.is_some()
+                || session.listed_at(&name).await?.is_some();
+            ensure!(is_known, "there is no record and no Node named {name}");
+            let state = record.as_ref().map(|record| record.state());
+            let machine = state.and_then(|state| state.machine()).map(str::to_owned);
+            let is_revoked = state.is_some_and(|state| state.revocation().is_some());
+            Ok((name.to_string(), Target { name, machine, is_revoked }))
+        };
+        let found = with_progress("Looking up", IN_FLIGHT, self.names.iter().map(find)).await;
+        let targets = found.into_iter().collect::<Result<BTreeMap<_, _>>>()?.into_values().collect();
+        Ok(Matches { targets, undecided: Vec::new() })
+    }
+
+    async fn revoke_one(&self, session: &Session, checked: &Checked) -> Result<()> {
+        let Target { name, is_revoked, .. } = &checked.0;
+        if self.dry_run {
+            let (text, result) =
+                if *is_revoked { ("is already revoked", "unchanged") } else { ("would be revoked", "would revoke") };
+            let eviction = if self.evict {
+                format!(" Its pods would be removed: `node-authorizer nodes exposure {name}` lists them.")
+            } else {
+                String::new()
+            };
+            session.print(format!("{name} {text}.{eviction}"), &json!({ "name": name, "result": result }));
+            return Ok(());
+        }
+        let targets = std::slice::from_ref(checked);
+        if self.evict {
+            self.confirm(session, targets)?;
+        }
+        let (mut outcomes, enforcement) = self.revoke(session, targets).await;
+        let (change, done) = outcomes.pop().ok_or_else(|| anyhow!("nothing was revoked"))??;
+        revoke_report::print_one(session, name, &change, &done, enforcement.as_ref());
+        revoke_report::check_in_force(enforcement.as_ref())?;
+        done.failure.map_or(Ok(()), Err)
+    }
+
+    async fn revoke_many(&self, session: &Session, targets: &[Checked], skipped: Vec<Row>) -> Result<()> {
         let mut failures = skipped.len();
-        let mut has_revoked = false;
+        let mut rows = preview(targets);
+        let mut summary = None;
+        let mut enforcement = None;
         if !self.dry_run && !targets.is_empty() {
-            self.confirm(&rows, matches.fleet)?;
-            let change = session.change(Action::Revoke, &self.reason).await;
-            let revocations = targets.iter().map(|target| self.revoke_one(session, target, &change));
-            let outcomes = with_progress("Revoking", IN_FLIGHT, revocations).await;
-            failures += outcomes.iter().filter(|outcome| matches!(outcome, Err(_) | Ok(Cordon::Failed(_)))).count();
-            has_revoked = outcomes.iter().any(Result::is_ok);
-            let row = |(target, outcome): (&Target, Result<Cordon>)| {
-                Row::new(&target.name, outcome.map(|cordon| cordon.describe(&target.machine)))
+            if self.names.is_empty() || self.evict || targets.len() > FEW {
+                self.confirm(session, targets)?;
+            }
+            let outcomes;
+            (outcomes, enforcement) = self.revoke(session, targets).await;
+            let done: Vec<&Containment> = outcomes.iter().flatten().map(|(_, done)| done).collect();
+            failures += outcomes.len() - done.iter().filter(|done| done.failure.is_none()).count();
+            summary = (!done.is_empty()).then(|| revoke_report::summary_of_many(&done, enforcement.as_ref()));
+            let row = |((target, _), outcome): (&Checked, Outcome)| {
+                Row::new(&target.name, outcome.map(|(_, done)| revoke_report::row(target.machine.as_deref(), &done)))
             };
             rows = targets.iter().zip(outcomes).map(row).collect();
         }
         rows.extend(skipped);
         report::print(session, &rows, "");
-        if has_revoked {
-            report(format_args!("For each revoked node: {}", effect(session).await.1));
-        }
-        ensure!(failures == 0, "{failures} of the nodes were skipped, or could not be cordoned");
+        summary.into_iter().for_each(report);
+        revoke_report::check_in_force(enforcement.as_ref())?;
+        ensure!(failures == 0, "{failures} of the nodes were skipped, or have a step left; run this again to finish");
         Ok(())
     }
 
-    fn confirm(&self, rows: &[Row], fleet: usize) -> Result<()> {
-        let count = rows.len();
+    fn confirm(&self, session: &Session, targets: &[Checked]) -> Result<()> {
+        let count = targets.len();
+        let active =
+            session.ledger.snapshot()?.filter(|record| record.state().active_owner().is_some())?.iter().count();
+        let fleet = count.max(active + targets.iter().filter(|(target, _)| target.is_revoked).count());
         let share = format!("{count} of {}", counted(fleet, "node"));
         if self.yes {
             let is_most = count > FEW && count > fleet / 2;
@@ -151,68 +205,93 @@ impl Options {
         if !std::io::stdin().is_terminal() {
             bail!("nothing was revoked: this picks {share}; see them with --dry-run, and confirm with --yes");
         }
-        report(report::to_table(rows));
+        report(report::to_table(&preview(targets)));
+        if self.evict {
+            report(format_args!(
+                "\nTheir pods are force-deleted, whatever their disruption budgets. {STATEFUL_SET_RISK}"
+            ));
+        }
         // Typing the number makes the admin read it.
         let answer = ask(&format!("\nThis revokes {share}. To confirm, type how many"))?;
         ensure!(answer == Some(count.to_string()), "nothing was revoked");
         Ok(())
     }
 
-    async fn revoke_one(&self, session: &Session, target: &Target, change: &Change) -> Result<Cordon> {
-        let Target { name, machine } = target;
-        // The admin may have taken long to confirm.
-        let record = session.ledger.get(name.as_str()).await?;
-        ensure!(
-            record.is_some_and(|it| it.state().machine() == Some(machine)),
-            "its name has passed to another machine"
-        );
-        session.ledger.record(name.as_str(), &Event::Revoke(change.clone())).await?;
-        Ok(self.cordon(session, name).await)
+    /// The policy is in force before a Node is cordoned or a pod is removed, so that the node cannot undo either.
+    async fn revoke(&self, session: &Session, targets: &[Checked]) -> (Vec<Outcome>, Option<Enforcement>) {
+        let listed = async || admission_policy::read(session.client.as_ref()?).await.ok();
+        let before = listed().await.unwrap_or_default();
+        let changes = self.record_all(session, targets).await;
+        // Ask about the name that is the least likely to be in force: one that the policy lacks, or else the newest in it.
+        let after = listed().await.unwrap_or_default();
+        let revoked = targets
+            .iter()
+            .zip(&changes)
+            .filter(|(_, change)| change.is_ok())
+            .map(|((target, _), _)| target.name.as_str());
+        let last = revoked.max_by_key(|name| (!after.contains_key(*name), !before.contains_key(*name)));
+        let (Some(cluster), Some(last)) = (session.cluster(), last) else {
+            return (changes.into_iter().map(|change| Ok((change?, Containment::default()))).collect(), None);
+        };
+        let enforcement = Enforcement::find(cluster, &Subject::Revoked(last.to_owned()), PATIENCE).await;
+        let is_closed_to_pods = !enforcement.of(&[Layer::Policy]).has_gap();
+        let steps = Steps { cordon: self.cordon || self.evict, evict: self.evict, is_closed_to_pods };
+        let contain = async |((target, _), change): (&Checked, Result<Change>)| {
+            Ok((change?, Containment::run(session, cluster.0, &target.name, steps).await))
+        };
+        (with_progress("Containing", IN_FLIGHT, targets.iter().zip(changes).map(contain)).await, Some(enforcement))
     }
 
-    async fn cordon(&self, session: &Session, name: &NodeName) -> Cordon {
-        let Some(nodes) = session.ledger.nodes().filter(|_| self.cordon) else { return Cordon::NotAsked };
-        match nodes.cordon(name.as_str()).await {
-            Ok(true) => Cordon::Done,
-            Ok(false) => Cordon::NoNode,
-            Err(error) => Cordon::Failed(error),
+    /// Writes the records, and lists the names in the policy. A running server would list them too, but none may be running.
+    async fn record_all(&self, session: &Session, targets: &[Checked]) -> Vec<Result<Change>> {
+        let change = session.change(Action::Revoke, &self.reason).await;
+        let bar = progress("Revoking", targets.len());
+        let (mut all, mut edits, mut failure) = (Vec::new(), BTreeMap::new(), None);
+        for batch in targets.chunks(BATCH) {
+            let writes = futures::stream::iter(batch).map(|checked| record(session, checked, &change));
+            let changes: Vec<_> = writes.buffered(IN_FLIGHT).inspect(|_| bar.inc(1)).collect().await;
+            let edit = |((target, _), change): (&Checked, &Result<Change>)| {
+                Some((target.name.to_string(), Edit::Add(change.as_ref().ok()?.at)))
+            };
+            edits.extend(batch.iter().zip(&changes).filter_map(edit));
+            if let Some(client) = &session.client {
+                failure = admission_policy::update(client, &edits).await.err();
+            }
+            all.extend(changes);
         }
+        failure.into_iter().for_each(|error| warn(format_args!("{error:#}")));
+        all
     }
 }
 
-/// What became of a revoked node's Node.
-enum Cordon {
-    NotAsked,
-    Done,
-    NoNode,
-    Failed(StoreError),
-}
-
-impl Cordon {
-    /// The result and the detail of the node's row.
-    fn describe(self, machine: &str) -> (&'static str, String) {
-        match self {
-            Self::NotAsked => ("revoked", machine.to_owned()),
-            Self::Done => ("revoked and cordoned", machine.to_owned()),
-            Self::NoNode => ("revoked and cordoned", format!("{machine}; it has no Node to cordon")),
-            Self::Failed(error) => ("revoked", format!("{machine}; {error}")),
-        }
-    }
-}
-
-/// Whether the API server asks the webhook, if that is known, and what this means for a revoked node.
-async fn effect(session: &Session) -> (Option<bool>, &'static str) {
-    let is_enforced = match &session.client {
-        Some(client) => is_webhook_asked(client).await.ok(),
-        None => None,
+/// Returns the revocation that is then on record. An earlier one stays, unless this one says something new.
+async fn record(session: &Session, (target, node): &Checked, change: &Change) -> Result<Change> {
+    let name: &NodeName = &target.name;
+    // The admin may have taken long to confirm.
+    let record = session.ledger.get(name.as_str()).await?;
+    let state = record.as_ref().map(|record| record.state());
+    ensure!(
+        state.and_then(|state| state.machine()) == target.machine.as_deref(),
+        "its name has passed to another machine"
+    );
+    let control_plane = node.as_ref().is_some_and(|node| node.is_control_plane);
+    let says_the_same = |earlier: &&Change| {
+        ["", &earlier.note].contains(&change.note.as_str()) && earlier.control_plane >= control_plane
     };
-    let effect = match is_enforced {
-        Some(true) => "The API server denies its requests.",
-        Some(false) => {
-            "But its certificate still works until it expires, because the API server does not ask the webhook. \
-             docs/tasks/revoke.md shows how to set that up."
-        }
-        None => "Its certificate still works at any API server that does not ask the webhook, which was not checked.",
+    let earlier = state.and_then(|state| state.revocation_with_live_certificates(change.at));
+    if let Some(earlier) = earlier.filter(says_the_same) {
+        return Ok(earlier.clone());
+    }
+    let change = Change { control_plane, ..change.clone() };
+    let provider_id = node.as_ref().and_then(|node| node.provider_id.clone());
+    session.ledger.record(name.as_str(), &Event::Revoke(Change { provider_id, ..change.clone() })).await?;
+    Ok(change)
+}
+
+fn preview(targets: &[Checked]) -> Vec<Row> {
+    let row = |(target, _): &Checked| {
+        let result = if target.is_revoked { "already revoked" } else { "would revoke" };
+        Row::new(&target.name, Ok((result, target.machine.clone().unwrap_or_default())))
     };
-    (is_enforced, effect)
+    targets.iter().map(row).collect()
 }

@@ -27,18 +27,18 @@ pub struct Selection {
     conditions: Vec<Condition>,
 }
 
-/// A node that a selection picks, with the machine that had its name then.
+/// A node to act on.
 pub struct Target {
     pub name: NodeName,
-    pub machine: String,
+    /// The machine that had the name when it was picked, if any did.
+    pub machine: Option<String>,
+    pub is_revoked: bool,
 }
 
 pub struct Matches {
     pub targets: Vec<Target>,
     /// The nodes whose facts could not be looked up.
     pub undecided: Vec<Row>,
-    /// How many nodes are live and not revoked.
-    pub fleet: usize,
 }
 
 /// The part of a selection that needs the config, and may need the cloud.
@@ -49,13 +49,14 @@ struct FactFilter<'a> {
 }
 
 impl Selection {
+    /// It also picks nodes that are revoked already, so that an interrupted command can be run again.
     pub async fn find(&self, session: &Session, config: impl AsyncFnOnce() -> Result<Config>) -> Result<Matches> {
         let mut recorded = BTreeSet::new();
-        let is_active = |state: &NameState| {
+        let is_live = |state: &NameState| {
             recorded.extend(state.details().map(|details| details.rule.clone()));
-            state.active_owner().is_some()
+            state.live_owner().is_some()
         };
-        let records = session.ledger.select(is_active)?;
+        let records = session.ledger.select(is_live)?;
         session.check_all_readable()?;
         let (own_rule, other_rule) = match &self.rule {
             Some(rule) if recorded.contains(rule) => (Some(rule), None),
@@ -76,28 +77,29 @@ impl Selection {
                 Some(FactFilter { judge, deny_rule: other_rule, selector: selector.transpose().context("--match")? });
         }
 
-        let active =
-            records.iter().filter_map(|record| Some((record.name().parse().ok()?, record.state().active_owner()?)));
-        let mut candidates: Vec<(NodeName, &Owner)> = active.collect();
-        let mut matches = Matches { targets: Vec::new(), undecided: Vec::new(), fleet: candidates.len() };
-        candidates.retain(|(_, owner)| own_rule.is_none_or(|rule| owner.details().rule == *rule));
-        let judge = async |(name, owner): (NodeName, &Owner)| {
+        let live =
+            records.iter().filter_map(|it| Some((it.name().parse().ok()?, it.state(), it.state().live_owner()?)));
+        let is_under_rule = |owner: &Owner| own_rule.is_none_or(|rule| owner.details().rule == *rule);
+        let candidates: Vec<(NodeName, &NameState, &Owner)> = live.filter(|(.., owner)| is_under_rule(owner)).collect();
+        let mut matches = Matches { targets: Vec::new(), undecided: Vec::new() };
+        let judge = async |(name, state, owner): (NodeName, &NameState, &Owner)| {
             let is_picked = match &filter {
                 Some(filter) => filter.picks(session, &name, owner).await,
                 None => Ok(true),
             };
-            (name, owner.machine().to_owned(), is_picked)
+            (
+                Target { name, machine: Some(owner.machine().to_owned()), is_revoked: state.revocation().is_some() },
+                is_picked,
+            )
         };
-        for (name, machine, is_picked) in
-            with_progress("Looking up", IN_FLIGHT, candidates.into_iter().map(judge)).await
-        {
+        for (target, is_picked) in with_progress("Looking up", IN_FLIGHT, candidates.into_iter().map(judge)).await {
             match is_picked {
-                Ok(is_picked) => matches.targets.extend(is_picked.then_some(Target { name, machine })),
+                Ok(is_picked) => matches.targets.extend(is_picked.then_some(target)),
                 // The server cuts off a machine that is gone by itself.
                 Err(refusal) if refusal.reason == Reason::MachineGone => {}
                 Err(refusal) => {
                     let why = anyhow::Error::from(refusal).context("cannot tell whether it matches");
-                    matches.undecided.push(Row::new(name, Err(why)));
+                    matches.undecided.push(Row::new(target.name, Err(why)));
                 }
             }
         }

@@ -3,12 +3,14 @@
 use std::ops::Deref;
 
 use anyhow::{Result, ensure};
+use jiff::Timestamp;
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use serde_json::Value;
 
 use super::identify::Identifier;
 use crate::cli::connection::Connection;
 use crate::cli::output::Output;
+use crate::enforcement::admission_policy;
 use crate::ledger::{Action, Change, NameState, NodeSummary};
 use crate::text::printable;
 use crate::wire::NodeName;
@@ -36,6 +38,12 @@ impl Session {
     pub fn names_of(&self, wanted: fn(&NameState) -> bool) -> Result<Vec<NodeName>> {
         let records = self.ledger.select(wanted)?;
         Ok(records.iter().filter_map(|record| record.name().parse().ok()).collect())
+    }
+
+    /// When the name was revoked, if the admission policy lists it.
+    pub async fn listed_at(&self, name: &NodeName) -> Result<Option<Timestamp>> {
+        let Some(client) = &self.client else { return Ok(None) };
+        Ok(admission_policy::read(client).await?.remove(name.as_str()))
     }
 
     /// The name that the API server knows the admin by, or else the local one.

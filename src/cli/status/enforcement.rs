@@ -1,26 +1,34 @@
-//! Whether revocation and the checks on renewals are really in force. Both depend on the API server's own setup.
+//! Whether revocation and the checks on renewals are really in force, and on which API servers.
+
+use std::time::Duration;
 
 use anyhow::Result;
-use kube::Client;
+use kube::{Client, Config};
 use serde_json::{Value, json};
 
+use crate::cli::connection::Connection;
+use crate::cli::enforcement::{Comparison, Coverage, Enforcement, some_of};
 use crate::cli::table::table;
 use crate::controller::renewals;
-use crate::server::is_webhook_asked;
+use crate::enforcement::probe::Subject;
+use crate::ledger::Ledger;
 use crate::telemetry::decision_log::Log;
+use crate::telemetry::replica_status::Layer;
 
 /// `enforced`, `off` or `unknown`, and the reason.
 type State = (&'static str, String);
 
-pub async fn section(client: Option<&Client>, running: &[&Log]) -> (String, Value) {
-    let both = |state: &'static str, why: &str| [(state, why.to_owned()), (state, why.to_owned())];
-    let [revocation, renewals] = match client {
-        _ if running.is_empty() => both("off", "no replica is running"),
-        None => standalone(running),
-        Some(client) => {
-            in_cluster(client, running).await.unwrap_or_else(|error| both("unknown", &format!("{error:#}")))
-        }
-    };
+pub async fn section(connection: &Connection, running: &[&Log]) -> (String, Value) {
+    let both = |state: &'static str, why: &str| checks([(state, why.to_owned()), (state, why.to_owned())]);
+    match connection.cluster() {
+        None if running.is_empty() => both("off", "no replica is running"),
+        None => checks(standalone(running)),
+        Some(cluster) => (in_cluster(cluster, &connection.ledger, !running.is_empty()).await)
+            .unwrap_or_else(|error| both("unknown", &format!("{error:#}"))),
+    }
+}
+
+fn checks([revocation, renewals]: [State; 2]) -> (String, Value) {
     let json = |(state, detail): &State| json!({ "state": state, "detail": detail });
     let json = json!({ "revocation": json(&revocation), "renewals": json(&renewals) });
     let rows = [
@@ -41,31 +49,55 @@ fn standalone(running: &[&Log]) -> [State; 2] {
     [revocation, renewals].map(|(state, why)| (state, why.to_owned()))
 }
 
-async fn in_cluster(client: &Client, running: &[&Log]) -> Result<[State; 2]> {
-    let is_asked = is_webhook_asked(client).await?;
-    let called = running.iter().filter(|log| log.replica.webhook_is_called).count();
-    let revocation = match (is_asked, running.len() - called) {
-        (false, _) => {
-            ("off", "this API server does not ask the webhook, so a revoked certificate still works".to_owned())
+async fn in_cluster(cluster: (&Client, &Config), ledger: &Ledger, has_replica: bool) -> Result<(String, Value)> {
+    let (client, _) = cluster;
+    let comparison = Comparison::of(client, ledger).await?;
+    let found = Enforcement::find(cluster, &Subject::pick(comparison.latest.clone(), ledger), Duration::ZERO).await;
+    let refuses_reads = found.of(&[Layer::AuthorizationWebhook]) == Coverage::Everywhere;
+    let revocation = match (found.of(&[Layer::Policy]), some_of(&comparison.unlisted)) {
+        (Coverage::Everywhere, None) if refuses_reads => {
+            ("enforced", "a revoked node can change nothing, and its certificate can read nothing".to_owned())
         }
-        // Each API server calls the replica on its own host, and only one of them can be tried from here.
-        (true, uncalled @ 1..) if running.len() > 1 => (
-            "unknown",
-            format!(
-                "this API server asks the webhook, but {uncalled} of {} replicas report no call in 15 minutes",
-                running.len()
-            ),
+        (Coverage::Everywhere, None) => {
+            ("enforced", "a revoked node can change nothing, and --evict ends its reads of Secrets".to_owned())
+        }
+        (Coverage::Everywhere, Some(names)) => ("off", format!("the admission policy does not list {names}")),
+        (coverage, _) => (coverage.state(), format!("the admission policy is {}", coverage.describe())),
+    };
+    let renewals = match found.of_renewals() {
+        _ if !has_replica => ("off", "no replica is running".to_owned()),
+        _ if !renewals::has_fingerprints(client).await? => {
+            ("off", "before Kubernetes 1.32, the API server does not say which certificate asks".to_owned())
+        }
+        _ if !renewals::may_all_renew(client).await? => {
+            ("enforced", "no binding lets every node renew by itself".to_owned())
+        }
+        Coverage::Everywhere => ("enforced", "a webhook keeps nodes on record from using the stock binding".to_owned()),
+        coverage => (
+            coverage.state(),
+            format!("the stock binding approves renewals where no webhook is asked; they are {}", coverage.describe()),
         ),
-        (true, _) => ("enforced", "the API server asks the webhook".to_owned()),
     };
-    let renewals = if !renewals::has_fingerprints(client).await? {
-        ("off", "before Kubernetes 1.32, the API server does not say which certificate asks")
-    } else if !renewals::may_all_renew(client).await? {
-        ("enforced", "no binding lets every node renew by itself")
-    } else if is_asked {
-        (revocation.0, "the webhook keeps nodes on record from using the stock binding")
-    } else {
-        ("off", "the stock binding approves every renewal, because the webhook is not asked")
-    };
-    Ok([revocation, (renewals.0, renewals.1.to_owned())])
+
+    let now = ledger.now();
+    let reused = ledger.select(|state| !refuses_reads && state.is_reused(now))?;
+    let exposed: Vec<String> = reused.iter().map(|record| record.name().to_owned()).collect();
+    let (text, mut json) = checks([revocation, renewals]);
+    let notes = [
+        some_of(&comparison.without_record)
+            .map(|names| format!("Revoked in the admission policy, but their records have been lost: {names}")),
+        some_of(&exposed).map(|names| {
+            format!("An earlier holder's certificate can still read the Secrets of these nodes' pods: {names}")
+        }),
+    ];
+    let more = [
+        ("apiServers", json!(found.api_servers)),
+        ("exposedNames", json!(exposed)),
+        ("revokedWithoutRecord", json!(comparison.without_record)),
+    ];
+    json.as_object_mut()
+        .into_iter()
+        .for_each(|fields| fields.extend(more.clone().map(|(key, value)| (key.to_owned(), value))));
+    let parts: Vec<String> = [text, found.to_table()].into_iter().chain(notes.into_iter().flatten()).collect();
+    Ok((parts.join("\n\n"), json))
 }

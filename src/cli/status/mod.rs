@@ -54,7 +54,7 @@ pub async fn run(options: Options) -> Result<()> {
     let now = connection.ledger.now();
     let sections = [
         ("replicas", replicas(&logs)),
-        ("checks", enforcement::section(connection.client.as_ref(), &running).await),
+        ("checks", enforcement::section(&connection, &running).await),
         ("nodes", fleet::by_rule(&records, &connection.ledger.unreadable(), now)?),
         ("notices", notices(&running)),
         ("expiring", fleet::expiring(&records, &running, options.expires_within, now)?),

@@ -9,7 +9,7 @@ use kube::{Api, Client, ResourceExt};
 
 use super::queue::{CsrQueue, Job};
 use super::verdict::Verdict;
-use super::{kubelets, signed, tokens};
+use super::{kubelets, other_tokens, signed, tokens};
 use crate::admission::LiveAdmission;
 use crate::controller::work_queue::Attempt;
 use crate::kube::csr::{self, CLIENT_SIGNER, Request, SERVING_SIGNER, is_from_our_token, is_pending, write_verdict};
@@ -89,6 +89,8 @@ impl Approver<'_> {
         admission.clocks.check()?;
         let verdict = if is_from_our_token(request) {
             tokens::judge(&admission.ledger, &self.nodes, request).await?
+        } else if csr::is_from_other_token(request) {
+            other_tokens::judge(&admission, request).await?
         } else {
             kubelets::judge(&admission, request).await?
         };
@@ -116,5 +118,6 @@ fn needs_us(request: &Request) -> bool {
     let is_client = request.spec.signer_name == CLIENT_SIGNER;
     let is_signed = request.status.as_ref().is_some_and(|status| status.certificate.is_some());
     let is_from_node = csr::user(request).starts_with("system:node:");
-    (is_client && is_signed) || (is_pending(request) && (is_from_node || (is_client && is_from_our_token(request))))
+    let is_from_token = is_from_our_token(request) || csr::is_from_other_token(request);
+    (is_client && is_signed) || (is_pending(request) && (is_from_node || (is_client && is_from_token)))
 }

@@ -1,5 +1,7 @@
 //! Judges a kubelet's own requests: to renew its client certificate, and for a serving certificate.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use jiff::Timestamp;
 
@@ -9,7 +11,7 @@ use crate::decision::Purpose;
 use crate::kube::certificate_fingerprint;
 use crate::kube::csr::{self, CLIENT_SIGNER, Request};
 use crate::ledger::Holder;
-use crate::policy::Assessment;
+use crate::machine::HostName;
 use crate::wire::{NodeName, Outcome};
 
 pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> {
@@ -34,6 +36,9 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
             return Ok(Verdict::DenyLater("NotTheOwner", message.to_owned()));
         }
         (Holder::Owner, _) if state.is_full() => return Ok(Verdict::too_many()),
+        (Holder::Owner, _) if request.spec.signer_name == CLIENT_SIGNER && state.renews_too_often(now) => {
+            return Ok(Verdict::deny("TooManyCertificates", "The node has renewed too often in the last hour."));
+        }
         (Holder::Owner, Some(owner)) => owner,
     };
     let decision = admission.judge.decide_for_node(&admission.ledger, node.as_str(), owner, Purpose::Renew).await;
@@ -51,7 +56,8 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
     let verdict = if request.spec.signer_name == CLIENT_SIGNER {
         renewal(request, &node)
     } else {
-        serving(request, &node, &decision.into_assessment()?)
+        let is_control_plane = admission.ledger.node(node.as_str()).await?.is_some_and(|it| it.is_control_plane);
+        serving(request, &node, decision.into_assessment()?.names_on_request(&node, is_control_plane))
     };
     Ok(verdict.unwrap_or_else(|denial| denial))
 }
@@ -64,8 +70,8 @@ fn renewal(request: &Request, node: &NodeName) -> Result<Verdict, Verdict> {
 }
 
 /// Compares the SANs with the cloud's record of the machine. Neither DNS nor the Node's own addresses prove anything.
-fn serving(request: &Request, node: &NodeName, assessment: &Assessment) -> Result<Verdict, Verdict> {
-    let allowed = assessment.names_on_request(node).ok_or(Verdict::NotOurs)?;
+fn serving(request: &Request, node: &NodeName, allowed: Option<BTreeSet<HostName>>) -> Result<Verdict, Verdict> {
+    let allowed = allowed.ok_or(Verdict::NotOurs)?;
     let csr = read_csr(request, "server auth")?;
     let hosts = csr.kubelet_serving(node.as_str()).ok_or_else(|| {
         Verdict::deny(

@@ -2,6 +2,7 @@
 
 mod approver;
 mod kubelets;
+mod other_tokens;
 mod queue;
 mod signed;
 mod tokens;

@@ -5,7 +5,7 @@ use kube::ResourceExt;
 
 use crate::admission::Admission;
 use crate::kube::certificate_fingerprint;
-use crate::kube::csr::{self, Request, is_from_our_token};
+use crate::kube::csr::{self, Request};
 use crate::ledger::{CertificateEntry, Event, Lineage, Owner, RecordError, Rejection, Usage};
 use crate::pki::{self, sha256_hex};
 use crate::wire::NodeName;
@@ -36,7 +36,7 @@ pub async fn record(admission: &Admission, request: &Request) -> Result<bool> {
 
 fn lineage(request: &Request, node: &NodeName, key_sha256: String) -> Lineage {
     let user = csr::user(request);
-    if user.starts_with("system:bootstrap:") && !is_from_our_token(request) {
+    if csr::is_from_other_token(request) {
         return Lineage::OtherToken { filed_at: request.creation_timestamp().map(|time| time.0).unwrap_or_default() };
     }
     // An admin's request has a fingerprint too, but is not a renewal.

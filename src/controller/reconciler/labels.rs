@@ -15,8 +15,8 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::judge::terms_of;
-use crate::kube::call;
 use crate::kube::watch::{self, Event};
+use crate::kube::{Clamped, call};
 use crate::ledger::{Ledger, NodeJoin};
 use crate::policy::Policy;
 use crate::telemetry::metrics::METRICS;
@@ -27,7 +27,7 @@ const MANAGER: &str = "node-authorizer";
 /// every replica, and doubles each time, in case two replicas stay different.
 const GIVE_WAY_FOR: Duration = Duration::from_mins(15);
 
-type Meta = PartialObjectMeta<Node>;
+type Meta = Clamped<PartialObjectMeta<Node>>;
 type Labels = BTreeMap<String, String>;
 
 pub struct Labeller {
@@ -179,10 +179,10 @@ impl NodeLabels {
         }
     }
 
-    /// Whether it has these labels, and no other of ours.
+    /// Whether it has these labels, and they are just those that we have set. One that the admission webhook added is not
+    /// ours yet, and so would stay after its rule had dropped it.
     fn has(&self, wanted: &Labels) -> bool {
-        wanted.iter().all(|(key, value)| self.labels.get(key) == Some(value))
-            && self.ours.iter().all(|key| wanted.contains_key(key))
+        wanted.iter().all(|(key, value)| self.labels.get(key) == Some(value)) && self.ours.iter().eq(wanted.keys())
     }
 }
 

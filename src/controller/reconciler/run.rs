@@ -13,10 +13,13 @@ use tokio::time::Instant;
 use super::absences::AbsenceHistory;
 use super::labels::Labeller;
 use super::machines::{self, Checks, MachineStep, readable_record, record_queue};
+use super::revocations::PolicyWriter;
 use super::tokens::TokenCleaner;
+use super::webhooks::WebhookWriter;
 use crate::admission::{Admission, LiveAdmission};
 use crate::controller::renewals;
 use crate::controller::work_queue::{Attempt, WorkQueue};
+use crate::enforcement::webhook_config::Endpoint;
 use crate::telemetry::replica_status::Notice;
 
 /// A review can cost more calls than a check of presence, so only one round in this many has one.
@@ -47,6 +50,8 @@ struct Cluster {
     client: Client,
     labels: Labeller,
     tokens: TokenCleaner,
+    policy: PolicyWriter,
+    webhooks: WebhookWriter,
 }
 
 impl Reconciler {
@@ -55,6 +60,8 @@ impl Reconciler {
             client: client.clone(),
             labels: Labeller::new(client),
             tokens: TokenCleaner::new(client),
+            policy: PolicyWriter::new(client, Arc::clone(&live.borrow().listed)),
+            webhooks: WebhookWriter::new(client),
         });
         let survey = WorkQueue::new(|_, cause| tracing::warn!(cause, "cannot finish a check of the fleet"));
         Self {
@@ -69,6 +76,28 @@ impl Reconciler {
 
     /// Runs until it is dropped. The queues and the schedule carry on through a reload.
     pub async fn run(&self) {
+        // The policy is followed even while the records cannot be listed, since the webhooks then go by its names.
+        let policy = async {
+            if let Some(cluster) = &self.cluster {
+                cluster.policy.run(|name| self.objects.add(name)).await;
+            }
+        };
+        tokio::join!(policy, self.run_queues());
+    }
+
+    /// Has the API servers call the admission webhooks at this endpoint. Runs until it is dropped.
+    pub async fn configure_webhooks(&self, endpoint: &Endpoint) {
+        if let Some(cluster) = &self.cluster {
+            cluster.webhooks.run(endpoint).await;
+        }
+    }
+
+    /// The name whose revocation is the least likely to be in force yet.
+    pub fn latest_revoked(&self) -> Option<String> {
+        self.cluster.as_ref()?.policy.latest_revoked()
+    }
+
+    async fn run_queues(&self) {
         let mut live = self.live.clone();
         let first = Arc::clone(&live.borrow_and_update());
         let changes = first.ledger.changes().map(|name| self.objects.add(name.to_string())).collect::<()>();
@@ -90,9 +119,10 @@ impl Reconciler {
 
     /// What keeps failing: each record's name, or [`FLEET`], with the cause.
     pub fn failures(&self) -> Vec<(String, String)> {
-        let of_round = self.round_failure.lock().clone().map(|cause| (FLEET.to_owned(), cause));
-        [self.objects.failures(), self.machines.queue.failures(), self.survey.failures(), Vec::from_iter(of_round)]
-            .concat()
+        let of_writers = self.cluster.iter().flat_map(|it| [it.policy.batch.failure(), it.webhooks.batch.failure()]);
+        let of_fleet =
+            of_writers.chain([self.round_failure.lock().clone()]).flatten().map(|cause| (FLEET.to_owned(), cause));
+        [of_fleet.collect(), self.objects.failures(), self.machines.queue.failures(), self.survey.failures()].concat()
     }
 
     async fn reconcile_machine(&self, name: String) -> Attempt {
@@ -107,11 +137,13 @@ impl Reconciler {
         let record = readable_record(ledger, &name)?;
         self.machines.note_record(judge, &name, record.as_deref());
         let Some(cluster) = &self.cluster else { return Ok(None) };
+        cluster.webhooks.note_record(&name, record.as_deref());
+        let listing = cluster.policy.reconcile(ledger, &name, record.as_deref()).await;
         let labels = cluster.labels.reconcile(&judge.policy, ledger, record.as_deref()).await;
         let pause =
             cluster.tokens.reconcile(ledger, &name, record.as_deref()).await.context("cannot clean up a token")?;
         repair.context("cannot remove a duplicate record")?;
-        labels.map(|()| pause)
+        listing.and(labels).map(|()| pause)
     }
 
     /// Follows the Nodes under each config in turn, and reviews the fleet when the config changes.
@@ -190,6 +222,7 @@ impl Reconciler {
         let Some(cluster) = &self.cluster else { return Ok(None) };
         let ledger = Arc::clone(&self.admission_once_ready().await.ledger);
         renewals::measure(&cluster.client, &ledger).await.context("cannot tell whether every Node will be renewed")?;
+        cluster.webhooks.check_nodes().await.context("cannot tell which cut-off names still have Nodes")?;
         Ok(None)
     }
 

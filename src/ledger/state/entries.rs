@@ -115,6 +115,9 @@ pub struct Change {
     /// In the revocation of a name that has no owner: the provider ID of its Node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub provider_id: Option<String>,
+    /// In a revocation: the admin has confirmed that a control-plane node is meant.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub control_plane: bool,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }

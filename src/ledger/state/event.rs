@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::entries::{CertificateEntry, Change, Details, TokenEntry};
+use super::exposure::Exposure;
 use super::name::{NameState, OwnerVersion};
 use crate::machine::Presence;
 use crate::policy::ComputedLabels;
@@ -44,6 +45,8 @@ pub enum Event {
     /// The admin says that an absent owner is gone.
     ConfirmGone(Change),
     Revoke(Change),
+    /// More has been found of what a revoked node could reach.
+    AddExposure(Exposure),
     Release(Release),
     /// A running node's machine becomes the owner, with no secret and with certificates that we have never seen.
     Adopt {
@@ -198,6 +201,7 @@ pub enum Rejection {
     TokenAlreadyUsed,
     RecordFull,
     NotAbsent,
+    NotRevoked,
     /// The name has had another join since its owner was judged.
     OwnerChanged,
     StillNeeded,
@@ -269,6 +273,7 @@ impl Rejection {
             | Self::TokenAlreadyUsed
             | Self::RecordFull
             | Self::NotAbsent
+            | Self::NotRevoked
             | Self::OwnerChanged
             | Self::StillNeeded => Refusal::outage(Reason::ServerError, format_args!("{self:?}")),
         }

@@ -27,6 +27,7 @@ pub(super) fn import(current: Option<&NameState>, copy: &NameState, now: Timesta
 
 fn merge(mut later: NameState, mut earlier: NameState, is_same_holder: bool, now: Timestamp) -> NameState {
     let revocation = earlier.revocation().cloned();
+    later.exposure = later.exposure.or(earlier.exposure.take());
     add_missing(&mut later.foreign, std::mem::take(&mut earlier.foreign));
     if !is_same_holder {
         earlier.cut_off_owners_certificates(now);

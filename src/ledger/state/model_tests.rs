@@ -12,6 +12,7 @@ use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 use super::entries::{Action, CertificateEntry, Change, Details, TokenEntry};
 use super::event::{Effect, Event, Issuance, Join, Lineage, NodeSummary, Rejection, Release, TokenUse};
 use super::name::{NameState, OwnerSecret};
+use super::standing::Standing;
 use super::stored::Spec;
 use super::transition::apply;
 use crate::machine::Presence;
@@ -213,7 +214,7 @@ impl Model {
         prop_assert_eq!(state.machine().map(str::to_owned), self.owner.map(|owner| owner.machine.to_string()));
         prop_assert_eq!(state.is_absent(), self.owner.is_some_and(|owner| owner.is_absent && !owner.is_gone));
         for certificate in self.certificates.iter().filter(|it| it.entry.expires_at > self.now) {
-            let is_denied = state.denial(Some(&certificate.entry.sha256), self.now).is_some();
+            let is_denied = Standing::of(&state).denial(Some(&certificate.entry.sha256), self.now).is_some();
             if self.should_work(certificate) {
                 // An unseen certificate cannot be told from an earlier owner's, and `adopt` says so.
                 prop_assert!(!is_denied || (certificate.is_unseen && self.era > 1), "the owner is locked out");
@@ -222,7 +223,7 @@ impl Model {
             }
             // Anyone who holds a certificate can give it another fingerprint.
             if certificate.era != self.era {
-                prop_assert!(state.denial(Some("altered"), self.now).is_some(), "an altered copy works");
+                prop_assert!(Standing::of(&state).denial(Some("altered"), self.now).is_some(), "an altered copy works");
             }
         }
         let json = serde_json::to_string(&Spec { state: state.clone(), owned_since_generation: None }).unwrap();

@@ -3,7 +3,8 @@
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use jiff::{SignedDuration, Timestamp};
 
-use super::entries::{CertificateEntry, Change, Details, TokenEntry, UnknownFields};
+use super::entries::{Action, CertificateEntry, Change, Details, TokenEntry, UnknownFields};
+use super::exposure::Exposure;
 use crate::machine::StoredMachine;
 use crate::pki::sha256_hex;
 use crate::wire::{CredentialKind, JoinSecret};
@@ -14,6 +15,9 @@ pub(super) const UNSEEN_LIFETIME: SignedDuration = SignedDuration::from_hours(24
 /// The most certificates that a record lists, which keeps it well under etcd's size limit. Otherwise a node could grow
 /// its record until the revocation could not be written.
 pub(super) const MOST_CERTIFICATES: usize = 2000;
+
+/// A kubelet renews a few times a year. This leaves room for a node that is being debugged.
+const MOST_RENEWALS_AN_HOUR: usize = 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NameState {
@@ -26,6 +30,7 @@ pub struct NameState {
     /// without the right to list Secrets.
     pub(super) ended_tokens: Vec<TokenEntry>,
     pub(super) history: Vec<Change>,
+    pub(super) exposure: Option<Box<Exposure>>,
     pub(super) unknown: UnknownFields,
 }
 
@@ -199,6 +204,16 @@ impl NameState {
         }
     }
 
+    /// When the admin last released the name.
+    pub(super) fn released_at(&self) -> Option<Timestamp> {
+        self.history.iter().filter(|change| change.action == Action::Release).map(|change| change.at).max()
+    }
+
+    /// What was saved after the latest revocation.
+    pub fn exposure(&self) -> Option<&Exposure> {
+        self.exposure.as_deref()
+    }
+
     pub fn is_released(&self, now: Timestamp) -> bool {
         matches!(self.access, Access::Released { until } if now < until)
     }
@@ -223,46 +238,71 @@ impl NameState {
         self.certificates().len() + self.foreign.len() >= MOST_CERTIFICATES
     }
 
+    /// Whether the owner has had so many client certificates in the last hour that it must wait for another.
+    pub fn renews_too_often(&self, now: Timestamp) -> bool {
+        let is_recent = |entry: &&CertificateEntry| {
+            let is_new = entry.valid_from.is_some_and(|from| now.duration_since(from) < SignedDuration::from_hours(1));
+            is_new && entry.is_client() && now < entry.expires_at
+        };
+        self.certificates().iter().filter(is_recent).count() >= MOST_RENEWALS_AN_HOUR
+    }
+
     /// Whether someone who may no longer use the name could still hold a valid certificate for it.
     pub fn is_contested(&self, now: Timestamp) -> bool {
+        self.contested_until().is_some_and(|until| now < until)
+    }
+
+    /// Whether another node has the name while an earlier holder's certificate may still be valid.
+    pub fn is_reused(&self, now: Timestamp) -> bool {
+        self.is_contested(now) && (self.live_owner().is_some() || !self.foreign.is_empty())
+    }
+
+    pub(super) fn contested_until(&self) -> Option<Timestamp> {
         let cut_off = self.cut_off.certificates.iter().map(|entry| entry.expires_at).chain(self.cut_off.unseen_until);
         let of_gone_owner = self.owner().filter(|owner| owner.gone_at().is_some()).into_iter().flat_map(|owner| {
             let unseen = owner.adopted_at.and_then(|at| at.checked_add(UNSEEN_LIFETIME).ok());
             owner.certificates.iter().filter(|entry| entry.is_client()).map(|entry| entry.expires_at).chain(unseen)
         });
-        cut_off.chain(of_gone_owner).any(|expiry| now < expiry)
+        cut_off.chain(of_gone_owner).max()
+    }
+
+    /// The revocation, for as long as a certificate for the name could be valid. The record may have missed one, as
+    /// when the node renewed while no server ran.
+    pub fn revocation_with_live_certificates(&self, now: Timestamp) -> Option<&Change> {
+        self.revocation().filter(|change| {
+            now.duration_since(change.at) < UNSEEN_LIFETIME || self.all_certificates().any(|it| now < it.expires_at)
+        })
+    }
+
+    /// Whether a bootstrap token that is not ours must get no certificate for the name. An owner that was only adopted
+    /// may be reinstalled that way, and one that seems to be gone may be replaced.
+    pub fn is_kept_from_other_tokens(&self) -> bool {
+        self.revocation().is_some()
+            || self.live_owner().is_some_and(|owner| owner.credential().is_some() && !self.is_absent())
     }
 
     /// Says whose the certificate with this fingerprint is.
     pub fn holder(&self, sha256: &str, now: Timestamp) -> Holder {
-        let is_in = |entries: &[CertificateEntry]| lists(entries, sha256);
-        let owner = self.live_owner();
-        if is_in(&self.cut_off.certificates) {
-            Holder::Former
-        } else if is_in(self.certificates()) {
-            if owner.is_some() { Holder::Owner } else { Holder::Former }
-        } else if is_in(&self.foreign) && (owner.is_none() || self.is_absent()) {
-            // Another node's certificate counts only once there is reason to think that our owner has gone.
-            Holder::Other
-        } else if owner.is_some_and(|owner| owner.adopted_at.is_some()) && !self.is_contested(now) {
-            Holder::Owner
-        } else {
-            Holder::Unknown
+        let is_adopted = self.live_owner().is_some_and(|owner| owner.adopted_at.is_some());
+        match self.listed_holders().find(|(listed, _)| *listed == sha256) {
+            Some((_, holder)) => holder,
+            None if is_adopted && !self.is_contested(now) => Holder::Owner,
+            None => Holder::Unknown,
         }
     }
 
-    /// Why the API server should refuse a request that this node made with this certificate.
-    pub fn denial(&self, sha256: Option<&str>, now: Timestamp) -> Option<&'static str> {
-        match sha256.map(|sha256| self.holder(sha256, now)) {
-            _ if self.revocation().is_some() => Some("the node is revoked"),
-            Some(Holder::Former) => Some("this certificate was issued to a machine that no longer has the node's name"),
-            // A list of bad fingerprints is not enough. Anyone can change a certificate's fingerprint and leave it
-            // valid, by adding bytes after its signature, or by negating the `s` of an ECDSA signature.
-            Some(Holder::Unknown) if self.is_contested(now) => {
-                Some("this name has had an earlier owner, and this certificate is not on its record")
-            }
-            _ => None,
-        }
+    /// Each fingerprint on record, with its holder. The first mention of a fingerprint counts.
+    pub(super) fn listed_holders(&self) -> impl Iterator<Item = (&str, Holder)> {
+        let has_owner = self.live_owner().is_some();
+        // Another node's certificate counts only once there is reason to think that our owner has gone.
+        let foreign = if !has_owner || self.is_absent() { self.foreign.as_slice() } else { &[] };
+        let lists = [
+            (self.cut_off.certificates.as_slice(), Holder::Former),
+            (self.certificates(), if has_owner { Holder::Owner } else { Holder::Former }),
+            (foreign, Holder::Other),
+        ];
+        let all = lists.into_iter().flat_map(|(list, holder)| list.iter().map(move |it| (it.sha256.as_str(), holder)));
+        all.filter(|(sha256, _)| !sha256.is_empty())
     }
 
     /// Whether a node of this name is denied if its certificate is not on record.

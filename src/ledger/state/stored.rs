@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::entries::{CertificateEntry, Change, Details, TokenEntry, UnknownFields, Usage};
+use super::exposure::Exposure;
 use super::name::{Access, CutOff, Liveness, NameState, Occupancy, Owner, OwnerSecret, Tenure};
 use crate::machine::{ProvenFacts, TlsClient};
 use crate::wire::CredentialKind;
@@ -117,6 +118,8 @@ pub struct StoredRecord {
     /// The admin's latest changes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     history: Vec<Change>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exposure: Option<Box<Exposure>>,
     #[serde(flatten)]
     unknown: UnknownFields,
 }
@@ -145,6 +148,7 @@ impl TryFrom<StoredRecord> for Spec {
             foreign,
             ended_tokens: stored.replaced_tokens,
             history: stored.history,
+            exposure: stored.exposure,
             unknown: stored.unknown,
         };
         Ok(Self { state, owned_since_generation: stored.owned_since_generation })
@@ -160,6 +164,7 @@ impl From<Spec> for StoredRecord {
             unknown_cut_off_until: state.cut_off.unseen_until,
             replaced_tokens: state.ended_tokens,
             history: state.history,
+            exposure: state.exposure,
             unknown: state.unknown,
             ..Self::default()
         };
@@ -287,6 +292,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::ledger::state::standing::Standing;
 
     #[test]
     fn the_charts_crd_is_current() {
@@ -314,7 +320,7 @@ mod tests {
     #[test]
     fn a_certificate_with_no_owner_is_cut_off() {
         let spec: Spec = serde_json::from_value(json!({"certificates": [{"usage": "client", "sha256": "a"}]})).unwrap();
-        assert!(spec.state.denial(Some("a"), Timestamp::UNIX_EPOCH).is_some());
+        assert!(Standing::of(&spec.state).denial(Some("a"), Timestamp::UNIX_EPOCH).is_some());
     }
 
     #[test]

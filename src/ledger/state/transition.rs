@@ -63,8 +63,11 @@ pub fn apply(current: Option<&NameState>, event: &Event, now: Timestamp) -> Resu
         Event::Revoke(change) => {
             // The provider ID is needed only to recognise a machine that is not on record.
             let provider_id = change.provider_id.clone().filter(|_| state.live_owner().is_none());
+            state.exposure = state.exposure.take().filter(|_| current.is_some_and(|it| it.revocation().is_some()));
             state.revoke(&Change { provider_id, ..change.clone() });
         }
+        Event::AddExposure(_) if state.revocation().is_none() => return Err(Rejection::NotRevoked),
+        Event::AddExposure(found) => state.exposure.get_or_insert_default().add(found.clone()),
         Event::Release(request) => release(&mut state, request, now),
         Event::Adopt { machine, details, change } => {
             let tenure = Tenure { joined_at: Some(now), details: details.clone(), ..Tenure::default() };

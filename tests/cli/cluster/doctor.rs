@@ -21,11 +21,14 @@ fn is_clean_when_all_is_well_and_finds_each_fault() {
     let _sts = world.identify_as(ACCOUNT);
     let rule = with(&world.config["rules"][0], json!({"match": {"region": "eu-west-1", "vpc": "vpc-0abc"}}));
     world.configure(json!({"rules": rule}));
-    assert_eq!(findings(&world), ["a running server", "the revocation webhook"]);
-    let server = world.start();
+    assert_eq!(
+        findings(&world),
+        ["a running server", "the admission policy", "the admission webhooks", "the revocation webhook"]
+    );
+    let server = world.start_enforcing();
     until("its log", || world.admin("why nothing").ok().contains("never reached"));
     world.cluster().use_webhook(&server.url);
-    assert_eq!(findings(&world), [""; 0]);
+    until("a clean doctor", || findings(&world).is_empty());
     assert_eq!(world.cluster().get("/api/v1/namespaces/kube-system/secrets").unwrap()["items"], json!([]));
     drop(server);
 
@@ -47,7 +50,7 @@ fn is_clean_when_all_is_well_and_finds_each_fault() {
     );
     world.ec2.state().failure = Some(ec2::error(403, "UnauthorizedOperation", ""));
     let expected = "resource definitions; a running server; the server's RBAC; Node authorization; NodeRestriction; no blanket CSR approval; \
-                    no stock self-renewal; token authentication; the tokens' RBAC; the revocation webhook; expiry of cluster.caFile; \
+                    no stock self-renewal; token authentication; the tokens' RBAC; the admission webhooks; the revocation webhook; expiry of cluster.caFile; \
                     expiry of the signer's certFile; the API server trusts our CA; EC2 in 011122223333, eu-west-1; \
                     the AWS certificate of us-west-2; EC2 in 011122223333, us-west-2";
     assert_eq!(findings(&world).join("; "), expected);

@@ -102,7 +102,7 @@ fn the_patch_makes_kubeadm_write_an_api_server_that_asks_the_webhook() {
     });
     publish_kubeadm(&world, &own);
     world.admin(&format!("init {}", FLAGS.replace("--out out", "--out prod"))).ok();
-    let page = include_str!("../../../docs/tasks/revoke.md");
+    let page = include_str!("../../../docs/tasks/authorization-webhook.md");
     let step = |marker: &str| cluster.shell_in(&world.path(""), block(page, marker)).run();
 
     // A flag that was added since `init` ran is not dropped, even if the admin goes on to the next step.

@@ -276,7 +276,7 @@ mod chart {
         );
         let tags: serde_json::Map<String, Value> =
             values.iter().map(|value| ((*value).to_owned(), json!(value))).collect();
-        let machine = json!({"account": "011122223333", "tags": tags, "privateDnsName": "a", "addresses": "10.0.0.5"});
+        let machine = json!({"account": "011122223333", "tags": tags, "instanceId": "i-0a1b2c3d4e5f60002", "addresses": "10.0.0.5"});
         let case = json!({"name": "a", "authorizer": "aws-sts", "machine": machine, "request": {"credential": "token"}, "expect": {"outcome": "allow"}});
         write(world.path("cases.json"), json!([case]).to_string());
         world.admin("config test config.yaml cases.json").ok();

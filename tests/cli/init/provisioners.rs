@@ -82,7 +82,7 @@ mod kubelet {
         }
 
         fn ready(&self) -> Value {
-            let node = self.node.ready(&self.world, &self.instance.dns_name);
+            let node = self.node.ready(&self.world, &self.instance.id);
             assert_eq!(node["spec"]["providerID"], self.instance.provider_id());
             node
         }

@@ -16,6 +16,9 @@ fn foreign_pair(world: &World, node: &str) -> String {
 fn a_renewal_is_approved_for_the_owner_while_its_machine_is_still_admitted() {
     let mut world = World::in_own_cluster("127.0.0.1");
     world.rule(0, json!({"match": {"tags": {"KubernetesCluster": "prod"}}}));
+    // Admission would refuse some of these requests before they came to the approver.
+    world.configure(json!({"webhook": {"admission": false}}));
+    world.cluster().shell("kubectl delete validatingadmissionpolicybinding node-authorizer-revoked").ok();
     let server = world.start();
     let _other = world.start();
     let cluster = world.cluster();
@@ -39,7 +42,10 @@ fn a_renewal_is_approved_for_the_owner_while_its_machine_is_still_admitted() {
     let pairs = [&retagged, &dead, &revoked].map(|instance| server.pair_for(instance));
     world.ec2.set(&Instance { tags: [("KubernetesCluster".into(), "staging".into())].into(), ..retagged.clone() });
     world.ec2.set(&dead.terminated());
-    world.nodes(&format!("revoke {}", revoked.dns_name)).ok();
+    cluster.patch(
+        &format!("{}/{}", cluster::NODE_JOINS, revoked.dns_name),
+        &json!({"spec": {"revoked": {"at": minutes_ago(0)}}}),
+    );
     assert_eq!(cluster.rotate(&pairs[0], &retagged.dns_name), Err("NoLongerAdmitted".into()));
     assert_eq!(cluster.rotate(&pairs[1], &dead.dns_name), Err("NoLongerAdmitted".into()));
     assert_eq!(cluster.rotate(&pairs[2], &revoked.dns_name), Err("Revoked".into()));

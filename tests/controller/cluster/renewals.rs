@@ -62,7 +62,8 @@ fn the_webhook_leaves_nodes_on_record_to_us_and_all_others_to_the_stock_binding(
 #[ignore = "needs a control plane: use tests/run"]
 fn certificates_that_others_approve_are_recorded_as_the_api_server_reads_them() {
     let mut world = World::in_own_cluster("127.0.0.1");
-    world.configure(json!({"lifecycle": {"checkInterval": "200ms"}}));
+    // The admission webhooks would keep the controller manager from approving these.
+    world.configure(json!({"lifecycle": {"checkInterval": "200ms"}, "webhook": {"admission": false}}));
     let cluster = world.cluster();
     let instance = world.launch(|_| {});
     let name = &instance.dns_name;
@@ -74,13 +75,8 @@ fn certificates_that_others_approve_are_recorded_as_the_api_server_reads_them() 
     until("the rotation to be recorded", || is_recorded(cluster, name, &rotated));
 
     // kubeadm joins a control-plane node under the name, before the server has heard that the worker is dead.
-    let kubeadm = "group=system:bootstrappers:kubeadm:default-node-token
-        kubectl create clusterrolebinding kubeadm-files --clusterrole system:node-bootstrapper --group $group
-        kubectl create clusterrolebinding kubeadm-approves --group $group \
-          --clusterrole system:certificates.k8s.io:certificatesigningrequests:nodeclient
-        kubeadm token create abcdef.0123456789abcdef --groups $group --usages authentication --kubeconfig $KUBECONFIG";
-    cluster.shell(kubeadm).ok();
-    let control_planes = cluster.use_token("abcdef.0123456789abcdef", &node_csr(name).pem).unwrap();
+    let token = cluster.add_kubeadm_token();
+    let control_planes = cluster.use_token(token, &node_csr(name).pem).unwrap();
     until("its certificate to be recorded", || is_recorded(cluster, name, &control_planes));
     world.ec2.set(&instance.terminated());
     until("the worker to be cut off", || server.denies(name, &rotated));
@@ -95,7 +91,7 @@ fn certificates_that_others_approve_are_recorded_as_the_api_server_reads_them() 
 
     // A worker that kubeadm joined, and that is adopted while its CSR still exists, is the owner of that certificate.
     let worker = world.launch(|_| {});
-    let workers = cluster.use_token("abcdef.0123456789abcdef", &node_csr(&worker.dns_name).pem).unwrap();
+    let workers = cluster.use_token(token, &node_csr(&worker.dns_name).pem).unwrap();
     cluster.register(&worker.dns_name, &worker.provider_id());
     let filed = Timestamp::now().as_second();
     until("the next second", || Timestamp::now().as_second() > filed);

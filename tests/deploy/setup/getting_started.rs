@@ -56,9 +56,7 @@ impl Reader {
     /// Runs a block of the page, and compares its output with the page's.
     #[track_caller]
     fn follow(&self, marker: &str) {
-        let Instance { dns_name, id, .. } = &self.scene.instance;
-        let output = self.run(marker).replace(dns_name, "ip-10-0-1-23.eu-west-1.compute.internal");
-        assert_shows(&output.replace(id, "i-0a1b2c3d4e5f67890"), shown_after(marker));
+        assert_shows(&self.run(marker).replace(&self.scene.instance.id, "i-0a1b2c3d4e5f67890"), shown_after(marker));
     }
 
     fn launch_templates(&self) -> Reply {
@@ -137,7 +135,7 @@ fn assert_kubeadm_finishes(guest: &mut Guest) {
 fn recover_while_the_controller_manager_is_slow(scene: &Scene, guest: &mut Guest) {
     const CURRENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
     let cluster = scene.world.cluster();
-    let token = || cluster.record(&scene.instance.dns_name).unwrap()["spec"]["token"].take();
+    let token = || cluster.record(&scene.instance.id).unwrap()["spec"]["token"].take();
     let first = token();
     cluster.controller_manager().signal("STOP");
     // The unit fails at `sync`, which needs a certificate.

@@ -20,12 +20,12 @@ fn a_machine_that_boots_before_the_server_is_up_joins_and_comes_back_after_a_reb
         .eventually("a failed download", |guest| guest.try_run("grep 'curl: (7)' /var/log/cloud-init-output.log").ok());
     scene.shell(steps.lines().find(|line| line.contains("helm install")).unwrap()).run().ok();
     let node = scene.ready(&mut guest);
-    assert_has!(guest.console(), format!("node-join: joined as {}", scene.instance.dns_name));
+    assert_has!(guest.console(), format!("node-join: joined as {}", scene.instance.id));
     guest.run("cloud-init schema --config-file /var/lib/cloud/instance/user-data.txt");
     assert_has!(node["spec"]["taints"], "node.cloudprovider.kubernetes.io/uninitialized");
 
     // As a cloud controller manager would, which is what gives such a Node its addresses.
-    let path = format!("/api/v1/nodes/{}", scene.instance.dns_name);
+    let path = format!("/api/v1/nodes/{}", scene.instance.id);
     let cluster = scene.world.cluster();
     let addresses = json!([{"type": "InternalIP", "address": scene.instance.address}]);
     cluster.patch(&format!("{path}/status"), &json!({"status": {"addresses": addresses}}));

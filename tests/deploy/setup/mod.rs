@@ -91,7 +91,7 @@ impl Scene {
     fn ready(&self, guest: &mut Guest) -> Value {
         let boot_id = guest.run("cat /proc/sys/kernel/random/boot_id");
         let node = guest.eventually("the Node to be Ready", |_| {
-            let node = self.world.cluster().ready_node(&self.instance.dns_name)?;
+            let node = self.world.cluster().ready_node(&self.instance.id)?;
             (node["status"]["nodeInfo"]["bootID"] == boot_id.trim()).then_some(node)
         });
         assert_eq!(node["spec"]["providerID"], self.instance.provider_id());
@@ -102,7 +102,7 @@ impl Scene {
     fn assert_runs_a_pod(&self, guest: &mut Guest) {
         guest.import_images();
         let spec = json!({
-            "nodeName": self.instance.dns_name, "hostNetwork": true, "tolerations": [{"operator": "Exists"}],
+            "nodeName": self.instance.id, "hostNetwork": true, "tolerations": [{"operator": "Exists"}],
             "containers": [{"name": "hello", "image": "test.invalid/hello:1"}],
         });
         self.world

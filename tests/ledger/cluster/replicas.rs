@@ -19,10 +19,11 @@ fn lagging<'a>(world: &'a World, rule: Value) -> (Server<'a>, Relay) {
     write(world.path("relayed.conf"), kubeconfig);
     let server = start_with(world, json!({"kubernetes": {"kubeconfig": "relayed.conf"}}), rule);
     // Only a watch that is open can be frozen. It is open once a change has come through it.
-    let probe = unique("probe");
-    world.nodes(&format!("release {probe}")).ok();
-    world.nodes(&format!("revoke {probe}")).ok();
-    until("the watch to be open", || server.denies(&probe, &world.ca.pem()));
+    let probe = world.launch(|_| {});
+    let reply = server.join_as(&probe).send().ok();
+    let name = text(&reply["nodeName"]);
+    world.nodes(&format!("release {name} --cut-off")).ok();
+    until("the watch to be open", || server.denies(name, text(&reply["clientCertificate"])));
     relay.freeze(true);
     (server, relay)
 }
@@ -61,7 +62,8 @@ fn replicas_with_different_rules_never_give_one_machine_two_names() {
 #[test]
 #[ignore = "needs a control plane: use tests/run"]
 fn a_replica_that_has_not_seen_the_first_name_withdraws_its_second() {
-    let world = World::in_shared_cluster();
+    // In the shared cluster, another test's server could remove the duplicate first.
+    let world = World::in_own_cluster("127.0.0.1");
     let (late, relay) = lagging(&world, json!({"nodeName": "instanceId"}));
     let instance = world.launch(|_| {});
     world.start().join_as(&instance).send().ok();

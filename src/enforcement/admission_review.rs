@@ -1,0 +1,196 @@
+//! The admission webhooks' answers. `webhook_config.rs` says which requests come here.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use k8s_openapi::api::authentication::v1::UserInfo;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::admission_policy::PROBE_ANNOTATION;
+use super::denials::{denial, requested_node};
+use super::node_patch::{Expected, Node, corrections};
+use super::probe;
+use super::revoked_names::ListedNames;
+use crate::authorizers::Authorizers;
+use crate::judge::terms_of;
+use crate::kube::{certificate_fingerprint, csr};
+use crate::ledger::{CONTROL_PLANE_LABELS, Ledger, NameState, NodeJoin, Standing};
+use crate::limits::RateLimiter;
+use crate::machine::Presence;
+use crate::policy::Policy;
+use crate::wire::NodeName;
+
+/// How long a read from the API server or the cloud may take. A review seldom makes more than two, and is skipped if it takes three seconds.
+const READ_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The `request` of an AdmissionReview.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Request {
+    pub uid: String,
+    pub operation: String,
+    pub resource: Resource,
+    user_info: UserInfo,
+    object: Option<Box<RawValue>>,
+    old_object: Option<Box<RawValue>>,
+}
+
+#[derive(Deserialize)]
+pub struct Resource {
+    pub resource: String,
+}
+
+pub enum Answer {
+    Allow,
+    /// The operations of a JSON patch.
+    Patch(Vec<Value>),
+    /// Refuses the controller manager's approval, so that the CSR waits for our verdict.
+    Hold,
+    Refuse {
+        node: String,
+        why: &'static str,
+    },
+}
+
+pub struct Reviewer<'a> {
+    pub ledger: &'a Ledger,
+    pub policy: &'a Policy,
+    pub authorizers: &'a Authorizers,
+    pub listed: &'a ListedNames,
+    /// Limits the reads that refusals cause, so that a revoked node cannot use up our calls to the API server.
+    pub second_looks: &'a RateLimiter,
+    /// It is false while healthy nodes may have certificates that are on no record. The policy still refuses revoked ones.
+    pub refuses_nodes: bool,
+}
+
+/// The parts of a CSR that we read. The rest could be nested too deeply to parse, and an error would let it through.
+#[derive(Deserialize)]
+struct Csr {
+    spec: k8s_openapi::api::certificates::v1::CertificateSigningRequestSpec,
+}
+
+impl Reviewer<'_> {
+    /// After an error, the API server goes on as if we were down.
+    pub async fn review(&self, request: &Request) -> Result<Answer> {
+        match (request.resource.resource.as_str(), request.operation.as_str()) {
+            ("nodejoins", _) => return self.answer_probe(&parse(request.object.as_deref())?),
+            ("certificatesigningrequests", "UPDATE") => {
+                let Csr { spec } = parse(request.object.as_deref())?;
+                let is_held = self.holds_approval(&csr::Request { spec, ..Default::default() }).await?;
+                return Ok(if is_held { Answer::Hold } else { Answer::Allow });
+            }
+            _ => {}
+        }
+        let Some(node) = node_of(request.user_info.username.as_deref()) else { return Ok(Answer::Allow) };
+        let sha256 = certificate_fingerprint(request.user_info.extra.as_ref());
+        if let Some(why) = self.refusal(node.as_str(), sha256).await? {
+            return Ok(Answer::Refuse { node: node.to_string(), why });
+        }
+        if request.resource.resource == "nodes" {
+            self.correct(node.as_str(), sha256, request).await
+        } else {
+            Ok(Answer::Allow)
+        }
+    }
+
+    /// A refusal is checked against the API server where that can be done in time, since our copy of the record may lag.
+    async fn refusal(&self, node: &str, sha256: Option<&str>) -> Result<Option<&'static str>> {
+        if !self.refuses_nodes {
+            return Ok(None);
+        }
+        let remembered = denial(self.ledger, self.listed, node, sha256);
+        // A bulk revocation must not use up the second looks, and the policy refuses a listed name anyway.
+        let is_listed = self.listed.revokes(node, self.ledger.standing(node).ok().flatten().as_deref());
+        if matches!(remembered, Ok(None)) || is_listed || !self.second_looks.take(Instant::now()) {
+            return Ok(remembered?);
+        }
+        let (record, is_control_plane) = tokio::join!(in_time(self.ledger.get(node)), self.is_control_plane(node));
+        Ok(match record {
+            // If the admin has revoked it with --control-plane, the policy lists it.
+            _ if is_control_plane => None,
+            Some(record) => record.and_then(|record| Standing::of(record.state()).denial(sha256, Timestamp::now())),
+            None => remembered?,
+        })
+    }
+
+    async fn correct(&self, node: &str, sha256: Option<&str>, request: &Request) -> Result<Answer> {
+        let new: Node = parse(request.object.as_deref())?;
+        let old: Option<Node> = request.old_object.as_deref().map(|old| parse(Some(old))).transpose()?;
+        if old.as_ref().is_some_and(|old| CONTROL_PLANE_LABELS.iter().any(|it| old.metadata.labels.contains_key(*it))) {
+            return Ok(Answer::Allow);
+        }
+        // A registration is the only chance to set taints, so it must not miss a record that another replica has just made.
+        let record = if old.is_none() { self.latest_record(node).await? } else { self.ledger.last_seen(node)? };
+        let state = record.as_deref().map(NodeJoin::state).filter(|state| Standing::of(state).is_held_to_rule(sha256));
+        let Some((state, owner)) = state.and_then(|state| Some((state, state.live_owner()?))) else {
+            return Ok(Answer::Allow);
+        };
+        // A certificate that we cannot trace to the owner may be another machine's, which has the name of one that we have not
+        // yet seen go. A Node with the dead machine's provider ID would be deleted by the cloud's controller.
+        let is_traced =
+            state.token().is_some() || state.certificates().iter().any(|it| Some(it.sha256.as_str()) == sha256);
+        let presence = match old {
+            None if !is_traced => in_time(self.authorizers.presence(&owner.stored_machine())).await,
+            _ => Some(Presence::Present),
+        };
+        if matches!(presence, Some(Presence::Absent | Presence::Gone)) {
+            return Ok(Answer::Allow);
+        }
+        let expected = Expected {
+            provider_id: presence.and(owner.details().provider_id.as_deref()),
+            terms: terms_of(self.policy, owner),
+            is_handed_out: &|key, value| self.policy.hands_out(key, value),
+        };
+        let patch = corrections(&expected, old.as_ref(), &new);
+        Ok(if patch.is_empty() { Answer::Allow } else { Answer::Patch(patch) })
+    }
+
+    /// Whether the CSR is one that `controller/csr/` gives a verdict on.
+    async fn holds_approval(&self, request: &csr::Request) -> Result<bool> {
+        if csr::is_from_other_token(request) {
+            let Some(node) = requested_node(request) else { return Ok(true) };
+            let Ok(node) = node.parse::<NodeName>() else { return Ok(false) };
+            let record = self.latest_record(node.as_str()).await?;
+            let state = record.as_deref().map(NodeJoin::state);
+            return Ok(self.listed.check_join(&node, state).is_err()
+                || state.is_some_and(NameState::is_kept_from_other_tokens));
+        }
+        let Some(node) = node_of(Some(csr::user(request))) else { return Ok(csr::is_from_our_token(request)) };
+        let (node, sha256) = (node.as_str(), certificate_fingerprint(request.spec.extra.as_ref()));
+        // With no fingerprint, as before Kubernetes 1.32, we judge no renewal.
+        let is_ours = sha256.is_some() && self.ledger.standing(node)?.is_some_and(|it| it.is_held_to_rule(sha256));
+        Ok(self.refusal(node, sha256).await?.is_some() || (is_ours && !self.is_control_plane(node).await))
+    }
+
+    fn answer_probe(&self, object: &Node) -> Result<Answer> {
+        let node = object.metadata.annotations.get(PROBE_ANNOTATION).context("the probe names no node")?;
+        // The answer replaces the node's name, so the policy does not then refuse the probe.
+        let annotations = json!({ probe::ANSWER_ANNOTATION: probe::answer(self.ledger, self.listed, node)? });
+        Ok(Answer::Patch(vec![json!({ "op": "add", "path": "/metadata/annotations", "value": annotations })]))
+    }
+
+    async fn latest_record(&self, node: &str) -> Result<Option<Arc<NodeJoin>>> {
+        Ok(in_time(self.ledger.get(node)).await.map_or_else(|| self.ledger.last_seen(node), Ok)?)
+    }
+
+    async fn is_control_plane(&self, node: &str) -> bool {
+        in_time(self.ledger.node(node)).await.flatten().is_some_and(|node| node.is_control_plane)
+    }
+}
+
+async fn in_time<T, E>(read: impl Future<Output = Result<T, E>>) -> Option<T> {
+    tokio::time::timeout(READ_TIMEOUT, read).await.ok()?.ok()
+}
+
+fn node_of(user: Option<&str>) -> Option<NodeName> {
+    user?.strip_prefix("system:node:")?.parse().ok()
+}
+
+fn parse<T: DeserializeOwned>(object: Option<&RawValue>) -> Result<T> {
+    Ok(serde_json::from_str(object.context("the review has no object")?.get())?)
+}

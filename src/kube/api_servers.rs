@@ -1,0 +1,66 @@
+//! The cluster's API servers one by one, which a balancer hides: their addresses and their names.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::client::ConfigExt;
+use kube::{Api, Client, Config};
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::calls::call;
+use crate::pki;
+
+/// An admin's laptop often has no route to the control plane's own addresses, and a command must not hang on that.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A name that is in every API server's certificate.
+const SERVICE_NAME: &str = "kubernetes.default.svc";
+
+/// One API server, and the way to call that one.
+pub struct ApiServer {
+    pub address: String,
+    pub config: Config,
+}
+
+/// The API servers behind the Service `kubernetes`. If that lists one or none, it is the one that `config` reaches.
+pub async fn list(client: &Client, config: &Config) -> Result<Vec<ApiServer>> {
+    let slices = Api::<EndpointSlice>::namespaced(client.clone(), "default");
+    let slice = json!(call("list the API servers", slices.get_opt("kubernetes")).await?);
+    let port = slice.pointer("/ports/0/port").and_then(|port| u16::try_from(port.as_u64()?).ok());
+    let endpoints = slice.get("endpoints").and_then(Value::as_array).into_iter().flatten();
+    let hosts = endpoints.filter_map(|it| it.pointer("/addresses/0")?.as_str()?.parse::<IpAddr>().ok());
+    let addresses: BTreeSet<SocketAddr> = hosts.filter_map(|host| Some((host, port?).into())).collect();
+    if addresses.len() < 2 {
+        let address = addresses.first().map_or_else(|| address_of(config), ToString::to_string);
+        return Ok(vec![ApiServer { address, config: config.clone() }]);
+    }
+    let direct = |address: SocketAddr| {
+        let mut config = config.clone();
+        config.cluster_url = format!("https://{address}").parse()?;
+        config.tls_server_name.get_or_insert_with(|| SERVICE_NAME.to_owned());
+        Ok(ApiServer { address: address.to_string(), config })
+    };
+    addresses.into_iter().map(direct).collect()
+}
+
+/// The host and the port that `config` calls.
+pub fn address_of(config: &Config) -> String {
+    format!("{}:{}", config.cluster_url.host().unwrap_or_default(), config.cluster_url.port_u16().unwrap_or(443))
+}
+
+/// The SANs of the certificate of the API server that `config` calls. The certificate is verified as for any call.
+pub async fn certificate_names(config: &Config) -> Result<BTreeSet<String>> {
+    let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let name = config.tls_server_name.as_deref().unwrap_or(host).to_owned().try_into()?;
+    let connector = TlsConnector::from(Arc::new(config.rustls_client_config()?));
+    let handshake = async { connector.connect(name, TcpStream::connect(address_of(config)).await?).await };
+    let stream = tokio::time::timeout(CONNECT_TIMEOUT, handshake).await??;
+    let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("it showed no certificate")?;
+    Ok(pki::alternative_names(&pki::parse(leaf)?)?.into_iter().collect())
+}

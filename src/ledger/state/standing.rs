@@ -1,0 +1,62 @@
+//! What the webhooks need to know of a name, in a form whose answers cost the same whatever the record's size.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+
+use super::name::{Holder, NameState};
+
+pub const REVOKED: &str = "the node is revoked";
+
+#[derive(Debug)]
+pub struct Standing {
+    is_revoked: bool,
+    released_at: Option<Timestamp>,
+    has_live_owner: bool,
+    contested_until: Option<Timestamp>,
+    /// By fingerprint. It is empty for most names, whose certificates all get the same answers.
+    holders: HashMap<Box<str>, Holder>,
+}
+
+impl Standing {
+    pub fn of(state: &NameState) -> Self {
+        let contested_until = state.contested_until();
+        let mut holders = HashMap::new();
+        if contested_until.is_some() || !state.foreign.is_empty() {
+            state.listed_holders().for_each(|(sha256, holder)| _ = holders.entry(sha256.into()).or_insert(holder));
+        }
+        Self {
+            is_revoked: state.revocation().is_some(),
+            released_at: state.released_at(),
+            has_live_owner: state.live_owner().is_some(),
+            contested_until,
+            holders,
+        }
+    }
+
+    /// Why the API server should refuse a request that this node made with this certificate.
+    pub fn denial(&self, sha256: Option<&str>, now: Timestamp) -> Option<&'static str> {
+        match sha256.map(|sha256| self.holders.get(sha256)) {
+            _ if self.is_revoked => Some(REVOKED),
+            Some(Some(Holder::Former)) => {
+                Some("this certificate was issued to a machine that no longer has the node's name")
+            }
+            // A list of bad fingerprints is not enough. Anyone can change a certificate's fingerprint and leave it
+            // valid, by adding bytes after its signature, or by negating the `s` of an ECDSA signature.
+            Some(None) if self.contested_until.is_some_and(|until| now < until) => {
+                Some("this name has had an earlier owner, and this certificate is not on its record")
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether the caller is held to the live owner's rule. A node that took the name without us is not.
+    pub fn is_held_to_rule(&self, sha256: Option<&str>) -> bool {
+        self.has_live_owner && sha256.is_none_or(|sha256| self.holders.get(sha256) != Some(&Holder::Other))
+    }
+
+    /// Whether the admin has ended a revocation that was made at this time.
+    pub fn is_released_since(&self, revoked_at: Timestamp) -> bool {
+        !self.is_revoked && self.released_at >= Some(revoked_at)
+    }
+}
