@@ -42,6 +42,7 @@ pub enum DeviceCaFlag {
 }
 
 /// What the admin has chosen, and what the cluster says.
+#[cfg_attr(not(feature = "aws"), expect(dead_code, reason = "only AWS reads some of these"))]
 pub struct Choices<'a> {
     pub rule: &'a RuleDraft,
     pub cluster_name: &'a str,
