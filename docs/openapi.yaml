@@ -39,7 +39,7 @@ paths:
         default: {$ref: "#/components/responses/Problem"}
   /v1/bind:
     post:
-      summary: Give a record that has no join secret its first
+      summary: Give a record its first join secret, or a certificate that it lacks
       security: [{kubelet: []}]
       requestBody:
         required: true
@@ -50,6 +50,23 @@ paths:
         "200":
           description: The record has this secret
           content: {application/json: {schema: {$ref: "#/components/schemas/Bound"}}}
+        default: {$ref: "#/components/responses/Problem"}
+  /v1/cas:
+    post:
+      summary: Report the CAs that the node uses
+      security: [{kubelet: []}]
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [trusts]
+              properties: {trusts: {type: array, items: {type: string}}, servingCertificate: {type: [string, "null"]}}
+      responses:
+        "200":
+          description: Which of its certificates are from a CA that no longer signs
+          content: {application/json: {schema: {$ref: "#/components/schemas/Replacements"}}}
         default: {$ref: "#/components/responses/Problem"}
   /v1/kubelet:
     get:
@@ -173,6 +190,10 @@ components:
             type: object
             required: [key, effect]
             properties: {key: {type: string}, value: {type: string}, effect: {type: string}}
+    Replacements:
+      type: object
+      required: [replaceClient, replaceServing]
+      properties: {replaceClient: {type: boolean}, replaceServing: {type: boolean}}
     Bound:
       type: object
       required: [nodeName, providerId]

@@ -45,7 +45,8 @@ impl Admission {
             let offer = self.lifecycle().find_name(&grant, may_use_cache, trace).await?;
             self.listed.check_join(offer.name(), offer.state())?;
             let sealed = timed("sign", self.issuer.prepare(&offer, wanted)).await?;
-            if let Some(claim) = timed("claim", self.ledger.claim(offer, sealed.issuance())).await? {
+            let cas = self.issuer.cas_given(&sealed);
+            if let Some(claim) = timed("claim", self.ledger.claim(offer, sealed.issuance(), cas)).await? {
                 let issued = timed("release", self.issuer.release(sealed, claim, &self.ledger)).await?;
                 self.judge.use_up_approval(&self.ledger, grant.machine()).await;
                 return Ok((issued, grant));

@@ -32,7 +32,7 @@ apiServer:
   serverName: kubernetes.default.svc
 
 kubeadm:
-  # Lets our tokens read what `kubeadm join` reads.
+  # Nodes run `kubeadm join`. If a rule gives tokens, this lets them read what kubeadm reads.
   enabled: false
 
 managementCluster:

@@ -37,12 +37,13 @@ rules:
   # create, get and delete are for the signer `kubernetes` only.
   verbs: [list, watch, create, get, delete]
 - apiGroups: [certificates.k8s.io]
-  resources: [certificatesigningrequests/approval]
+  # status, and sign below, are for a signer that has a CA key.
+  resources: [certificatesigningrequests/approval, certificatesigningrequests/status]
   verbs: [update]
 - apiGroups: [certificates.k8s.io]
   resources: [signers]
   resourceNames: [kubernetes.io/kube-apiserver-client-kubelet, kubernetes.io/kubelet-serving]
-  verbs: [approve]
+  verbs: [approve, sign]
 # To see which bindings would approve a CSR.
 - apiGroups: [authorization.k8s.io]
   resources: [subjectaccessreviews]

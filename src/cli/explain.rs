@@ -16,7 +16,7 @@ use super::simulation::{Description, Request, result};
 use super::table::table;
 use crate::config::{self, Config};
 use crate::judge::Judge;
-use crate::kube::api_servers::certificate_names;
+use crate::kube::api_servers::handshake;
 use crate::ledger::Owner;
 use crate::machine::{IdentifiedMachine, Machine, Provisioner, Simulated};
 use crate::policy::Policy;
@@ -69,9 +69,9 @@ pub async fn run(options: Options) -> Result<()> {
     let policy = config.policy(&config.own_names())?;
     // The live config comes from a cluster, whose API server has names that the server reserves too.
     if options.config.is_none()
-        && let Ok(names) = certificate_names(&options.installation.cluster.config().await?).await
+        && let Ok(found) = handshake(&options.installation.cluster.config().await?).await
     {
-        policy.reserve_api_server_names(&names);
+        policy.reserve_api_server_names(&found.names);
     }
     let (machine, mut request) = match &options.facts {
         Some(path) => described(&config, path).with_context(|| path.display().to_string())?,

@@ -1,5 +1,6 @@
 //! The `node-authorizer` command.
 
+mod ca;
 mod cluster;
 mod config;
 mod config_source;
@@ -64,6 +65,9 @@ enum Command {
     Why(Box<why::Options>),
     /// Check a live installation, and give the fix for each problem
     Doctor(Box<doctor::Options>),
+    /// Follow a rotation of the cluster's CA
+    #[command(subcommand)]
+    Ca(ca::Command),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Pin a cloud's signing certificates
@@ -162,6 +166,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Status(options) => status::run(*options).await,
         Command::Why(options) => why::run(*options).await,
         Command::Doctor(options) => doctor::run(*options).await,
+        Command::Ca(command) => ca::run(command).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "node-authorizer", &mut script);

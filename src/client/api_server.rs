@@ -8,21 +8,23 @@ use serde_json::Value;
 
 use super::certificate::InstalledCertificate;
 use super::disk::DiskState;
-use super::files::{CLUSTER_CA, KUBEADM_CA, KUBEADM_FLAGS, OWNER, under};
+use super::files::{CLUSTER_CA, OWNER};
+use super::save_credentials::update_kubeadms_cas;
 use super::transport::Servers;
 use crate::outbound::retry::{AttemptError, Deadline};
 use crate::pki::{self, Certificate};
 use crate::system::files::{PRIVATE, PUBLIC};
 use crate::wire::{HttpsUrl, Info};
 
-/// Stages the edits, if any are needed. A kubeconfig that something else wrote, as on an adopted node, is left alone.
+/// Stages the edits, if any are needed. An adopted node keeps its API server, and its CAs too unless kubeadm set it up.
 pub fn follow(disk: &mut DiskState, certificate: &InstalledCertificate, info: &Info) -> Result<()> {
-    let (Ok(present), true) = (certificate.api_server.parse::<HttpsUrl>(), disk.has_joined()) else { return Ok(()) };
+    let (Ok(present), true) = (certificate.api_server.parse::<HttpsUrl>(), disk.follows_cas()) else { return Ok(()) };
     // An address that no server gave is the admin's own choice, such as a local balancer.
-    let is_ours = disk.owner.api_server.as_ref().is_none_or(|last| *last == present.to_string());
+    let is_ours = disk.has_joined() && disk.owner.api_server.as_ref().is_none_or(|last| *last == present.to_string());
     let wanted = if is_ours { &info.api_server } else { &present };
     let cas = pki::certificates(&info.ca_bundle)?;
     if *wanted == present && are_same(&certificate.cluster_cas, &cas) {
+        update_kubeadms_cas(disk, &cas, &cas);
         return Ok(());
     }
     let mut kubeconfig = certificate.kubeconfig.clone();
@@ -34,8 +36,7 @@ pub fn follow(disk: &mut DiskState, certificate: &InstalledCertificate, info: &I
     }
     // Every node runs this, so one typo in the server's config must not take them all from an API server that answers.
     let get_version = |url: &HttpsUrl, cas: &[Certificate], must_succeed: bool| {
-        let servers = Servers::fixed(std::slice::from_ref(url), cas.to_vec(), "the cluster's CAs", None)?;
-        servers.as_node(certificate)?.first_answer(&Deadline::after(Duration::from_secs(10)), |server| {
+        api_server(url, cas, certificate)?.first_answer(&Deadline::after(Duration::from_secs(10)), |server| {
             let reply = server.call("/version");
             if reply.is_ok() && !must_succeed { Ok(Value::Null) } else { server.read("/version", reply) }
         })
@@ -52,18 +53,25 @@ pub fn follow(disk: &mut DiskState, certificate: &InstalledCertificate, info: &I
     cluster.remove("certificate-authority");
     cluster.insert("certificate-authority-data".to_owned(), BASE64_STANDARD.encode(&bundle).into());
     cluster.insert("server".to_owned(), wanted.to_string().into());
-    disk.write(disk.layout.kubeconfig(), serde_saphyr::to_string(&kubeconfig)?, PRIVATE);
-    let copy = pki::certificates(disk.text(KUBEADM_CA).unwrap_or_default());
-    let has_key = under(&disk.root, KUBEADM_CA).with_extension("key").exists();
-    if disk.has(KUBEADM_FLAGS) && !has_key && copy.is_ok_and(|copy| are_same(&copy, &certificate.cluster_cas)) {
-        disk.write(KUBEADM_CA, &bundle, PUBLIC);
+    disk.write(disk.kubeconfig_path(), serde_saphyr::to_string(&kubeconfig)?, PRIVATE);
+    update_kubeadms_cas(disk, &certificate.cluster_cas, &cas);
+    if disk.has_joined() {
+        disk.write(CLUSTER_CA, bundle, PUBLIC);
     }
-    disk.write(CLUSTER_CA, bundle, PUBLIC);
     if is_ours {
         disk.owner.api_server = Some(wanted.to_string());
         disk.write(OWNER, disk.owner.to_json()?, PUBLIC);
     }
     Ok(())
+}
+
+/// An API server, to be called as the node.
+pub fn api_server<'a>(
+    url: &'a HttpsUrl,
+    cas: &[Certificate],
+    certificate: &InstalledCertificate,
+) -> Result<Servers<'a>> {
+    Servers::fixed(std::slice::from_ref(url), cas.to_vec(), "the cluster's CAs", None)?.as_node(certificate)
 }
 
 fn are_same(some: &[Certificate], others: &[Certificate]) -> bool {

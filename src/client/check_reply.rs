@@ -34,7 +34,8 @@ pub fn check(reply: &JoinReply, keys: Option<&Keys>, now: Timestamp) -> Result<C
     let verified = pki::ClientTrust::new(&bundle)?.verify(&chain, now);
     verified.context("clientCertificate does not chain to caBundle").context(refused)?;
     let serving = reply.serving_certificate.as_deref();
-    let serving = serving.map(|text| serving_pair(text, &keys.serving, &reply.node_name, &bundle, now));
+    let serving = serving
+        .map(|text| checked_pair(&pki::certificates(text)?, &keys.serving, &reply.node_name, Some(&bundle), now));
     let serving = serving.transpose().context("servingCertificate").context(refused)?;
     Ok(Credential::Certificates { client: pair(&chain, &keys.client), serving })
 }
@@ -47,11 +48,17 @@ fn node_certificate(chain: &[Certificate], key: &KeyPair, name: &NodeName) -> Re
     Ok(pki::validity(&leaf))
 }
 
-fn serving_pair(text: &str, key: &KeyPair, name: &NodeName, bundle: &[Certificate], now: Timestamp) -> Result<Secret> {
-    let chain = pki::certificates(text)?;
-    node_certificate(&chain, key, name)?;
-    pki::verify_server(&chain, bundle, now).context("it does not chain to caBundle")?;
-    Ok(pair(&chain, key))
+/// Checks that a chain is this node's and this key's, and that a serving certificate leads to one of `serves_under`.
+pub fn checked_pair(
+    chain: &[Certificate],
+    key: &KeyPair,
+    name: &NodeName,
+    serves_under: Option<&[Certificate]>,
+    now: Timestamp,
+) -> Result<Secret> {
+    node_certificate(chain, key, name)?;
+    serves_under.map(|cas| pki::verify_server(chain, cas, now)).transpose().context("it does not chain to caBundle")?;
+    Ok(pair(chain, key))
 }
 
 fn pair(chain: &[Certificate], key: &KeyPair) -> Secret {

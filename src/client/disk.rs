@@ -11,6 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::certificate::{InstalledCertificate, ServingFiles};
 use super::files::*;
 use super::journal::{Change, Edit};
+use super::kubeadm;
 use super::owner::{DiskOwner, IdentityChange};
 use crate::system::files::{self, PRIVATE};
 use crate::text::report;
@@ -76,7 +77,13 @@ impl DiskState {
                 RELOAD_OWED,
                 KUBEADM_FLAGS,
             ],
-            &[KUBEADM_CA, Layout::Kops.kubeconfig(), Layout::Kubeadm.kubeconfig(), layout.bootstrap_kubeconfig()],
+            &[
+                KUBEADM_CA,
+                kubeadm::DISCOVERY,
+                Layout::Kops.kubeconfig(),
+                Layout::Kubeadm.kubeconfig(),
+                layout.bootstrap_kubeconfig(),
+            ],
         ];
         let read = |path: &str| Some((path.into(), String::from_utf8_lossy(&fs::read(under(root, path)).ok()?).into()));
         let pki = fs::read_dir(under(root, PKI)).into_iter().flatten();
@@ -84,10 +91,27 @@ impl DiskState {
         disk.texts = paths.concat().into_iter().filter_map(read).collect();
         disk.pki_names = pki.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
         disk.owner = DiskOwner::parse(disk.text(OWNER), disk.variable("PROVIDER_ID="), disk.has(JOIN_SECRET));
-        disk.certificate = disk.text(layout.kubeconfig()).and_then(|it| InstalledCertificate::read(root, layout, it));
+        disk.certificate = disk.read_certificate();
         disk.has_systemd = has_systemd(root);
         disk.has_enabled_units = [JOIN_LINK, TIMER_LINK].iter().any(|link| under(root, link).is_symlink());
         disk
+    }
+
+    /// The certificate that the kubelet has now, or that waits for `kubeadm join`.
+    pub fn read_certificate(&self) -> Option<InstalledCertificate> {
+        let waiting = self.text(kubeadm::DISCOVERY).filter(|_| self.awaits_kubeadm() && !self.has(TOKEN_DUE));
+        InstalledCertificate::read(&self.root, self.layout, self.text(self.layout.kubeconfig()).or(waiting)?)
+    }
+
+    /// Whether we know where its kubelet has its CAs: if it joined through a server, or kubeadm set it up.
+    pub fn follows_cas(&self) -> bool {
+        self.has_joined() || self.has(KUBEADM_FLAGS)
+    }
+
+    /// The kubeconfig that has the node's certificate. kubeadm refuses a machine that already has the kubelet's.
+    pub fn kubeconfig_path(&self) -> &'static str {
+        let is_for_kubeadm = self.awaits_kubeadm() && !self.has(self.layout.kubeconfig());
+        if is_for_kubeadm { kubeadm::DISCOVERY } else { self.layout.kubeconfig() }
     }
 
     pub fn text(&self, path: &str) -> Option<&str> {

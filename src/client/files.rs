@@ -51,7 +51,7 @@ pub enum Layout {
     Kops,
     /// /etc/kubernetes/kubelet.conf, or bootstrap-kubelet.conf beside it
     Kubeadm,
-    /// As kubeadm, but gets a token, and writes the files for `kubeadm join --config`
+    /// As kubeadm, but writes the files for `kubeadm join --config`
     KubeadmJoin,
 }
 

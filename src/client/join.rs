@@ -21,9 +21,7 @@ use crate::authorizers::Attempt;
 use crate::outbound::retry::{self, AttemptError, Deadline, Failure};
 use crate::pki::random;
 use crate::system::files::{self, PRIVATE, PUBLIC};
-use crate::wire::{
-    BIND_PATH, BindReply, Challenge, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, JoinSecret, Reason,
-};
+use crate::wire::{Challenge, CredentialKind, ExpectedCsr, JOIN_PATH, JoinReply, JoinRequest, JoinSecret, Reason};
 
 /// The secrets of a machine that is renamed: the one for its new name, and the one that it had for its last.
 const NEXT_SECRET: &str = "/var/lib/node-authorizer/join-secret.next";
@@ -107,8 +105,7 @@ pub fn bind(
     deadline: &Deadline,
 ) -> Result<String, Failure> {
     let servers = Servers::new(options, disk.text(LEARNT_CAS))?.as_node(certificate)?;
-    let request = serde_json::json!({ "joinSecret": read_or_make_secret(&under(&disk.root, JOIN_SECRET))? });
-    let bound: BindReply = servers.until_answer(deadline, |server| server.post(BIND_PATH, &request))?;
+    let bound = sync::show_secret(&servers, &read_or_make_secret(&under(&disk.root, JOIN_SECRET))?, deadline)?;
     let settings = sync::fetch(&servers, disk, deadline)?;
     sync::take_from_join(disk, &settings);
     save_credentials::save_name(disk, bound.node_name.as_str(), &bound.provider_id);

@@ -10,14 +10,14 @@ use super::files::{CLUSTER_CA, DROP_INS, JOURNAL, KUBEADM_CA, under};
 use super::kubelet_flags::{KubeletArg, KubeletFlags};
 use crate::wire::JoinReply;
 
-/// A kubeconfig that holds the token. kubeadm then needs no bootstrap signer, and also uses it for the kubelet's CSR.
+/// A kubeconfig with the node's certificate or token. kubeadm then needs no bootstrap signer, and starts the kubelet on it.
 pub const DISCOVERY: &str = "/var/lib/node-authorizer/kubeadm-discovery.conf";
 pub const CONFIG: &str = "/var/lib/node-authorizer/kubeadm-join.yaml";
 
 pub fn config(reply: &JoinReply, flags: &KubeletFlags) -> Result<String> {
     let settings =
         serde_saphyr::to_string(&join_settings(reply.node_name.as_str(), reply.provider_id.as_str(), flags))?;
-    let header = "# node-join writes this file anew with each token. Add flags with --kubelet-arg and --kubeadm-arg.";
+    let header = "# node-join writes this file anew at each join. Add flags with --kubelet-arg and --kubeadm-arg.";
     Ok(format!("{header}\napiVersion: kubeadm.k8s.io/v1beta4\nkind: JoinConfiguration\n{settings}"))
 }
 

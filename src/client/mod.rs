@@ -20,6 +20,7 @@ mod options;
 mod owner;
 mod plan;
 mod provers;
+mod rotation;
 mod save_credentials;
 mod save_flags;
 mod setup;

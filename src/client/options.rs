@@ -124,10 +124,6 @@ impl Options {
     /// Refuses flags that do not fit the layout.
     pub fn check_layout(&self) -> Result<(), Failure> {
         let uses_kubeadm = self.layout == Layout::KubeadmJoin;
-        if uses_kubeadm && self.credential != CredentialKind::Token {
-            let why = "--layout kubeadm-join takes a token, since kubeadm files its own CSR";
-            return Err(Failure::Usage(why.to_owned()));
-        }
         if !uses_kubeadm && (self.run_kubeadm || !self.kubeadm_args.is_empty()) {
             return Err(Failure::Usage("--run-kubeadm and --kubeadm-arg are for --layout kubeadm-join".to_owned()));
         }
@@ -148,7 +144,7 @@ pub enum Action {
     Install,
     /// Stop and remove what install put in place; the node's credentials stay
     Uninstall,
-    /// After a join by token: wait until the kubelet has its certificate, and replace the token if it lapses first
+    /// After a join: run kubeadm if that is due. With a token, wait for the kubelet's certificate, and replace the token if it lapses first
     Finish,
     /// With approval or tpm: print this machine's fingerprint, which the admin approves
     Fingerprint,

@@ -20,15 +20,17 @@ const SHORTEST_TOKEN_WAIT: SignedDuration = SignedDuration::from_mins(1);
 pub fn save(disk: &mut DiskState, reply: &JoinReply, credential: &Credential, flags: &KubeletFlags) -> Result<()> {
     let bundle = pki::to_pem(&pki::certificates(&reply.ca_bundle)?);
     save_name(disk, reply.node_name.as_str(), &reply.provider_id);
+    let earlier = pki::certificates(disk.text(CLUSTER_CA).unwrap_or_default()).unwrap_or_default();
+    update_kubeadms_cas(disk, &earlier, &pki::certificates(&bundle)?);
     disk.write(CLUSTER_CA, &bundle, PUBLIC);
+    if disk.awaits_kubeadm() {
+        disk.write(kubeadm::CONFIG, kubeadm::config(reply, flags)?, PRIVATE);
+    }
     match credential {
         Credential::Token(token) => {
             // kubeadm writes the bootstrap kubeconfig itself, and refuses a machine that already has one.
             let path = if disk.awaits_kubeadm() { kubeadm::DISCOVERY } else { disk.layout.bootstrap_kubeconfig() };
             disk.write(path, kubeconfig::with_token(&reply.api_server, &bundle, token)?, PRIVATE);
-            if disk.awaits_kubeadm() {
-                disk.write(kubeadm::CONFIG, kubeadm::config(reply, flags)?, PRIVATE);
-            }
             let now = Timestamp::now();
             let wait = reply.expires_at.duration_since(now).clamp(SHORTEST_TOKEN_WAIT, LONGEST_TOKEN_WAIT);
             disk.write(TOKEN_DUE, format!("{:.0}\n", now.checked_add(wait)?), PUBLIC);
@@ -38,18 +40,21 @@ pub fn save(disk: &mut DiskState, reply: &JoinReply, credential: &Credential, fl
             let pair = match disk.layout {
                 _ if disk.is_live() => CLIENT_PAIR.to_owned(),
                 Layout::Kops => "pki/kubelet-client-current.pem".to_owned(),
+                // kubeadm reads its discovery file on the machine itself.
+                _ if disk.kubeconfig_path() == kubeadm::DISCOVERY => CLIENT_PAIR.to_owned(),
                 Layout::Kubeadm | Layout::KubeadmJoin => format!("../..{CLIENT_PAIR}"),
             };
             let text = kubeconfig::with_certificate(&reply.api_server, &bundle, &pair)?;
-            disk.write(disk.layout.kubeconfig(), text, PRIVATE);
+            disk.write(disk.kubeconfig_path(), text, PRIVATE);
+            disk.remove(&[TOKEN_DUE]);
             if let Some(pair) = serving {
-                store(disk, "kubelet-server", pair);
+                store(disk, "kubelet-server", pair, OWN_SUFFIX);
                 link_serving_pair(disk);
             } else {
                 // The rule no longer gives a serving certificate. If ours were left here, every run would ask again.
                 disk.remove(&disk.serving.own_links.clone());
             }
-            store(disk, "kubelet-client", client);
+            store_client_pair(disk, client);
         }
     }
     Ok(())
@@ -107,13 +112,35 @@ pub fn discard_identity(disk: &mut DiskState) {
     disk.owner = Default::default();
 }
 
+pub fn store_client_pair(disk: &mut DiskState, pair: &Secret) {
+    store(disk, "kubelet-client", pair, OWN_SUFFIX);
+}
+
+/// A pair that the kubelet renews by itself stays the kubelet's.
+pub fn replace_serving_pair(disk: &mut DiskState, pair: &Secret) {
+    let suffix = if disk.serving.own_links.contains(&SERVING_PAIR) { OWN_SUFFIX } else { ".pem" };
+    store(disk, "kubelet-server", pair, suffix);
+}
+
+/// Puts `cas` in place of `earlier` in kubeadm's copy, and keeps any that the admin has added. A control-plane node's is
+/// left alone, and so is one that has none of either.
+pub fn update_kubeadms_cas(disk: &mut DiskState, earlier: &[pki::Certificate], cas: &[pki::Certificate]) {
+    let copy = pki::certificates(disk.text(KUBEADM_CA).unwrap_or_default()).unwrap_or_default();
+    let added: Vec<_> = copy.iter().filter(|ca| !earlier.contains(ca) && !cas.contains(ca)).collect();
+    let is_current = cas.iter().all(|ca| copy.contains(ca)) && copy.len() == cas.len() + added.len();
+    let has_key = under(&disk.root, KUBEADM_CA).with_extension("key").exists();
+    if disk.has(KUBEADM_FLAGS) && !has_key && added.len() < copy.len() && !is_current {
+        disk.write(KUBEADM_CA, pki::to_pem(cas.iter().chain(added)), PUBLIC);
+    }
+}
+
 fn link_serving_pair(disk: &mut DiskState) {
     SERVING_LINKS.iter().for_each(|link| disk.stage(link, Edit::Link(SERVING_TARGET.to_owned())));
 }
 
 /// Stores a pair as the kubelet does. The kubelet can rotate it only if `-current.pem` is a symbolic link.
-fn store(disk: &mut DiskState, prefix: &str, pair: &Secret) {
-    let name = format!("{prefix}-{}{OWN_SUFFIX}", Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S"));
+fn store(disk: &mut DiskState, prefix: &str, pair: &Secret, suffix: &str) {
+    let name = format!("{prefix}-{}{suffix}", Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S"));
     disk.write(&format!("{PKI}/{name}"), pair.expose(), PRIVATE);
     disk.stage(&format!("{PKI}/{prefix}-current.pem"), Edit::Link(name.clone()));
     remove_pairs(disk, |other| other != name && other.starts_with(prefix) && other.ends_with(OWN_SUFFIX));

@@ -6,15 +6,15 @@ use anyhow::{Result, anyhow};
 
 use super::certificate::InstalledCertificate;
 use super::disk::DiskState;
-use super::files::{JOURNAL, LAST_GOOD_SETTINGS, LEARNT_CAS, REJECTED_SETTINGS, SETTINGS};
+use super::files::{JOIN_SECRET, JOURNAL, LAST_GOOD_SETTINGS, LEARNT_CAS, REJECTED_SETTINGS, SETTINGS};
 use super::options::Options;
 use super::transport::Servers;
-use super::{api_server, kubelet};
+use super::{api_server, kubelet, rotation};
 use crate::outbound::retry::{Deadline, Failure};
 use crate::pki::sha256_hex;
-use crate::system::files::PRIVATE;
+use crate::system::files::{PRIVATE, PUBLIC};
 use crate::text::report;
-use crate::wire::{KUBELET_PATH, Kubelet};
+use crate::wire::{BIND_PATH, BindReply, JoinSecret, KUBELET_PATH, Kubelet, Reason};
 
 /// How long the kubelet must stay healthy on new settings. The restart command may return before the old kubelet has
 /// stopped, so one healthy answer proves nothing.
@@ -23,17 +23,30 @@ const HEALTHY_PERIOD: Duration = Duration::from_secs(15);
 const REJECTED: &str = "the kubelet did not become healthy with the server's settings, so it keeps its last good ones. \
     Its log has the cause. Correct kubelet.config, or try the same again with `node-join sync --force`";
 
-/// Brings the kubeconfig and the settings up to date with the server's, and returns a summary.
+/// Brings the kubeconfig, the CAs and the settings up to date with the server's, and returns a summary.
 pub fn run(options: &Options, disk: &mut DiskState, certificate: &InstalledCertificate) -> Result<String, Failure> {
     let can_restart = options.restart_command.is_some();
     let servers = Servers::new(options, disk.text(LEARNT_CAS))?.as_node(certificate)?;
     let deadline = Deadline::after(options.timeout);
-    let new = fetch(&servers, disk, &deadline)?.drop_in();
-    let info = servers.until_answer(&deadline, |server| server.info().cloned())?;
+    let secret = disk.text(JOIN_SECRET).and_then(|text| text.trim().parse().ok());
+    let new = match (fetch(&servers, disk, &deadline), secret) {
+        // The kubelet may have renewed its certificate while no server ran.
+        (Err(Failure::Denied { reason: Some(Reason::NotAdopted), .. }), Some(secret)) => {
+            show_secret(&servers, &secret, &deadline)?;
+            report("node-join: the server had missed the kubelet's certificate, and now has it on record");
+            fetch(&servers, disk, &deadline)?
+        }
+        (outcome, _) => outcome?,
+    };
+    let new = new.drop_in();
+    let (info, roots) = servers.until_answer(&deadline, |server| Ok((server.info()?.clone(), server.roots.clone())))?;
     // The settings are synced even if the kubeconfig cannot be.
     let kubeconfig = api_server::follow(disk, certificate, &info);
     let prefix = if disk.staged.is_empty() { "" } else { "the kubeconfig has the server's API server and CAs; " };
     disk.commit(JOURNAL, "updated the kubeconfig", can_restart)?;
+    let learnt = options.discovery.learn(&info.ca_bundle, &roots)?.filter(|_| kubeconfig.is_ok());
+    learnt.iter().for_each(|text| disk.write(LEARNT_CAS, text, PUBLIC));
+    disk.commit(JOURNAL, "learnt the server's CAs", false)?;
 
     let was_current = disk.text(SETTINGS) == Some(&new);
     if !was_current && disk.text(REJECTED_SETTINGS) != Some(&new) {
@@ -48,11 +61,20 @@ pub fn run(options: &Options, disk: &mut DiskState, certificate: &InstalledCerti
         }
     }
     kubelet::restart(options, disk)?;
+    let replaced = kubeconfig.map_err(Failure::from).and_then(|()| rotation::follow(options, disk, &servers));
     if disk.text(SETTINGS) != Some(&new) {
         return Err(anyhow!(REJECTED).into());
     }
-    kubeconfig?;
-    Ok(format!("{prefix}the kubelet's settings {}", if was_current { "are up to date" } else { "have changed" }))
+    let replaced = if replaced? { "replaced the certificates of an earlier CA; " } else { "" };
+    Ok(format!(
+        "{prefix}{replaced}the kubelet's settings {}",
+        if was_current { "are up to date" } else { "have changed" }
+    ))
+}
+
+/// Shows the join secret together with the kubelet's certificate, so that the node's record has both.
+pub fn show_secret(servers: &Servers<'_>, secret: &JoinSecret, deadline: &Deadline) -> Result<BindReply, Failure> {
+    servers.until_answer(deadline, |server| server.post(BIND_PATH, &serde_json::json!({ "joinSecret": secret })))
 }
 
 /// The query tells the server which settings this node has rejected, so that the admin hears of it.

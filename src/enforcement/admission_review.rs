@@ -17,9 +17,9 @@ use super::node_patch::{Expected, Node, corrections};
 use super::probe;
 use super::revoked_names::ListedNames;
 use crate::authorizers::Authorizers;
-use crate::judge::terms_of;
+use crate::judge::{csr_lifetime, terms_of};
 use crate::kube::{certificate_fingerprint, csr};
-use crate::ledger::{CONTROL_PLANE_LABELS, Ledger, NameState, NodeJoin, Standing};
+use crate::ledger::{CONTROL_PLANE_LABELS, Ledger, NameState, NodeJoin, Owner, Standing};
 use crate::limits::RateLimiter;
 use crate::machine::Presence;
 use crate::policy::Policy;
@@ -84,6 +84,11 @@ impl Reviewer<'_> {
                 let is_held = self.holds_approval(&csr::Request { spec, ..Default::default() }).await?;
                 return Ok(if is_held { Answer::Hold } else { Answer::Allow });
             }
+            ("certificatesigningrequests", _)
+                if request.user_info.groups.iter().flatten().any(|it| it == csr::TOKEN_GROUP) =>
+            {
+                return self.limit_lifetime(None, request).await;
+            }
             _ => {}
         }
         let Some(node) = node_of(request.user_info.username.as_deref()) else { return Ok(Answer::Allow) };
@@ -91,11 +96,38 @@ impl Reviewer<'_> {
         if let Some(why) = self.refusal(node.as_str(), sha256).await? {
             return Ok(Answer::Refuse { node: node.to_string(), why });
         }
-        if request.resource.resource == "nodes" {
-            self.correct(node.as_str(), sha256, request).await
-        } else {
-            Ok(Answer::Allow)
+        match request.resource.resource.as_str() {
+            "nodes" => self.correct(node.as_str(), sha256, request).await,
+            "certificatesigningrequests" => self.limit_lifetime(sha256, request).await,
+            _ => Ok(Answer::Allow),
         }
+    }
+
+    /// Has a new CSR ask for its rule's lifetime, in case the controller manager signs it. That cannot be changed later.
+    async fn limit_lifetime(&self, sha256: Option<&str>, request: &Request) -> Result<Answer> {
+        let Csr { spec } = parse(request.object.as_deref())?;
+        let filed = csr::Request { spec, ..Default::default() };
+        let Some(node) = requested_node(&filed).filter(|node| node.parse::<NodeName>().is_ok()) else {
+            return Ok(Answer::Allow);
+        };
+        let record = match self.ledger.last_seen(&node)? {
+            None if sha256.is_none() => self.latest_record(&node).await?,
+            seen => seen,
+        };
+        let state = record.as_deref().map(NodeJoin::state).filter(|state| Standing::of(state).is_held_to_rule(sha256));
+        // If the rule gives no serving certificate, such a request is for another approver.
+        let is_ours = |owner: &&Owner| match filed.spec.signer_name.as_str() {
+            csr::SERVING_SIGNER => terms_of(self.policy, owner).is_some_and(|terms| terms.has_serving_certificate),
+            signer => signer == csr::CLIENT_SIGNER,
+        };
+        let Some(owner) = state.and_then(NameState::live_owner).filter(is_ours) else { return Ok(Answer::Allow) };
+        // If the Node cannot be read, the longer lifetime is the safe one.
+        let is_control_plane =
+            in_time(self.ledger.node(&node)).await.is_none_or(|it| it.is_some_and(|it| it.is_control_plane));
+        let Some(lifetime) = csr_lifetime(self.policy, owner, None, is_control_plane) else { return Ok(Answer::Allow) };
+        let seconds = i32::try_from(lifetime.max(csr::SHORTEST_LIFETIME).as_secs()).unwrap_or(i32::MAX);
+        let seconds = seconds.min(filed.spec.expiration_seconds.unwrap_or(i32::MAX));
+        Ok(Answer::Patch(vec![json!({ "op": "add", "path": "/spec/expirationSeconds", "value": seconds })]))
     }
 
     /// A refusal is checked against the API server where that can be done in time, since our copy of the record may lag.

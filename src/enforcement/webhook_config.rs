@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::objects;
 use crate::kube::call;
-use crate::kube::csr::CLIENT_SIGNER;
+use crate::kube::csr::{CLIENT_SIGNER, TOKEN_GROUP};
 use crate::pki::{self, Certificate};
 
 pub const NAME: &str = "node-authorizer";
@@ -126,10 +126,11 @@ fn webhooks(client_config: &Value, token_users: Option<BTreeSet<String>>) -> Val
         "object.spec.signerName == '{CLIENT_SIGNER}' && \
          object.status.?conditions.orValue([]).exists(it, it.?reason.orValue('') == 'AutoApproved')"
     );
+    let files_csr = format!("{IS_NODE} || '{TOKEN_GROUP}' in request.userInfo.?groups.orValue([])");
     let is_probe = format!("request.dryRun && object.metadata.?labels[?'{PROBE_LABEL}'].hasValue()");
     let mut all = vec![
         webhook("nodes", "", &["nodes", "nodes/status"], &["CREATE", "UPDATE"], &edits_node),
-        webhook("csrs", "certificates.k8s.io", &["certificatesigningrequests"], &["CREATE"], IS_NODE),
+        webhook("csrs", "certificates.k8s.io", &["certificatesigningrequests"], &["CREATE"], &files_csr),
         webhook(
             "approvals",
             "certificates.k8s.io",

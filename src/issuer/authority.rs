@@ -14,7 +14,8 @@ use super::profile::{Profile, SignedCertificate};
 use crate::pki::{self, Certificate, ClientTrust, last_to_expire, random};
 use crate::signers::{CaKey, KeyOutage, OwnCa};
 
-/// Makes a certificate valid at once on a machine whose clock is a little behind.
+/// Makes a certificate valid at once on a machine whose clock is a little behind. It is cut to a quarter of a short
+/// lifetime, because a kubelet renews at 70% of the whole span, and would otherwise do so without a pause.
 const BACKDATE: Duration = Duration::from_mins(5);
 
 /// The longest path from the signing CA to a root.
@@ -28,6 +29,7 @@ pub struct Authority {
     expires_at: Timestamp,
     has_name_constraints: bool,
     bundle: Vec<Certificate>,
+    ca_id: Option<String>,
     /// Set once a trial certificate has chained.
     self_tested: OnceCell<()>,
 }
@@ -53,9 +55,19 @@ impl Authority {
                 intermediates.push(der.clone());
             }
         }
+        let ca_id = pki::ca_id(&own).filter(|id| pki::ca_ids(bundle).contains(id));
+        let ca_id = ca_id.or_else(|| pki::issuer_id(&intermediates, bundle));
         let bundle = bundle.to_vec();
-        let authority =
-            Self { key, own, intermediates, expires_at, has_name_constraints, bundle, self_tested: OnceCell::new() };
+        let authority = Self {
+            key,
+            own,
+            intermediates,
+            expires_at,
+            has_name_constraints,
+            bundle,
+            ca_id,
+            self_tested: OnceCell::new(),
+        };
         match authority.self_test().await {
             Err(error) if error.is::<KeyOutage>() => {
                 tracing::warn!(%error, "the CA's key cannot be used yet, so joins are told to retry")
@@ -76,6 +88,11 @@ impl Authority {
 
     pub fn expires_at(&self) -> Timestamp {
         self.expires_at
+    }
+
+    /// The CA in the bundle that its certificates depend on.
+    pub fn ca_id(&self) -> Option<String> {
+        self.ca_id.clone()
     }
 
     fn check_expiry(&self, now: Timestamp) -> Result<()> {
@@ -125,7 +142,7 @@ impl Authority {
 
         let mut params = CertificateParams::default();
         params.serial_number = Some(SerialNumber::from_slice(&serial));
-        params.not_before = OffsetDateTime::from_unix_timestamp(now.checked_sub(BACKDATE)?.as_second())?;
+        params.not_before = OffsetDateTime::from_unix_timestamp(now.checked_sub(BACKDATE.min(ttl / 4))?.as_second())?;
         params.not_after = OffsetDateTime::from_unix_timestamp(now.checked_add(ttl)?.min(self.expires_at).as_second())?;
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];

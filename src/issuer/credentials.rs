@@ -14,7 +14,7 @@ use super::relay::{Relay, RelayedReply};
 use super::tokens::{NewToken, TokenSecrets};
 use crate::kube::CallError;
 use crate::ledger::{CertificateEntry, Claim, Event, Issuance, Ledger, Lineage, Offer, RecordError, StoreError};
-use crate::pki::{self, Certificate, sha256};
+use crate::pki::{self, CaUse, Certificate, sha256};
 use crate::settings::Folder;
 use crate::signers::{CsrSigner, SelectedSigner, Signer};
 use crate::wire::{CredentialKind, JoinRequest, NodeName, Reason, Refusal, Secret};
@@ -101,6 +101,7 @@ pub struct Issuer {
     /// Absent when standalone.
     tokens: Option<TokenSecrets>,
     bundle: Vec<Certificate>,
+    ca_use: CaUse,
 }
 
 enum CertificateSource {
@@ -125,7 +126,24 @@ impl Issuer {
                 Signer::Csr(signer) => CertificateSource::Csr(signer),
             });
         }
-        Ok(Self { certificates, tokens: client.map(TokenSecrets::new), bundle: bundle.to_vec() })
+        let ca_use = CaUse { trusts: pki::ca_ids(bundle), ..CaUse::default() };
+        let mut issuer = Self { certificates, tokens: client.map(TokenSecrets::new), bundle: bundle.to_vec(), ca_use };
+        issuer.ca_use.issuers = issuer.authority().and_then(|it| it.ca_id()).into_iter().collect();
+        Ok(issuer)
+    }
+
+    pub fn bundle(&self) -> &[Certificate] {
+        &self.bundle
+    }
+
+    /// The bundle, and the CA that we sign with, if we have a key.
+    pub fn ca_use(&self) -> &CaUse {
+        &self.ca_use
+    }
+
+    /// The CAs that a node uses once it has these credentials. We do not know those of a relayed join.
+    pub fn cas_given(&self, sealed: &SealedCredentials<'_>) -> CaUse {
+        if matches!(sealed.0, Contents::Relayed(_)) { CaUse::default() } else { self.ca_use.clone() }
     }
 
     /// The CA, if this process can sign with it.
@@ -209,7 +227,8 @@ impl Issuer {
         let owner = claim.record().state().owner().ok_or_else(|| unavailable("the stored record has no owner"))?;
         let signed = order.place(&self.bundle).await.map_err(unavailable)?;
         let entries = signed.iter().map(|signed| signed.entry.clone()).collect();
-        let event = Event::AddCertificates { entries, lineage: Lineage::Join(owner.version()) };
+        let issuer = signed.first().and_then(|signed| pki::issuer_id(&signed.chain, &self.bundle));
+        let event = Event::AddCertificates { entries, lineage: Lineage::Join(owner.version()), issuer };
         let record = ledger.record(claim.name().as_str(), &event).await.map_err(not_recorded)?.after;
         // If the owner has changed meanwhile, the certificates have been recorded as cut off.
         let is_owners = signed.iter().all(|signed| record.state().certificates().contains(&signed.entry));
@@ -237,7 +256,7 @@ impl Issuer {
 }
 
 /// Shortens the lifetime by up to a tenth, depending on the name, so that nodes that joined together do not all expire together.
-fn spread(ttl: Duration, name: &NodeName) -> Duration {
+pub(super) fn spread(ttl: Duration, name: &NodeName) -> Duration {
     let digest = sha256(name.as_str().as_bytes());
     let share = digest.as_ref().first_chunk().map_or(0, |bytes| u16::from_be_bytes(*bytes));
     ttl.mul_f64(1.0 - f64::from(share) / f64::from(u16::MAX) / 10.0)

@@ -7,6 +7,7 @@ mod draft;
 mod order;
 mod profile;
 mod relay;
+mod requested;
 mod tokens;
 
 pub use self::authority::Authority;
@@ -14,4 +15,5 @@ pub use self::credentials::{CredentialRequest, IssuedCredentials, Issuer};
 pub use self::csr::Csr;
 pub use self::profile::Profile;
 pub use self::relay::{Relay, RelayedReply};
+pub use self::requested::{ApprovedRequest, SigningError};
 pub use self::tokens::TokenSecrets;

@@ -1,6 +1,7 @@
 //! [`Judge::gather`]: collects the inputs of a decision, whatever its purpose.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -158,4 +159,15 @@ impl Judge {
 /// What the rule on the owner's record gives it, if the policy still has that rule.
 pub fn terms_of(policy: &Policy, owner: &Owner) -> Option<Terms> {
     policy.terms_of(&owner.details().rule, &owner.details().labels, owner.credential().unwrap_or_default())
+}
+
+/// How long the owner's next certificate from a CSR lasts. `admitting` counts if the rule on its record is gone.
+pub fn csr_lifetime(
+    policy: &Policy,
+    owner: &Owner,
+    admitting: Option<&str>,
+    is_control_plane: bool,
+) -> Option<Duration> {
+    let rules: Vec<&str> = [owner.details().rule.as_str()].into_iter().chain(admitting).collect();
+    policy.csr_lifetime(&rules, owner.has_any_secret() && !is_control_plane)
 }

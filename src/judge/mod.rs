@@ -6,5 +6,5 @@ mod join;
 pub mod lifecycle;
 mod permits;
 
-pub use self::gather::{Applicant, Judge, Subject, terms_of};
+pub use self::gather::{Applicant, Judge, Subject, csr_lifetime, terms_of};
 pub use self::permits::permit_for;

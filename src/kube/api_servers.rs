@@ -1,4 +1,4 @@
-//! The cluster's API servers one by one, which a balancer hides: their addresses and their names.
+//! The cluster's API servers one by one, which a balancer hides: their addresses, their names and their CAs.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -9,12 +9,16 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::client::ConfigExt;
 use kube::{Api, Client, Config};
+use parking_lot::Mutex;
+use rustls::SignatureScheme;
+use rustls::client::ResolvesClientCert;
+use rustls::sign::CertifiedKey;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::calls::call;
-use crate::pki;
+use crate::pki::{self, CaUse, Certificate};
 
 /// An admin's laptop often has no route to the control plane's own addresses, and a command must not hang on that.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -54,13 +58,57 @@ pub fn address_of(config: &Config) -> String {
     format!("{}:{}", config.cluster_url.host().unwrap_or_default(), config.cluster_url.port_u16().unwrap_or(443))
 }
 
-/// The SANs of the certificate of the API server that `config` calls. The certificate is verified as for any call.
-pub async fn certificate_names(config: &Config) -> Result<BTreeSet<String>> {
+/// Connects to the API server that `config` calls. Its certificate is verified as for any call.
+pub async fn handshake(config: &Config) -> Result<Handshake> {
     let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
     let name = config.tls_server_name.as_deref().unwrap_or(host).to_owned().try_into()?;
-    let connector = TlsConnector::from(Arc::new(config.rustls_client_config()?));
+    let mut tls = config.rustls_client_config()?;
+    let recorder = Arc::new(ClientCaRecorder { inner: tls.client_auth_cert_resolver, subjects: Mutex::default() });
+    tls.client_auth_cert_resolver = recorder.clone();
+    let connector = TlsConnector::from(Arc::new(tls));
     let handshake = async { connector.connect(name, TcpStream::connect(address_of(config)).await?).await };
     let stream = tokio::time::timeout(CONNECT_TIMEOUT, handshake).await??;
-    let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("it showed no certificate")?;
-    Ok(pki::alternative_names(&pki::parse(leaf)?)?.into_iter().collect())
+    let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+    let names = pki::alternative_names(&pki::parse(chain.first().context("it showed no certificate")?)?)?;
+    Ok(Handshake { names: names.into_iter().collect(), chain, client_cas: recorder.subjects.lock().clone() })
+}
+
+/// What an API server shows in a TLS handshake.
+pub struct Handshake {
+    /// The SANs of its certificate.
+    pub names: BTreeSet<String>,
+    chain: Vec<Certificate>,
+    /// The subject of each CA that it accepts client certificates from.
+    client_cas: Vec<Vec<u8>>,
+}
+
+impl Handshake {
+    /// Which of these CAs it uses. If several have one subject, which it lists fewer times, it has the oldest.
+    pub fn ca_use(&self, bundle: &[Certificate]) -> CaUse {
+        let mut cas: Vec<_> = bundle.iter().filter_map(|der| Some((der, pki::parse(der).ok()?))).collect();
+        cas.sort_by_key(|(_, ca)| pki::validity(ca));
+        let mut listed = self.client_cas.clone();
+        let trusts = cas.iter().filter_map(|(der, ca)| {
+            listed.swap_remove(listed.iter().position(|subject| subject == ca.subject().as_raw())?);
+            pki::ca_id(der)
+        });
+        CaUse { trusts: trusts.collect(), issuers: pki::issuer_id(&self.chain, bundle).into_iter().collect() }
+    }
+}
+
+#[derive(Debug)]
+struct ClientCaRecorder {
+    inner: Arc<dyn ResolvesClientCert>,
+    subjects: Mutex<Vec<Vec<u8>>>,
+}
+
+impl ResolvesClientCert for ClientCaRecorder {
+    fn resolve(&self, subjects: &[&[u8]], schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        *self.subjects.lock() = subjects.iter().map(|subject| subject.to_vec()).collect();
+        self.inner.resolve(subjects, schemes)
+    }
+
+    fn has_certs(&self) -> bool {
+        self.inner.has_certs()
+    }
 }

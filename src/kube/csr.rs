@@ -1,5 +1,8 @@
-//! Kubernetes's CertificateSigningRequest objects: the names that they use, and how to approve or deny one.
+//! Kubernetes's CertificateSigningRequest objects: the names that they use, and how to sign, approve or deny one.
 
+use std::time::Duration;
+
+use k8s_openapi::ByteString;
 pub use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Request;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequestCondition as Condition;
 use kube::api::PostParams;
@@ -17,6 +20,15 @@ pub const RENEWAL_APPROVAL: &str = "certificatesigningrequests.certificates.k8s.
 pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 
+/// The API server refuses a CSR that asks for less.
+pub const SHORTEST_LIFETIME: Duration = Duration::from_mins(10);
+
+/// An approved request that has no certificate by then is overdue.
+pub const SIGNING_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The type of the condition by which a replica claims a request. It is removed with the next write.
+const CLAIM: &str = "NodeAuthorizerSigning";
+
 /// The group of our bootstrap tokens. Only our own approver should act on a CSR from it.
 pub const TOKEN_GROUP: &str = "system:bootstrappers:node-authorizer";
 
@@ -33,22 +45,64 @@ pub async fn write_verdict(
     reason: &str,
     message: &str,
 ) -> Result<(), CallError> {
-    let mut decided = request.clone();
-    decided.status.get_or_insert_default().conditions.get_or_insert_default().push(Condition {
+    write(requests, "approval", "write a CSR's verdict", with_condition(request, kind, reason, message)).await.map(drop)
+}
+
+/// Claims the request for this replica, in place of any earlier claim. It is a conflict if another was first.
+pub async fn claim(requests: &Api<Request>, request: &Request) -> Result<Request, CallError> {
+    // A write that changed nothing would succeed for every replica.
+    let message = format!("A replica is signing version {}.", request.resource_version().unwrap_or_default());
+    write(requests, "status", "claim a CSR", with_condition(request, CLAIM, "Claimed", &message)).await
+}
+
+pub async fn write_certificate(requests: &Api<Request>, claimed: Request, chain: String) -> Result<Request, CallError> {
+    let mut signed = without_claim(claimed);
+    signed.status.get_or_insert_default().certificate = Some(ByteString(chain.into()));
+    write(requests, "status", "write a CSR's certificate", signed).await
+}
+
+async fn write(requests: &Api<Request>, part: &str, action: &'static str, new: Request) -> Result<Request, CallError> {
+    call(action, requests.replace_subresource(part, &new.name_any(), &PostParams::default(), &new)).await
+}
+
+fn without_claim(mut request: Request) -> Request {
+    request.status.get_or_insert_default().conditions.get_or_insert_default().retain(|it| it.type_ != CLAIM);
+    request
+}
+
+fn with_condition(request: &Request, kind: &str, reason: &str, message: &str) -> Request {
+    let mut request = without_claim(request.clone());
+    request.status.get_or_insert_default().conditions.get_or_insert_default().push(Condition {
         type_: kind.to_owned(),
         status: "True".to_owned(),
         reason: Some(reason.to_owned()),
         message: Some(message.to_owned()),
         ..Condition::default()
     });
-    let name = request.name_any();
-    let params = PostParams::default();
-    call("write a CSR's verdict", requests.replace_subresource("approval", &name, &params, &decided)).await.map(drop)
+    request
+}
+
+fn has_condition(request: &Request, kinds: &[&str]) -> bool {
+    let conditions = request.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.into_iter().any(|condition| kinds.contains(&condition.type_.as_str()))
 }
 
 pub fn is_pending(request: &Request) -> bool {
-    let conditions = request.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
-    !conditions.iter().any(|condition| matches!(condition.type_.as_str(), "Approved" | "Denied" | "Failed"))
+    !has_condition(request, &["Approved", "Denied", "Failed"])
+}
+
+pub fn is_signed(request: &Request) -> bool {
+    request.status.as_ref().is_some_and(|status| status.certificate.is_some())
+}
+
+/// Whether a replica has begun to sign it.
+pub fn is_claimed(request: &Request) -> bool {
+    has_condition(request, &[CLAIM]) || is_signed(request)
+}
+
+/// Whether it is approved, and still has no certificate.
+pub fn awaits_signer(request: &Request) -> bool {
+    has_condition(request, &["Approved"]) && !has_condition(request, &["Failed"]) && !is_signed(request)
 }
 
 /// The user who filed the request.

@@ -11,6 +11,7 @@ use super::state::{
 use super::store::StoreError;
 use crate::gates::Grant;
 use crate::machine::{Evidence, Machine};
+use crate::pki::CaUse;
 use crate::policy::Assessment;
 use crate::wire::{CredentialKind, NodeName, Reason, Refusal};
 
@@ -65,8 +66,8 @@ impl Ledger {
     }
 
     /// Records the owner and its credentials in one write. `None` means that another write came first.
-    pub async fn claim(&self, offer: Offer<'_>, issuance: Issuance) -> Result<Option<Claim>, Refusal> {
-        let transition = self.apply_join(&offer, issuance)?;
+    pub async fn claim(&self, offer: Offer<'_>, issuance: Issuance, cas: CaUse) -> Result<Option<Claim>, Refusal> {
+        let transition = self.apply_join(&offer, issuance, cas)?;
         let mut ended_token = None;
         for effect in transition.effects() {
             match effect {
@@ -104,25 +105,25 @@ impl Ledger {
             grant.assessment().check_new_name(&name)?;
         }
         let mut offer = Offer { grant, name, current, node: None };
-        self.apply_join(&offer, placeholder.clone())?;
+        self.apply_join(&offer, placeholder.clone(), CaUse::default())?;
         // These checks cost API calls, so they come after all the others, and only where they matter.
         if !is_owner {
             self.check_not_revoked_elsewhere(grant).await?;
         }
         if !is_owner || (request.join_secret.is_none() && request.credential == CredentialKind::Certificate) {
             offer.node = self.node(offer.name.as_str()).await?;
-            self.apply_join(&offer, placeholder)?;
+            self.apply_join(&offer, placeholder, CaUse::default())?;
         }
         Ok(offer)
     }
 
-    fn apply_join(&self, offer: &Offer<'_>, issuance: Issuance) -> Result<Transition, Refusal> {
+    fn apply_join(&self, offer: &Offer<'_>, issuance: Issuance, cas: CaUse) -> Result<Transition, Refusal> {
         let machine = offer.grant.machine();
         let assessment = offer.grant.assessment();
         let evidence = machine.evidence();
         let join = Join {
             machine: machine.facts().id.clone(),
-            details: details_of(machine, assessment, Some(evidence)),
+            details: Details { cas, ..details_of(machine, assessment, Some(evidence)) },
             secret: evidence.request.join_secret.clone(),
             is_within_join_window: assessment.is_within_join_window(),
             allows_new_secret_after_restart: assessment.allows_new_secret_after_restart(),
@@ -227,5 +228,6 @@ pub fn details_of<How>(machine: &Machine<How>, assessment: &Assessment, evidence
         proven: machine.proven().clone(),
         started_at: facts.started_at,
         earlier_heartbeat: None,
+        cas: CaUse::default(),
     }
 }

@@ -99,6 +99,10 @@ impl Identity {
         self.current.borrow().as_ref().map(|(pair, _)| pair).or(self.earlier.get()).cloned()
     }
 
+    pub fn chain(&self) -> Vec<pki::Certificate> {
+        self.pair().map(|pair| pair.cert.clone()).unwrap_or_default()
+    }
+
     pub fn expires_at(&self) -> Option<Timestamp> {
         self.current.borrow().as_ref().map(|(_, expiry)| *expiry)
     }

@@ -22,6 +22,8 @@ use crate::text::duration;
 use crate::text::quoted;
 use crate::wire::{CredentialKind, Kubelet, Reason, Refusal};
 
+const DEFAULT_CERTIFICATE_TTL: Duration = Duration::from_hours(720);
+
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a rule, with a name and an authorizer")]
 pub struct RuleSettings {
@@ -99,7 +101,8 @@ pub struct Rule {
     /// Whether it admits only machines that the admin has approved.
     pub needs_approval: bool,
     pub serving_certificate: bool,
-    pub certificate_ttl: Duration,
+    /// Absent if the rule does not set it.
+    pub certificate_ttl: Option<Duration>,
     pub token_ttl: Duration,
 }
 
@@ -155,7 +158,7 @@ impl Rule {
 
     pub fn lifetime(&self, credential: CredentialKind) -> Duration {
         match credential {
-            CredentialKind::Certificate => self.certificate_ttl,
+            CredentialKind::Certificate => self.certificate_ttl.unwrap_or(DEFAULT_CERTIFICATE_TTL),
             CredentialKind::Token => self.token_ttl,
         }
     }
@@ -202,8 +205,12 @@ impl Rule {
             "certificates need a `signer`, and a standalone server has no tokens"
         );
 
-        let certificate_ttl = settings.certificate_ttl.map_or(Duration::from_hours(720), |ttl| ttl.0);
-        ensure_at!(certificate_ttl >= Duration::from_mins(1), "certificateTtl", "the least is 1m");
+        let certificate_ttl = settings.certificate_ttl.map(|ttl| ttl.0);
+        ensure_at!(
+            certificate_ttl.is_none_or(|ttl| ttl >= Duration::from_mins(1)),
+            "certificateTtl",
+            "the least is 1m"
+        );
         let token_ttl = settings.token_ttl.map_or(Duration::from_mins(5), |ttl| ttl.0);
         ensure_at!(
             (Duration::from_secs(1)..=Duration::from_hours(24)).contains(&token_ttl),

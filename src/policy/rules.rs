@@ -84,6 +84,13 @@ impl Policy {
         })
     }
 
+    /// How long a certificate from a CSR lasts under the first of these rules that exists. `None` means as long as the
+    /// cluster's own, which is the default for a node that could not join again after its certificate had expired.
+    pub fn csr_lifetime(&self, rules: &[&str], can_join_again: bool) -> Option<Duration> {
+        let rule = rules.iter().find_map(|name| self.with_action(Action::Allow).find(|rule| rule.name == *name))?;
+        rule.certificate_ttl.or(can_join_again.then(|| rule.lifetime(CredentialKind::Certificate)))
+    }
+
     /// The key of every label that a rule can give.
     pub fn label_keys(&self) -> BTreeSet<&str> {
         let keys = self.rules.iter().flat_map(|rule| rule.kubelet.labels.keys().chain(rule.labels_from.keys()));

@@ -117,7 +117,7 @@ async fn respond(app: Arc<App>, body: Vec<u8>) -> Result<Value> {
         Answer::Allow => ("allowed", json!({ "uid": uid, "allowed": true })),
         Answer::Patch(patch) => {
             let patch = BASE64_STANDARD.encode(json!(patch).to_string());
-            let result = if request.resource.resource == "nodes" { "corrected" } else { "probe" };
+            let result = if request.resource.resource == "nodejoins" { "probe" } else { "corrected" };
             (result, json!({ "uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch }))
         }
         Answer::Hold => ("held", refusal(uid, "this server decides on the request")),

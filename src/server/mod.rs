@@ -4,6 +4,7 @@ mod admin;
 mod admission_webhook;
 mod api_servers;
 mod app;
+mod ca_reports;
 mod downloads;
 mod join;
 mod node_routes;

@@ -29,7 +29,8 @@ pub async fn kubelet(State(app): State<Arc<App>>, Extension(peer): Extension<Pee
     }
 }
 
-/// `POST /v1/bind`: a node that was adopted gives its record a join secret.
+/// `POST /v1/bind`: a node that was adopted gives its record a join secret, or one that has a secret shows a
+/// certificate that we missed.
 pub async fn bind(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, request: Request) -> Response {
     let request_id = request_id();
     let identity = identify(&app, &peer);
@@ -76,13 +77,19 @@ async fn record_secret(
                 recorded.after.state().details().and_then(|details| details.provider_id.as_ref()?.parse().ok());
             Ok(BindReply { node_name: node, provider_id: provider_id.unwrap_or_default() })
         }
-        Err(RecordError::Rejected(rejection)) => Err(rejection.into_refusal(&node)),
-        Err(RecordError::Store(error)) => Err(error.into()),
+        Err(error) => Err(refusal_of(error, &node)),
+    }
+}
+
+pub fn refusal_of(error: RecordError, node: &NodeName) -> Refusal {
+    match error {
+        RecordError::Rejected(rejection) => rejection.into_refusal(node),
+        RecordError::Store(error) => error.into(),
     }
 }
 
 /// The node that the connection's client certificate is for, and that certificate.
-fn identify(app: &App, peer: &Peer) -> Result<(NodeName, CertificateEntry), Refusal> {
+pub fn identify(app: &App, peer: &Peer) -> Result<(NodeName, CertificateEntry), Refusal> {
     let identity = || {
         app.kubelets.verify(&peer.certificates, Timestamp::now()).ok()?;
         let leaf = peer.certificates.first()?;

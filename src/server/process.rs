@@ -1,6 +1,6 @@
 //! What lasts for the life of the server, through every reload.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -14,6 +14,7 @@ use crate::enforcement::ListedNames;
 use crate::kube::clocks::Clocks;
 use crate::limits::{ConcurrencyLimiter, RateLimiter};
 use crate::net::Limits;
+use crate::pki::CaUse;
 use crate::protocols::Protocol;
 use crate::telemetry::audit::AuditLog;
 use crate::telemetry::replica_status::ApiServerStatus;
@@ -28,6 +29,7 @@ pub struct Process {
     pub api_server_names: Mutex<BTreeSet<String>>,
     /// What the latest probes found.
     pub api_servers: Mutex<Vec<ApiServerStatus>>,
+    pub api_server_cas: Mutex<BTreeMap<String, CaUse>>,
     /// Limits the reads by which the admission webhooks check a refusal.
     pub second_looks: RateLimiter,
     /// Where joins run, whichever thread has their connection.
@@ -62,6 +64,7 @@ impl Process {
             listed: Arc::default(),
             api_server_names: Mutex::default(),
             api_servers: Mutex::default(),
+            api_server_cas: Mutex::default(),
             second_looks: RateLimiter::new(10, 50),
             runtime: Handle::current(),
             limits: config.limits,

@@ -17,6 +17,7 @@ const WRITE: &str = "get list watch create update patch";
 
 pub fn needed(config: &Config, policy: &Policy) -> Vec<Right> {
     let has_webhooks = config.webhook.admission;
+    let has_key = config.signer().ok().flatten().is_some_and(|signer| signer.has_key());
     let all = [
         (true, "get list watch create update delete", "nodejoins.nodeauthorizer.dev"),
         (true, "get list watch create patch", "decisionlogs.nodeauthorizer.dev"),
@@ -30,6 +31,9 @@ pub fn needed(config: &Config, policy: &Policy) -> Vec<Right> {
         (true, "update", &format!("{}/approval", csr::RESOURCE)),
         (true, "approve", &format!("signers.certificates.k8s.io {CLIENT_SIGNER}")),
         (true, "approve", &format!("signers.certificates.k8s.io {SERVING_SIGNER}")),
+        (has_key, "update", &format!("{}/status", csr::RESOURCE)),
+        (has_key, "sign", &format!("signers.certificates.k8s.io {CLIENT_SIGNER}")),
+        (has_key, "sign", &format!("signers.certificates.k8s.io {SERVING_SIGNER}")),
         (policy.offers(CredentialKind::Token), "create delete", "secrets@kube-system"),
         (true, "get", "endpointslices.discovery.k8s.io@default kubernetes"),
         (true, WRITE, &format!("validatingadmissionpolicies.admissionregistration.k8s.io {}", admission_policy::NAME)),

@@ -195,7 +195,9 @@ async fn work_in_background(
     own_log: String,
 ) {
     let mut app = live.get();
-    let controllers = controller::run(app.process.client.clone(), admissions.subscribe(), &reconciler, &own_log);
+    let process = Arc::clone(&app.process);
+    let controllers =
+        controller::run(process.client.clone(), admissions.subscribe(), &reconciler, &own_log, &process.audit);
     let reloads = async {
         loop {
             tokio::select! {

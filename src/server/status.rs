@@ -61,6 +61,7 @@ impl Reporter {
             expiries: app.expiries().into_iter().filter_map(|(name, at)| Some((name.to_owned(), at?))).collect(),
             notices,
             api_servers: app.process.api_servers.lock().clone(),
+            cas: super::ca_reports::of_replica(app),
         });
     }
 

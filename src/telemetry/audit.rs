@@ -10,7 +10,7 @@ use super::metrics::METRICS;
 use crate::limits::RateLimiter;
 use crate::pki::random;
 use crate::text::printable;
-use crate::wire::{CredentialKind, NodeName, Refusal};
+use crate::wire::{CredentialKind, NodeName, Reason, Refusal};
 
 /// What the protocol knows of a request by the time it ends. Only the audit log reads it.
 pub struct AuditFields {
@@ -155,6 +155,24 @@ impl AuditLog {
             reason: REQUEST_DENIED.to_owned(),
             detail: format!("The API server refused its request, because {why}."),
             cause: format!("the {webhook} webhook, on {request}"),
+            ..LogEntry::default()
+        });
+    }
+
+    /// Lets `why` explain a node whose CSR is approved, but could not be signed.
+    pub fn record_unsigned_csr(&self, csr: &str, node: &str, cause: &str) {
+        if !self.denial_entries.take(Instant::now()) {
+            return;
+        }
+        let node = printable(node);
+        tracing::warn!(csr, node, cause, "cannot sign a CSR");
+        self.decisions.add(LogEntry {
+            caller: format!("system:node:{node}"),
+            node,
+            outcome: "retry".to_owned(),
+            reason: Reason::SignerUnavailable.as_str().to_owned(),
+            detail: "Its CSR is approved, but this server could not sign it.".to_owned(),
+            cause: cause.to_owned(),
             ..LogEntry::default()
         });
     }

@@ -78,7 +78,7 @@ impl Metrics {
             expiries: add(all, "certificate_expiry_timestamp_seconds", "When each certificate in use expires"),
             drops: add(all, "connections_dropped", "Connections that were closed with no answer, by why"),
             downloads: add(all, "downloads", "Requests for node-join, by result"),
-            csr_backlog: add(all, "csr_backlog", "CSRs that wait for a verdict, or to be recorded"),
+            csr_backlog: add(all, "csr_backlog", "CSRs that wait for a verdict, for a signer, or to be recorded"),
             held_machines: add(all, "machines_held", "Absent machines that are held back from being cut off"),
             reviewed: add(
                 all,
@@ -115,6 +115,7 @@ impl Metrics {
         // These series start at zero, so that an alert sees the first event as an increase.
         metrics.downloads.get_or_create(&[("result", "missing")]).inc_by(0);
         metrics.csr_verdicts.get_or_create(&[("outcome", "deny"), ("reason", "NoLongerAdmitted")]).inc_by(0);
+        metrics.csr_verdicts.get_or_create(&[("outcome", "allow"), ("reason", "SignerFailed")]).inc_by(0);
         metrics.watch_broken("nodejoins");
         metrics.set_api_servers("policy", "off", 0);
         metrics

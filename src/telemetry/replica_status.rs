@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::pki::CaUse;
 use crate::text::printable;
 
 /// How many of a notice's nodes are named.
@@ -28,6 +29,20 @@ pub struct ReplicaStatus {
     pub notices: Vec<Notice>,
     /// What its latest probe of each API server found.
     pub api_servers: Vec<ApiServerStatus>,
+    pub cas: ReplicaCas,
+}
+
+/// The cluster's CAs as one replica sees them, by their IDs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ReplicaCas {
+    /// Those of cluster.caFile, each with the start of its validity.
+    pub bundle: BTreeMap<String, Timestamp>,
+    /// It is empty if the replica has no CA key.
+    pub signer: String,
+    pub own: CaUse,
+    /// What its latest handshake with each API server showed, by address.
+    pub api_servers: BTreeMap<String, CaUse>,
 }
 
 /// Which layers of enforcement one API server has in force.

@@ -1,5 +1,6 @@
 //! The paths of our own routes, and their JSON bodies.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use crate::pki::sha256_hex;
 
 pub const JOIN_PATH: &str = "/v1/join";
 pub const BIND_PATH: &str = "/v1/bind";
+pub const CAS_PATH: &str = "/v1/cas";
 pub const KUBELET_PATH: &str = "/v1/kubelet";
 pub const INFO_PATH: &str = "/v1/info";
 /// The path for downloading `node-join`. A slash and an architecture follow it.
@@ -97,6 +99,23 @@ pub struct Info {
 pub struct BindReply {
     pub node_name: NodeName,
     pub provider_id: ProviderId,
+}
+
+/// What a node says of the CAs that it uses. Its client certificate is that of the connection.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CaReport {
+    /// The IDs of the CAs that are in each of its files of CAs.
+    pub trusts: BTreeSet<String>,
+    pub serving_certificate: Option<String>,
+}
+
+/// Which of its certificates are from a CA that the server no longer signs with.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CaReply {
+    pub replace_client: bool,
+    pub replace_serving: bool,
 }
 
 /// A verifier's request for a second round. Both parts are opaque to everyone but that authorizer.

@@ -122,7 +122,6 @@ fn refuses_what_would_fail_at_every_boot_and_writes_nothing() {
         ("--restart-command true", "for one run"),
         ("--authorizer x509", "give --tls-cert"),
         (&outside, "under --root"),
-        ("--layout kubeadm-join --credential certificate", "takes a token"),
         ("--kubeadm-arg=--v=5", "for --layout kubeadm-join"),
         ("--layout kubeadm-join --kubeadm-arg=$(id)", "cannot be saved"),
         ("--bin-dir bin", "absolute path"),

@@ -8,5 +8,6 @@ mod join;
 mod kubelet_settings;
 mod machine;
 mod replies;
+mod rotation;
 mod shipped;
 mod stale_state;

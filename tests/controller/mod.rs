@@ -6,5 +6,6 @@ mod cluster {
     mod kubelet_requests;
     mod labels;
     mod renewals;
+    mod signing;
     mod watches;
 }

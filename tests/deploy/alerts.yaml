@@ -66,6 +66,7 @@ tests:
   - {series: 'node_authorizer_decisions_total{outcome="retry", reason="not-vouched"}', values: 0+1x60}
   - {series: 'node_authorizer_decisions_total{outcome="retry", reason="approval-pending"}', values: 0+1x60}
   - {series: 'node_authorizer_csr_verdicts_total{outcome="deny", reason="NoLongerAdmitted"}', values: 0+2x60}
+  - {series: 'node_authorizer_csr_verdicts_total{outcome="allow", reason="SignerFailed"}', values: 0+0x10 1+0x50}
   - {series: node_authorizer_csr_backlog, values: 1+1x60}
   - {series: node_authorizer_watch_broken, values: 1+0x60}
   - {series: node_authorizer_records_unreadable, values: 1+0x60}
@@ -98,6 +99,7 @@ tests:
     - {labels: '{alertname="NodeAuthorizerMachinesAwaitApproval"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerRenewalsDenied"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerCsrsWaiting"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerCsrsNotSigned"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerWatchBroken"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerRecordUnreadable"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerReconcileFailing"}', value: 1}

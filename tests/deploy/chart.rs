@@ -42,7 +42,6 @@ fn refuses_values_that_could_not_work_and_says_which() {
         ("--set monitoring.alerts=true", "podMonitor"),
         ("--set dns.zone=", "dns.zone"),
         ("--set config.rules=null", "config.rules"),
-        ("--set kubeadm.enabled=true,config.rules[0].credentials=certificate", "token"),
         ("--set config.rules[0].match.instanceProfil=a", "instanceProfil"),
         ("--set config.rules[0].tokenTt=5m", "tokenTt"),
         ("--set config.rules[0].match.project=acme", "project"),

@@ -9,8 +9,7 @@ use crate::support::process::NODE_AUTHORIZER;
 #[ignore = "needs root, a kubelet and containerd: use tests/run"]
 fn joins_with_certificates_and_then_rotates() {
     let mut scene = Scene::new();
-    // With the backdating, the kubelet finds such a certificate due for rotation within half a minute.
-    scene.world.rule(0, json!({"certificateTtl": "75s"}));
+    scene.world.rule(0, json!({"certificateTtl": "1m"}));
     let server = scene.world.start();
     let cluster = scene.world.cluster();
     scene.node_join(&server, "");

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::*;
+use crate::support::http::Call;
 
 const KUBECONFIG: &str = "--kubeconfig /var/lib/kubelet/kubeconfig";
 
@@ -27,6 +28,47 @@ fn gets_its_serving_certificate_so_that_kubectl_logs_works() {
     cluster.create("/api/v1/namespaces/default/pods", &json!({"metadata": {"name": "hello"}, "spec": spec}));
     // The API server verifies the kubelet's certificate against the cluster's CA.
     until("the pod's log", || cluster.kubectl().words("logs hello").run().stdout == "hello\n");
+}
+
+#[test]
+#[ignore = "needs root, a kubelet and containerd: use tests/run"]
+fn outlasts_three_short_certificates_and_an_outage_in_which_one_is_missed() {
+    let mut scene = Scene::new();
+    scene.world.rule(0, json!({"certificateTtl": "1m"}));
+    let (cluster, node, name) = (scene.world.cluster(), &scene.node, &scene.instance.dns_name);
+    cluster.allow_self_renewal("--group system:nodes");
+    // With its five minutes of backdating, such a certificate is renewed after one or two minutes.
+    cluster.controller_manager().signal("KILL");
+    let _manager = cluster.start_controller_manager("--cluster-signing-duration 190s");
+    let server = scene.world.start_enforcing();
+    scene.node_join(&server, "--credential token");
+    node.start_kubelet(&format!(
+        "{KUBECONFIG} --bootstrap-kubeconfig /var/lib/kubelet/bootstrap-kubeconfig --rotate-server-certificates"
+    ));
+    scene.assert_ready();
+    let current = || node.command("cat").arg(CURRENT).run().stdout;
+    // Waits for a renewal, which must come before the expiry, and returns the seconds that the new certificate has left.
+    let renewal = || {
+        let earlier = current();
+        let changed = || Some(current()).filter(|pair| !pair.is_empty() && *pair != earlier);
+        let later = within(Duration::from_secs(200), "a renewal", changed);
+        assert!(Timestamp::now() < pki::validity(&earlier)[1]);
+        node.beats(&scene.world, name);
+        pki::validity(&later)[1].as_second() - Timestamp::now().as_second()
+    };
+    assert!(renewal() <= 60);
+
+    drop(server);
+    assert!(renewal() > 60);
+    cluster
+        .shell("kubectl delete csr --field-selector spec.signerName=kubernetes.io/kube-apiserver-client-kubelet")
+        .ok();
+    let server = scene.world.start_enforcing();
+    assert_has!(scene.node_join(&server, "sync"), "now has it on record");
+
+    assert!(renewal() <= 60);
+    let serving = Call::get(&format!("https://{}:10250/healthz", node.address), &scene.world.ca.cert).send();
+    assert_eq!(serving.status, 401, "{serving:?}");
 }
 
 /// Has the machine be off until its certificate has expired, and returns once its kubelet is back.

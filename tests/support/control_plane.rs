@@ -8,7 +8,7 @@ use super::{Run, Value, World, json, until, write};
 pub const IMAGE: &str = "registry.example/node-authorizer";
 
 /// Builds the Dockerfile's last stage from the static programs that `tests/run` left.
-fn build_image(node: &Node) {
+pub fn build_image(node: &Node) {
     let programs = std::env::var("STATIC_PROGRAMS").expect("STATIC_PROGRAMS: use tests/run");
     let folder = node.path("buildah");
     let archive = node.path("/var/lib/node-authorizer.tar");
@@ -57,7 +57,7 @@ pub fn start_named_control_plane(node: &Node, world: &World, address: &str, name
         .ok();
 }
 
-/// Creates the ConfigMaps that `kubeadm init` leaves, but not its RBAC. No controller signs `cluster-info`.
+/// Creates the ConfigMaps that `kubeadm init` leaves, and of its RBAC only what it gives to nodes. No controller signs `cluster-info`.
 pub fn publish_kubeadms_config(world: &World) {
     let cluster = world.cluster();
     let info = world.path("cluster-info");
@@ -67,7 +67,10 @@ pub fn publish_kubeadms_config(world: &World) {
          kubectl -n kube-system create configmap kubeadm-config --from-literal ClusterConfiguration=\"$(printf \
            'apiVersion: kubeadm.k8s.io/v1beta4\\nkind: ClusterConfiguration\\nkubernetesVersion: v1.34.0')\"
          kubectl -n kube-system create configmap kubelet-config --from-literal kubelet=\"$(printf \
-           'apiVersion: kubelet.config.k8s.io/v1beta1\\nkind: KubeletConfiguration')\"",
+           'apiVersion: kubelet.config.k8s.io/v1beta1\\nkind: KubeletConfiguration')\"
+         kubectl -n kube-system create role kubeadm --verb get --resource configmaps \
+           --resource-name kubeadm-config --resource-name kubelet-config
+         kubectl -n kube-system create rolebinding kubeadm --role kubeadm --group system:nodes",
         info.display()
     );
     cluster.shell(&script).ok();

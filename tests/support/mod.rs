@@ -14,6 +14,7 @@ pub mod gce;
 pub mod guest;
 pub mod http;
 pub mod kops_controller;
+pub mod kubeadm;
 pub mod moto;
 pub mod node;
 pub mod nodeup;

@@ -95,20 +95,24 @@ impl Node {
 
     /// Gives containerd `test.invalid/hello:1`, which prints a line and waits. No image can be pulled.
     pub fn import_image(&self) {
-        let folder = self.path("/var/lib/image");
         write(
-            folder.join("hello.c"),
+            self.path("/var/lib/image/hello.c"),
             "#include <unistd.h>\nint main(void) { return write(1, \"hello\\n\", 6) < 0 || pause(); }\n",
         );
+        self.import_layer("test.invalid/hello:1", "cc -static -o hello hello.c; tar -cf layer.tar hello");
+    }
+
+    /// Gives containerd an image whose one layer is the `layer.tar` that this script makes.
+    pub fn import_layer(&self, tag: &str, script: &str) {
+        let folder = self.path("/var/lib/image");
         let run = |line: &str| command("sh").current_dir(&folder).args(["-ec", line]).run().ok();
-        let layer = run("cc -static -o hello hello.c; tar -cf layer.tar hello; sha256sum layer.tar");
+        let layer = run(&format!("{script}; sha256sum layer.tar"));
         let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
         let rootfs = json!({"type": "layers", "diff_ids": [format!("sha256:{}", &layer[..64])]});
         write(folder.join("config.json"), json!({"architecture": architecture, "os": "linux", "config": {"Entrypoint": ["/hello"]}, "rootfs": rootfs}).to_string());
         write(
             folder.join("manifest.json"),
-            json!([{"Config": "config.json", "RepoTags": ["test.invalid/hello:1"], "Layers": ["layer.tar"]}])
-                .to_string(),
+            json!([{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]).to_string(),
         );
         run("tar -cf image.tar manifest.json config.json layer.tar");
         self.import("/var/lib/image/image.tar");

@@ -32,7 +32,11 @@ pub struct World {
 
 impl World {
     pub fn standalone() -> Self {
-        Self::new(None, "127.0.0.1")
+        Self::standalone_at("127.0.0.1")
+    }
+
+    pub fn standalone_at(host: &str) -> Self {
+        Self::new(None, host)
     }
 
     pub fn in_shared_cluster() -> Self {

@@ -108,6 +108,53 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
+                  cas:
+                    description: The cluster's CAs as one replica sees them, by their IDs.
+                    properties:
+                      apiServers:
+                        additionalProperties:
+                          description: Which of the cluster's CAs a machine or a program uses, by their IDs.
+                          properties:
+                            issuers:
+                              description: Those that have issued its certificates.
+                              items:
+                                type: string
+                              type: array
+                            trusts:
+                              description: It is empty if nothing is known.
+                              items:
+                                type: string
+                              type: array
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        description: What its latest handshake with each API server showed, by address.
+                        type: object
+                      bundle:
+                        additionalProperties:
+                          format: date-time
+                          type: string
+                        description: Those of cluster.caFile, each with the start of its validity.
+                        type: object
+                      own:
+                        description: Which of the cluster's CAs a machine or a program uses, by their IDs.
+                        properties:
+                          issuers:
+                            description: Those that have issued its certificates.
+                            items:
+                              type: string
+                            type: array
+                          trusts:
+                            description: It is empty if nothing is known.
+                            items:
+                              type: string
+                            type: array
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      signer:
+                        description: It is empty if the replica has no CA key.
+                        type: string
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   expiries:
                     additionalProperties:
                       format: date-time

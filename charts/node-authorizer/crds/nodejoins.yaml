@@ -69,6 +69,23 @@ spec:
               authorizer:
                 description: How the machine proved itself at the latest join.
                 type: string
+              cas:
+                description: >-
+                  The CAs that the node trusts, and those that issued its certificates, as of its
+                  latest join or report.
+                properties:
+                  issuers:
+                    description: Those that have issued its certificates.
+                    items:
+                      type: string
+                    type: array
+                  trusts:
+                    description: It is empty if nothing is known.
+                    items:
+                      type: string
+                    type: array
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               certificates:
                 description: >-
                   Every certificate for the name that had not expired by the latest join, and is

@@ -89,7 +89,12 @@ groups:
     expr: min_over_time(node_authorizer_csr_backlog[10m]) > 0
     for: 10m
     labels: {severity: critical}
-    annotations: {summary: "CSRs are waiting for a verdict. The server's log has the cause."}
+    annotations: {summary: "CSRs are waiting for a verdict or for a signer. The server's log has the cause."}
+  - alert: NodeAuthorizerCsrsNotSigned
+    expr: sum(rate(node_authorizer_csr_verdicts_total{reason="SignerFailed"}[1h])) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations: {summary: "The server could not sign CSRs, and left them to the controller manager. `node-authorizer why` has the cause."}
   - alert: NodeAuthorizerWatchBroken
     expr: node_authorizer_watch_broken > 0
     for: 5m

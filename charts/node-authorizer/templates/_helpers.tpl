@@ -108,6 +108,7 @@ readsMachinesIn: {{ ternary $namespace "" (empty $clusterApi.kubeconfig) | quote
 {{- end }}
 approvals: {{ or (hasKey $config.authorizers "approval") (hasKey $config.authorizers "tpm") }}
 makesChallengeKey: {{ eq (toString ($config.authorizers.tpm | default dict).challengeKeyFile) "/tpm/challenge.key" }}
+signs: {{ not (empty (omit ($config.signer | default dict) "kubernetes")) }}
 filesRequests: {{ hasKey ($config.signer | default dict) "kubernetes" }}
 admissionWebhooks: {{ ne (toString ($config.webhook | default dict).admission) "false" }}
 deletesNodes: {{ ne (toString ($config.lifecycle | default dict).deleteStaleNodes) "false" }}

@@ -38,11 +38,11 @@ metadata:
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests]
   verbs: [list, watch{{ if $on.filesRequests }}, create, get, delete{{ end }}]
-- {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [update]}
+- {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval{{ if $on.signs }}, certificatesigningrequests/status{{ end }}], verbs: [update]}
 - apiGroups: [certificates.k8s.io]
   resources: [signers]
   resourceNames: [kubernetes.io/kube-apiserver-client-kubelet, kubernetes.io/kubelet-serving]
-  verbs: [approve]
+  verbs: [approve{{ if $on.signs }}, sign{{ end }}]
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [kubernetes], verbs: [get]}
 - apiGroups: [admissionregistration.k8s.io]
@@ -82,8 +82,7 @@ metadata:
 - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, get, list, watch]}
 {{- end }}
 
-{{- if .Values.kubeadm.enabled }}
-{{- if not $on.tokens }}{{ fail "kubeadm joins by token: let a rule's credentials include it" }}{{ end }}
+{{- if and .Values.kubeadm.enabled $on.tokens }}
 {{- include "node-authorizer.grant" (dict "root" . "name" "node-authorizer-kubeadm" "namespace" "kube-system" "to" $tokens) }}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [kubeadm-config, kubelet-config, kube-proxy], verbs: [get]}
 

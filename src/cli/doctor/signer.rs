@@ -9,8 +9,10 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use kube::config::AuthInfo;
 
 use super::findings::Findings;
+use crate::cli::enforcement::some_of;
 use crate::config::{Config, Level};
 use crate::issuer::{Issuer, Profile};
+use crate::kube::{csr, list_in_pages};
 use crate::pki;
 use crate::signers::SelectedSigner;
 
@@ -33,7 +35,14 @@ pub async fn check(config: &Config, admin: Option<kube::Config>, findings: &mut 
             &format!("expiry of {setting}"),
             if left.is_positive() { Level::Warning } else { Level::Error },
             problem,
-            "Renew it. For a CA, see docs/tasks/ca.md.",
+            "Renew it. For a CA, see docs/tasks/rotate-ca.md.",
+        );
+    }
+    if let Some(admin) = &admin {
+        findings.require(
+            "approved CSRs are signed",
+            overdue_requests(admin).await,
+            "Give the controller manager its --cluster-signing-key-file, or give this server a signer that has a CA key.",
         );
     }
     if let Some(signer) = signer.filter(|signer| signer.has_key()) {
@@ -44,6 +53,19 @@ pub async fn check(config: &Config, admin: Option<kube::Config>, findings: &mut 
             "Add the signer's CA to the API server's --client-ca-file.",
         );
     }
+}
+
+/// Names the kubelets' CSRs that are approved, and that nothing signs.
+async fn overdue_requests(admin: &kube::Config) -> Result<Option<String>> {
+    let overdue = |request: csr::Request| {
+        let approved_at = request.status.as_ref()?.conditions.as_ref()?.first()?.last_update_time.as_ref()?.0;
+        let is_late = Duration::try_from(Timestamp::now().duration_since(approved_at)).ok()? > csr::SIGNING_PATIENCE;
+        let is_a_kubelets = [csr::CLIENT_SIGNER, csr::SERVING_SIGNER].contains(&request.spec.signer_name.as_str());
+        request.metadata.name.clone().filter(|_| is_late && is_a_kubelets && csr::awaits_signer(&request))
+    };
+    let names = list_in_pages("list CSRs", &kube::Api::all(crate::kube::client(admin.clone())?), overdue).await?;
+    Ok(some_of(&names)
+        .map(|names| format!("the controller manager may have no signing key, since nothing has signed {names}")))
 }
 
 fn first_expiry(path: &std::path::Path) -> Result<(String, Timestamp)> {

@@ -196,7 +196,7 @@ impl Plan {
         Some(self.setup.cloud?.identity(&self.choices()).name)
     }
 
-    /// Whether nodes run `kubeadm join`, and so need tokens. Otherwise they get certificates.
+    /// Whether nodes run `kubeadm join`.
     pub fn uses_kubeadm(&self) -> bool {
         match self.provisioner {
             Provisioner::Kubeadm | Provisioner::ClusterApi => true,

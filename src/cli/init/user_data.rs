@@ -57,7 +57,7 @@ pub fn node_join(plan: &Plan, action: &str) -> String {
     flags.extend(plan.additions().node_join_flags);
     flags.extend(plan.proof_command.iter().map(|command| format!("--proof-command {}", shell_word(command))));
     if plan.uses_kubeadm() {
-        flags.push("--layout kubeadm-join".to_owned());
+        flags.push("--layout kubeadm-join --credential certificate".to_owned());
     }
     flags.extend(plan.kubelet.cgroup_driver.map(|driver| format!("--cgroup-driver {}", driver.as_str())));
     let server = shell_word(&plan.server_url());

@@ -72,7 +72,7 @@ fn config(plan: &Plan) -> String {
     // A rule for the family holds for each of its proofs.
     let mut rule = vec![format!("authorizer: {}", plan.schema.family)];
     rule.extend(to_yaml(&plan.rule, &plan.schema));
-    rule.push(format!("credentials: {}", if plan.uses_kubeadm() { "token" } else { "certificate" }));
+    rule.push("credentials: certificate".to_owned());
     if let Some(naming) = plan.kops.as_ref().and_then(|_| plan.setup.cloud?.kops_naming(&plan.cluster.control_plane)) {
         rule.push(format!("# It must give the name that kops gives.\nnodeName: {naming}"));
     } else if let Some(naming) =
@@ -98,7 +98,7 @@ fn kubelet_config(plan: &Plan) -> Vec<String> {
         lines.push(format!("clusterDNS: [{}]", servers.join(", ")));
     }
     lines.extend(plan.cluster.dns_domain.iter().map(|domain| format!("clusterDomain: {}", yaml_text(domain))));
-    // A token gives no serving certificate, so the kubelet asks for one, and the server checks it with the cloud.
+    // The kubelet then renews its serving certificate with no restart, and follows the addresses that the cloud gives it.
     if plan.uses_kubeadm() && plan.schema.has_cloud && plan.cluster.minor_version.is_some() && !plan.is_before_1_32() {
         lines.push("serverTLSBootstrap: true".to_owned());
     }

@@ -1,20 +1,24 @@
-//! Follows the cluster's CSRs, has each one judged, and writes the verdict.
+//! Follows the cluster's CSRs, has each one judged and signed, and writes the verdict.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use anyhow::{Result, bail};
 use futures::StreamExt;
 use kube::{Api, Client, ResourceExt};
 
 use super::queue::{CsrQueue, Job};
+use super::signing::{self, Signing};
 use super::verdict::Verdict;
 use super::{kubelets, other_tokens, signed, tokens};
-use crate::admission::LiveAdmission;
+use crate::admission::{Admission, LiveAdmission};
 use crate::controller::work_queue::Attempt;
+use crate::enforcement::requested_node;
+use crate::kube::CallError;
 use crate::kube::csr::{self, CLIENT_SIGNER, Request, SERVING_SIGNER, is_from_our_token, is_pending, write_verdict};
 use crate::kube::watch::{self, Event};
-use crate::ledger::Nodes;
+use crate::telemetry::audit::AuditLog;
 use crate::telemetry::metrics::METRICS;
 
 /// How many CSRs are judged at once. It is enough for their look-ups in the cloud to be batched.
@@ -25,12 +29,15 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// How long a request may wait for the ledger or the cloud to catch up with it.
 const DENIAL_DELAY: Duration = Duration::from_secs(15);
 
+/// How long another replica's claim holds. It may have died.
+const CLAIM_LIFETIME: Duration = Duration::from_secs(10);
+
 /// How many times we try to record a renewed certificate while the one that it replaces is not on record yet.
 const MOST_TRIES: u32 = 60;
 
-pub async fn run(client: &Client, live: &LiveAdmission) {
+pub async fn run(client: &Client, live: &LiveAdmission, audit: &AuditLog) {
     let queue = CsrQueue::new();
-    let approver = Approver { client, api: Api::all(client.clone()), nodes: Nodes::new(client), live, queue };
+    let approver = Approver { client, api: Api::all(client.clone()), audit, live, queue };
     tokio::join!(
         approver.follow("client-csrs", CLIENT_SIGNER),
         approver.follow("serving-csrs", SERVING_SIGNER),
@@ -41,7 +48,7 @@ pub async fn run(client: &Client, live: &LiveAdmission) {
 struct Approver<'a> {
     client: &'a Client,
     api: Api<Request>,
-    nodes: Nodes,
+    audit: &'a AuditLog,
     live: &'a LiveAdmission,
     queue: CsrQueue,
 }
@@ -58,7 +65,8 @@ impl Approver<'_> {
                     self.queue.add(request);
                 }
                 // Keep the job of a signed request that is deleted, because its certificate must still be recorded.
-                Event::Deleted(Ok(request)) if needs_us(&request) && !is_pending(&request) => {}
+                Event::Deleted(Ok(request))
+                    if needs_us(&request) && csr::is_signed(&request) && !is_pending(&request) => {}
                 Event::Listed(Ok(request)) | Event::Changed(Ok(request)) | Event::Deleted(Ok(request)) => {
                     self.queue.remove(&request);
                 }
@@ -76,48 +84,92 @@ impl Approver<'_> {
     }
 
     async fn attempt(&self, job: Arc<Job>) -> Attempt {
-        let is_settled = self.settle(&job.request, job.queued_at.elapsed()).await?;
+        let is_settled = match self.settle(&job.request, job.queued_at.elapsed()).await {
+            // Another writer was first. The watch brings its version.
+            Err(error) if error.downcast_ref().is_some_and(|it: &CallError| it.is_conflict() || it.is_not_found()) => {
+                true
+            }
+            outcome => outcome?,
+        };
         Ok((!is_settled && job.tries.fetch_add(1, Ordering::Relaxed) < MOST_TRIES).then_some(PAUSE))
     }
 
-    /// Judges the request, or records its certificate. Returns false if it must be tried again.
-    async fn settle(&self, request: &Request, waited: Duration) -> anyhow::Result<bool> {
+    /// Judges and signs the request, or records its certificate. Returns false if it must be tried again.
+    async fn settle(&self, request: &Request, waited: Duration) -> Result<bool> {
         let admission = Arc::clone(&self.live.borrow());
-        if !is_pending(request) {
+        if csr::awaits_signer(request) {
+            return Ok(waited >= csr::SIGNING_PATIENCE && self.sign_overdue(&admission, request).await?);
+        } else if !is_pending(request) {
             return signed::record(&admission, request).await;
+        } else if csr::is_claimed(request) && waited < CLAIM_LIFETIME {
+            return Ok(false);
         }
-        admission.clocks.check()?;
-        let verdict = if is_from_our_token(request) {
-            tokens::judge(&admission.ledger, &self.nodes, request).await?
-        } else if csr::is_from_other_token(request) {
-            other_tokens::judge(&admission, request).await?
-        } else {
-            kubelets::judge(&admission, request).await?
-        };
-        let (kind, outcome, reason, detail) = match verdict {
+        let mut latest = None;
+        let mut counted_as = None;
+        let (kind, outcome, reason, detail) = match judge(&admission, request).await? {
             Verdict::NotOurs => return Ok(true),
             Verdict::DenyLater(..) if waited < DENIAL_DELAY => return Ok(false),
-            Verdict::Approve(reason, message) => ("Approved", "allow", reason, message),
             Verdict::Deny(reason, message) | Verdict::DenyLater(reason, message) => ("Denied", "deny", reason, message),
-        };
-        match write_verdict(&self.api, request, kind, reason, &detail).await {
-            Ok(()) => {
-                let signer = &request.spec.signer_name;
-                tracing::info!(target: "audit", csr = request.name_any(), user = csr::user(request), signer, outcome, reason, detail, "csr");
-                METRICS.count_csr_verdict(outcome, reason);
-                Ok(true)
+            Verdict::Approve(reason, message, approved) => {
+                latest = Some(match signing::sign(&admission, &self.api, request, &approved).await? {
+                    Signing::Done(request) | Signing::Left(request) => request,
+                    Signing::Failed(request, error) => {
+                        self.note_unsigned(&request, &format!("{error:#}; it is left to the controller manager"));
+                        counted_as = Some("SignerFailed");
+                        request
+                    }
+                });
+                ("Approved", "allow", reason, message)
             }
-            Err(error) if error.is_conflict() || error.is_not_found() => Ok(true),
-            Err(error) => Err(error.into()),
-        }
+        };
+        write_verdict(&self.api, latest.as_deref().unwrap_or(request), kind, reason, &detail).await?;
+        let signer = &request.spec.signer_name;
+        tracing::info!(target: "audit", csr = request.name_any(), user = csr::user(request), signer, outcome, reason, detail, "csr");
+        METRICS.count_csr_verdict(outcome, counted_as.unwrap_or(reason));
+        Ok(true)
+    }
+
+    /// Signs an approved request that the controller manager has not, as when it has no key. Whoever approved it, we
+    /// sign only what we would approve.
+    async fn sign_overdue(&self, admission: &Admission, request: &Request) -> Result<bool> {
+        let why = match judge(admission, request).await? {
+            Verdict::Deny(..) | Verdict::DenyLater(..) => return Ok(true),
+            Verdict::NotOurs => "this server signs only for nodes on record".to_owned(),
+            Verdict::Approve(.., approved) => match signing::sign(admission, &self.api, request, &approved).await? {
+                Signing::Done(_) => {
+                    tracing::info!(target: "audit", csr = request.name_any(), user = csr::user(request), outcome = "allow", reason = "Overdue", "csr");
+                    return Ok(true);
+                }
+                Signing::Left(_) => "this server has no CA key".to_owned(),
+                Signing::Failed(_, error) => format!("{error:#}"),
+            },
+        };
+        let cause = format!("the controller manager has not signed it, and may have no signing key; {why}");
+        self.note_unsigned(request, &cause);
+        bail!(cause)
+    }
+
+    fn note_unsigned(&self, request: &Request, cause: &str) {
+        self.audit.record_unsigned_csr(&request.name_any(), &requested_node(request).unwrap_or_default(), cause);
     }
 }
 
-/// Whether it awaits a verdict that may be ours, or has a client certificate that we may have to record.
+async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> {
+    admission.clocks.check()?;
+    if is_from_our_token(request) {
+        tokens::judge(admission, request).await
+    } else if csr::is_from_other_token(request) {
+        other_tokens::judge(admission, request).await
+    } else {
+        kubelets::judge(admission, request).await
+    }
+}
+
+/// Whether it awaits a verdict or a signature that may be ours, or has a client certificate that we may have to record.
 fn needs_us(request: &Request) -> bool {
     let is_client = request.spec.signer_name == CLIENT_SIGNER;
-    let is_signed = request.status.as_ref().is_some_and(|status| status.certificate.is_some());
-    let is_from_node = csr::user(request).starts_with("system:node:");
-    let is_from_token = is_from_our_token(request) || csr::is_from_other_token(request);
-    (is_client && is_signed) || (is_pending(request) && (is_from_node || (is_client && is_from_token)))
+    let is_ours = csr::user(request).starts_with("system:node:") || (is_client && is_from_our_token(request));
+    (is_client && csr::is_signed(request))
+        || (is_pending(request) && (is_ours || (is_client && csr::is_from_other_token(request))))
+        || (csr::awaits_signer(request) && is_ours)
 }

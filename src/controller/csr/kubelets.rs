@@ -8,9 +8,11 @@ use jiff::Timestamp;
 use super::verdict::{Verdict, read_client_csr, read_csr};
 use crate::admission::Admission;
 use crate::decision::Purpose;
+use crate::issuer::{ApprovedRequest, Csr};
+use crate::judge::csr_lifetime;
 use crate::kube::certificate_fingerprint;
 use crate::kube::csr::{self, CLIENT_SIGNER, Request};
-use crate::ledger::Holder;
+use crate::ledger::{Holder, Lineage, Usage};
 use crate::machine::HostName;
 use crate::wire::{NodeName, Outcome};
 
@@ -23,6 +25,7 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
     let Some(record) = admission.ledger.get(node.as_str()).await? else { return Ok(Verdict::NotOurs) };
     let state = record.state();
     let now = Timestamp::now();
+    let usage = if request.spec.signer_name == CLIENT_SIGNER { Usage::Client } else { Usage::Serving };
     let owner = match (state.holder(sha256, now), state.live_owner()) {
         _ if state.revocation().is_some() => return Ok(Verdict::deny("Revoked", "The node is revoked.")),
         (Holder::Former, _) => {
@@ -36,7 +39,7 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
             return Ok(Verdict::DenyLater("NotTheOwner", message.to_owned()));
         }
         (Holder::Owner, _) if state.is_full() => return Ok(Verdict::too_many()),
-        (Holder::Owner, _) if request.spec.signer_name == CLIENT_SIGNER && state.renews_too_often(now) => {
+        (Holder::Owner, _) if state.renews_too_often(&usage, now) => {
             return Ok(Verdict::deny("TooManyCertificates", "The node has renewed too often in the last hour."));
         }
         (Holder::Owner, Some(owner)) => owner,
@@ -53,34 +56,47 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
             ));
         }
     };
-    let verdict = if request.spec.signer_name == CLIENT_SIGNER {
-        renewal(request, &node)
+    let is_control_plane = admission.ledger.node(node.as_str()).await?.is_some_and(|it| it.is_control_plane);
+    let lifetime = csr_lifetime(&admission.judge.policy, owner, decision.rule.as_deref(), is_control_plane);
+    let (checked, reason, message) = if usage == Usage::Client {
+        (renewal(request, &node), "NodeAuthorizerRenewal", "The node's owner asks, and is still admitted.")
     } else {
-        let is_control_plane = admission.ledger.node(node.as_str()).await?.is_some_and(|it| it.is_control_plane);
-        serving(request, &node, decision.into_assessment()?.names_on_request(&node, is_control_plane))
+        let allowed = decision.into_assessment()?.names_on_request(&node, is_control_plane);
+        (serving(request, &node, allowed), "NodeAuthorizerServing", "Every name in the request is the machine's.")
     };
-    Ok(verdict.unwrap_or_else(|denial| denial))
+    Ok(match checked {
+        Ok((csr, hosts)) => {
+            let approved = ApprovedRequest { node, csr, hosts, lineage: Lineage::Renewal(sha256.to_owned()), lifetime };
+            Verdict::Approve(reason, message.to_owned(), approved.into())
+        }
+        Err(verdict) => verdict,
+    })
 }
 
-fn renewal(request: &Request, node: &NodeName) -> Result<Verdict, Verdict> {
-    if read_client_csr(request)?.1 != *node {
-        return Err(Verdict::deny("WrongNode", "A node may renew its own certificate only."));
+/// The request, and the SANs of a serving certificate; or else the verdict.
+type Checked = Result<(Csr, Option<BTreeSet<HostName>>), Verdict>;
+
+fn renewal(request: &Request, node: &NodeName) -> Checked {
+    match read_client_csr(request)? {
+        (csr, asked) if asked == *node => Ok((csr, None)),
+        _ => Err(Verdict::deny("WrongNode", "A node may renew its own certificate only.")),
     }
-    Ok(Verdict::Approve("NodeAuthorizerRenewal", "The node's owner asks, and is still admitted.".to_owned()))
 }
 
 /// Compares the SANs with the cloud's record of the machine. Neither DNS nor the Node's own addresses prove anything.
-fn serving(request: &Request, node: &NodeName, allowed: Option<BTreeSet<HostName>>) -> Result<Verdict, Verdict> {
+fn serving(request: &Request, node: &NodeName, allowed: Option<BTreeSet<HostName>>) -> Checked {
     let allowed = allowed.ok_or(Verdict::NotOurs)?;
     let csr = read_csr(request, "server auth")?;
-    let hosts = csr.kubelet_serving(node.as_str()).ok_or_else(|| {
+    let hosts = csr.kubelet_serving(node.as_str()).cloned().ok_or_else(|| {
         Verdict::deny(
             "NotAKubeletRequest",
             "The request must be for this node, with DNS names and addresses and nothing more.",
         )
     })?;
-    Ok(match hosts.difference(&allowed).next() {
-        Some(host) => Verdict::DenyLater("NameNotAllowed", format!("{host} is not this machine's, or is reserved.")),
-        None => Verdict::Approve("NodeAuthorizerServing", "Every name in the request is the machine's.".to_owned()),
-    })
+    match hosts.difference(&allowed).next() {
+        Some(host) => {
+            Err(Verdict::DenyLater("NameNotAllowed", format!("{host} is not this machine's, or is reserved.")))
+        }
+        None => Ok((csr, Some(hosts))),
+    }
 }

@@ -1,4 +1,4 @@
-//! The CSRs that wait for a verdict, or for their certificate to be recorded.
+//! The CSRs that wait for a verdict, for a signer, or for their certificate to be recorded.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::controller::work_queue::{Attempt, WorkQueue};
-use crate::kube::csr::{Request, is_pending, user};
+use crate::kube::csr::{Request, is_signed, user};
 use crate::telemetry::metrics::{METRICS, set_count};
 
-/// The most pending requests that are kept for one user. The oldest is dropped first, because a waiting kubelet files a
+/// The most unsigned requests that are kept for one user. The oldest is dropped first, because a waiting kubelet files a
 /// new request every 15 minutes and watches only its latest.
 const MOST_PENDING_FROM_ONE_USER: usize = 8;
 
@@ -52,7 +52,7 @@ impl CsrQueue {
         let mut jobs = self.jobs.lock();
         jobs.insert(key.clone(), Arc::new(Job { request, queued_at: Instant::now(), tries: AtomicU32::new(0) }));
         let own = jobs.range((key.0.clone(), String::new())..).take_while(|((user, _), _)| *user == key.0);
-        let pending = own.filter(|(_, job)| is_pending(&job.request));
+        let pending = own.filter(|(_, job)| !is_signed(&job.request));
         if pending.clone().count() > MOST_PENDING_FROM_ONE_USER
             && let Some(oldest) = pending.min_by_key(|(_, job)| job.request.creation_timestamp()).map(|it| it.0.clone())
         {
@@ -114,7 +114,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn keeps_each_users_newest_pending_requests_and_every_signed_one() {
-        let approved = json!({"conditions": [{"type": "Approved", "status": "True"}]});
+        let approved = json!({"conditions": [{"type": "Approved", "status": "True"}], "certificate": ""});
         let mut requests = vec![request("quiet", 0, json!({})); 2];
         // Shuffle the requests, because a real list is sorted by name and the names are random.
         for minute in (0..50).map(|index| index * 7 % 50) {

@@ -22,7 +22,8 @@ pub async fn record(admission: &Admission, request: &Request) -> Result<bool> {
     };
     let lineage = lineage(request, &node, sha256_hex(leaf.public_key().raw));
     let is_newcomer = matches!(lineage, Lineage::OtherToken { .. });
-    let event = Event::AddCertificates { entries: vec![CertificateEntry::of(der, Usage::Client)?], lineage };
+    let issuer = pki::issuer_id(&chain, admission.issuer.bundle());
+    let event = Event::AddCertificates { entries: vec![CertificateEntry::of(der, Usage::Client)?], lineage, issuer };
     let record = match admission.ledger.record(node.as_str(), &event).await {
         Err(RecordError::Rejected(rejection)) => return Ok(rejection == Rejection::NoRecord),
         recorded => recorded?.after,

@@ -3,22 +3,34 @@
 use kube::ResourceExt;
 
 use super::verdict::{Verdict, read_client_csr};
+use crate::admission::Admission;
+use crate::issuer::ApprovedRequest;
+use crate::judge::csr_lifetime;
 use crate::kube::csr::{self, Request};
-use crate::ledger::{Event, Ledger, Nodes, RecordError, Rejection, TokenUse};
+use crate::ledger::{Event, Lineage, RecordError, Rejection, TokenUse};
 
-pub async fn judge(ledger: &Ledger, nodes: &Nodes, request: &Request) -> anyhow::Result<Verdict> {
+pub async fn judge(admission: &Admission, request: &Request) -> anyhow::Result<Verdict> {
+    let Admission { ledger, judge, .. } = admission;
     let (csr, node) = match read_client_csr(request) {
         Ok(read) => read,
         Err(denial) => return Ok(denial),
     };
+    let summary = ledger.node(node.as_str()).await?.unwrap_or_default();
     let event = Event::UseToken(TokenUse {
         id: csr::user(request).strip_prefix("system:bootstrap:").unwrap_or_default().to_owned(),
         key_sha256: csr.key_sha256().to_owned(),
         filed_at: request.creation_timestamp().map(|time| time.0).unwrap_or_default(),
-        heartbeat: nodes.heartbeat(node.as_str()).await?,
+        heartbeat: summary.heartbeat,
     });
     let rejection = match ledger.record(node.as_str(), &event).await {
-        Ok(_) => return Ok(Verdict::Approve("NodeAuthorizerToken", format!("The token is for the node {node}."))),
+        Ok(recorded) => {
+            let owner = recorded.after.state().owner();
+            let lifetime = owner.and_then(|owner| csr_lifetime(&judge.policy, owner, None, summary.is_control_plane));
+            let (message, lineage) =
+                (format!("The token is for the node {node}."), Lineage::Key(csr.key_sha256().into()));
+            let approved = ApprovedRequest { node, csr, hosts: None, lineage, lifetime };
+            return Ok(Verdict::Approve("NodeAuthorizerToken", message, approved.into()));
+        }
         Err(RecordError::Store(error)) => return Err(error.into()),
         Err(RecordError::Rejected(rejection)) => rejection,
     };

@@ -1,12 +1,12 @@
 //! A verdict on a CSR, and the checks of a request's form that every verdict starts with.
 
-use crate::issuer::Csr;
+use crate::issuer::{ApprovedRequest, Csr};
 use crate::kube::csr::Request;
 use crate::wire::NodeName;
 
-/// A verdict's two fields become the reason and the message of the CSR's condition.
+/// A verdict's first two fields become the reason and the message of the CSR's condition.
 pub enum Verdict {
-    Approve(&'static str, String),
+    Approve(&'static str, String, Box<ApprovedRequest>),
     Deny(&'static str, String),
     /// A denial that is delayed a little, because its cause could be a record or a cloud that lags.
     DenyLater(&'static str, String),

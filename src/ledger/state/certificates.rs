@@ -10,6 +10,9 @@ use crate::wire::JoinSecret;
 /// The cluster keeps a CSR for up to a day, and its certificate can be recorded until then.
 const CSR_LIFETIME: SignedDuration = SignedDuration::from_hours(25);
 
+/// The controller manager backdates a certificate by this much.
+const LONGEST_BACKDATE: SignedDuration = SignedDuration::from_mins(5);
+
 /// Which of a record's lists a certificate belongs in.
 enum List {
     Owners,
@@ -27,13 +30,20 @@ impl NameState {
     }
 }
 
-/// Gives an owner its first secret. A stolen certificate must not be able to replace one.
+/// Gives an owner its first secret, or puts a certificate that we missed on the record of the secret's holder. A stolen
+/// certificate must not be able to replace a secret.
 pub(super) fn bind(
     state: &mut NameState,
     secret: &JoinSecret,
     certificate: &CertificateEntry,
     now: Timestamp,
 ) -> Result<(), Rejection> {
+    // One from before the latest join may be an earlier owner's, or have been cut off unseen.
+    let issued_at = certificate.valid_from.and_then(|from| from.checked_add(LONGEST_BACKDATE).ok());
+    let is_renewal = |owner: &&Owner| owner.has_secret(secret) && issued_at > owner.latest_join_or_adoption();
+    if let Some(owner) = state.active_owner().filter(is_renewal) {
+        add(state, certificate, &Lineage::Join(owner.version()), None, now)?;
+    }
     let owner = state.authenticate(&certificate.sha256, now)?;
     let hash = hash_secret(&owner.machine, secret);
     let is_first = owner.secret_hash().is_none() && !state.cut_off.secrets.contains(&hash);
@@ -43,7 +53,7 @@ pub(super) fn bind(
     if let Some(owner) = state.owner_mut() {
         owner.secret = OwnerSecret::Bound(hash);
     }
-    add(state, certificate, &Lineage::Renewal(certificate.sha256.clone()), now)
+    add(state, certificate, &Lineage::Renewal(certificate.sha256.clone()), None, now)
 }
 
 /// Pins a token to the CSR's key, unless it is pinned to another. The same key may ask again.
@@ -80,6 +90,7 @@ pub(super) fn add(
     state: &mut NameState,
     entry: &CertificateEntry,
     lineage: &Lineage,
+    issuer: Option<&String>,
     now: Timestamp,
 ) -> Result<(), Rejection> {
     if state.knows(&entry.sha256) {
@@ -92,7 +103,12 @@ pub(super) fn add(
         owner.end_repeats();
     }
     match (list, &mut state.occupancy) {
-        (Some(List::Owners), Occupancy::Owned(owner)) => push(&mut owner.certificates, entry.clone(), now),
+        (Some(List::Owners), Occupancy::Owned(owner)) => {
+            push(&mut owner.certificates, entry.clone(), now);
+            // Only the node can say that it has stopped using an earlier CA.
+            let cas = &mut owner.tenure.details.cas;
+            cas.issuers.extend(issuer.filter(|_| !cas.trusts.is_empty()).cloned());
+        }
         (Some(List::Foreign), _) => push(&mut state.foreign, entry.with_usage(Usage::Foreign), now),
         (Some(List::CutOff), _) if entry.is_client() => push(&mut state.cut_off.certificates, entry.clone(), now),
         _ => {}

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::machine::{ProvenFacts, TlsClient};
-use crate::pki::{self, sha256_hex};
+use crate::pki::{self, CaUse, sha256_hex};
 use crate::policy::ComputedLabels;
 
 pub(super) type UnknownFields = serde_json::Map<String, serde_json::Value>;
@@ -27,6 +27,8 @@ pub struct Details {
     pub started_at: Option<Timestamp>,
     /// For a relayed join: the heartbeat that the name's Node had then.
     pub earlier_heartbeat: Option<Timestamp>,
+    /// What the join gave, or what the node has reported since.
+    pub cas: CaUse,
 }
 
 /// A certificate that was issued for the name.

@@ -8,12 +8,13 @@ use super::entries::{CertificateEntry, Change, Details, TokenEntry};
 use super::exposure::Exposure;
 use super::name::{NameState, OwnerVersion};
 use crate::machine::Presence;
+use crate::pki::CaUse;
 use crate::policy::ComputedLabels;
 use crate::wire::{JoinSecret, NodeName, Reason, Refusal};
 
 pub enum Event {
     Join(Join),
-    /// The owner of a record that has no join secret offers one, and shows this client certificate.
+    /// A node shows this client certificate and a join secret. If the record has one of the two, it gains the other.
     Bind {
         secret: JoinSecret,
         certificate: CertificateEntry,
@@ -22,10 +23,17 @@ pub enum Event {
     UseToken(TokenUse),
     /// The Secrets of the tokens with these IDs no longer exist.
     ForgetTokens(Vec<String>),
-    /// The controller manager has signed certificates for the name.
+    /// Certificates for the name have been signed, other than in a join's own write.
     AddCertificates {
         entries: Vec<CertificateEntry>,
         lineage: Lineage,
+        /// The ID of their CA.
+        issuer: Option<String>,
+    },
+    /// The holder of the client certificate with this fingerprint says which CAs it uses.
+    ReportCas {
+        sha256: String,
+        cas: CaUse,
     },
     /// The Node has been read for an owner that awaits its kubelet.
     SeeNode {
@@ -122,6 +130,7 @@ pub struct TokenUse {
 }
 
 /// How a certificate came to be signed, which decides whose it is.
+#[derive(Clone)]
 pub enum Lineage {
     /// We asked for it, after this join.
     Join(OwnerVersion),
@@ -260,7 +269,13 @@ impl Rejection {
                     format!("This machine already has {live} live credentials. Find out why it keeps asking for more.");
                 Refusal::new(Reason::RateLimited, detail).after(wait)
             }
-            Self::NoRecord | Self::NotOnRecord => {
+            Self::NotOnRecord => Refusal::new(
+                Reason::NotAdopted,
+                format!(
+                    "This certificate is not on record for {name}. Run `node-join --force` on the node, to join again."
+                ),
+            ),
+            Self::NoRecord => {
                 let detail = format!(
                     "This certificate is not on record for {name}. The admin runs `node-authorizer nodes adopt {name}`."
                 );

@@ -313,8 +313,12 @@ impl Model {
         if outcome.is_ok() {
             self.tokens[index].key = Some(key);
             let entry = self.new_certificate();
-            self.apply(&Event::AddCertificates { entries: vec![entry.clone()], lineage: Lineage::Key(key_sha256) })
-                .unwrap();
+            self.apply(&Event::AddCertificates {
+                entries: vec![entry.clone()],
+                lineage: Lineage::Key(key_sha256),
+                issuer: None,
+            })
+            .unwrap();
             self.add_certificate(entry, self.era);
         }
         Ok(())
@@ -326,7 +330,7 @@ impl Model {
         let era = parent.era;
         let lineage = Lineage::Renewal(parent.entry.sha256.clone());
         let entry = self.new_certificate();
-        if self.apply(&Event::AddCertificates { entries: vec![entry.clone()], lineage }).is_ok() {
+        if self.apply(&Event::AddCertificates { entries: vec![entry.clone()], lineage, issuer: None }).is_ok() {
             self.add_certificate(entry, era);
         }
     }

@@ -3,7 +3,7 @@
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use jiff::{SignedDuration, Timestamp};
 
-use super::entries::{Action, CertificateEntry, Change, Details, TokenEntry, UnknownFields};
+use super::entries::{Action, CertificateEntry, Change, Details, TokenEntry, UnknownFields, Usage};
 use super::exposure::Exposure;
 use crate::machine::StoredMachine;
 use crate::pki::sha256_hex;
@@ -238,13 +238,18 @@ impl NameState {
         self.certificates().len() + self.foreign.len() >= MOST_CERTIFICATES
     }
 
-    /// Whether the owner has had so many client certificates in the last hour that it must wait for another.
-    pub fn renews_too_often(&self, now: Timestamp) -> bool {
+    /// Whether the owner has had so many certificates of this kind in the last hour that it must wait for another.
+    pub fn renews_too_often(&self, usage: &Usage, now: Timestamp) -> bool {
+        self.count_issued(usage, SignedDuration::from_hours(1), now) >= MOST_RENEWALS_AN_HOUR
+    }
+
+    /// How many of the owner's live certificates of this kind are no older than `age`.
+    pub fn count_issued(&self, usage: &Usage, age: SignedDuration, now: Timestamp) -> usize {
         let is_recent = |entry: &&CertificateEntry| {
-            let is_new = entry.valid_from.is_some_and(|from| now.duration_since(from) < SignedDuration::from_hours(1));
-            is_new && entry.is_client() && now < entry.expires_at
+            let is_new = entry.valid_from.is_some_and(|from| now.duration_since(from) < age);
+            is_new && entry.usage == *usage && now < entry.expires_at
         };
-        self.certificates().iter().filter(is_recent).count() >= MOST_RENEWALS_AN_HOUR
+        self.certificates().iter().filter(is_recent).count()
     }
 
     /// Whether someone who may no longer use the name could still hold a valid certificate for it.
@@ -395,6 +400,10 @@ impl Owner {
             Liveness::Gone { at, .. } => Some(at),
             Liveness::Present | Liveness::Absent { .. } => None,
         }
+    }
+
+    pub fn has_any_secret(&self) -> bool {
+        self.secret_hash().is_some()
     }
 
     pub fn has_secret(&self, secret: &JoinSecret) -> bool {

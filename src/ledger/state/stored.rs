@@ -13,6 +13,7 @@ use super::entries::{CertificateEntry, Change, Details, TokenEntry, UnknownField
 use super::exposure::Exposure;
 use super::name::{Access, CutOff, Liveness, NameState, Occupancy, Owner, OwnerSecret, Tenure};
 use crate::machine::{ProvenFacts, TlsClient};
+use crate::pki::CaUse;
 use crate::wire::CredentialKind;
 
 /// A state, with the one field that the cluster store keeps beside it.
@@ -88,6 +89,9 @@ pub struct StoredRecord {
     /// The Node's heartbeat at the latest join by nodeup. A different one shows that the kubelet has reported since.
     #[serde(skip_serializing_if = "Option::is_none")]
     earlier_heartbeat: Option<Timestamp>,
+    /// The CAs that the node trusts, and those that issued its certificates, as of its latest join or report.
+    #[serde(skip_serializing_if = "CaUse::is_unknown")]
+    cas: CaUse,
     /// Since when the cloud has not listed the owner.
     #[serde(skip_serializing_if = "Option::is_none")]
     absent_since: Option<Timestamp>,
@@ -245,6 +249,7 @@ impl StoredRecord {
             proven: std::mem::take(&mut self.proven),
             started_at: self.started_at,
             earlier_heartbeat: self.earlier_heartbeat,
+            cas: std::mem::take(&mut self.cas),
         };
         Ok(Tenure { joined_at: self.joined_at, last_join_at: self.last_join_at, credential, details })
     }
@@ -279,6 +284,7 @@ impl StoredRecord {
         self.proven = details.proven;
         self.started_at = details.started_at;
         self.earlier_heartbeat = details.earlier_heartbeat;
+        self.cas = details.cas;
     }
 }
 

@@ -42,8 +42,12 @@ pub fn apply(current: Option<&NameState>, event: &Event, now: Timestamp) -> Resu
         Event::Bind { secret, certificate } => certificates::bind(&mut state, secret, certificate, now)?,
         Event::UseToken(token) => certificates::use_token(&mut state, token)?,
         Event::ForgetTokens(ids) => forget_tokens(&mut state, ids),
-        Event::AddCertificates { entries, lineage } => {
-            entries.iter().try_for_each(|entry| certificates::add(&mut state, entry, lineage, now))?;
+        Event::AddCertificates { entries, lineage, issuer } => {
+            entries.iter().try_for_each(|entry| certificates::add(&mut state, entry, lineage, issuer.as_ref(), now))?;
+        }
+        Event::ReportCas { sha256, cas } => {
+            let owner = state.authenticate(sha256, now)?.version();
+            details_of(&mut state, &owner).into_iter().for_each(|details| details.cas.clone_from(cas));
         }
         Event::SeeNode { owner, node } => {
             let awaiting = state.owner_mut().filter(|own| own.version() == *owner && own.awaits_kubelet());

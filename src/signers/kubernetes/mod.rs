@@ -17,9 +17,6 @@ use crate::kube::{Right, call};
 use crate::pki::{self, Certificate};
 use crate::settings::{ConfigPath, Folder};
 
-/// The API server refuses a CSR that asks for less.
-const SHORTEST_TTL: Duration = Duration::from_mins(10);
-
 const SIGNING_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -55,7 +52,7 @@ impl CsrSigner for ControllerManager {
                 request: ByteString(csr.into()),
                 signer_name: signer_name.to_owned(),
                 usages: Some(vec!["digital signature".to_owned(), usage.to_owned()]),
-                expiration_seconds: Some(i32::try_from(ttl.max(SHORTEST_TTL).as_secs())?),
+                expiration_seconds: Some(i32::try_from(ttl.max(csr::SHORTEST_LIFETIME).as_secs())?),
                 ..CertificateSigningRequestSpec::default()
             },
             status: None,

@@ -65,7 +65,10 @@ fn reads_the_cluster_with_no_right_to_change_it() {
     let config = yaml(&world, "values.yaml")["config"].take();
     assert_eq!(config["cluster"]["apiServer"], "https://api.prod.test:6443");
     assert_eq!(config["kubelet"]["config"], with(&kubelet, json!({"serverTLSBootstrap": true})));
-    assert_has!(read(world.path("out/user-data.yaml")), "--layout kubeadm-join --cloud-provider external");
+    assert_has!(
+        read(world.path("out/user-data.yaml")),
+        "--layout kubeadm-join --credential certificate --cloud-provider external"
+    );
     assert_has!(read(world.path("out/main.tf")), "control_plane_addresses = [\"10.0.1.10\"]");
     assert_has!(read(world.path("out/main.tf")), "\"us-west-2\"");
     assert_eq!(shell(&world, &format!("grep -rlF {} out", token.trim())).stdout, "");

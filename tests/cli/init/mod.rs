@@ -222,7 +222,7 @@ mod chart {
         for authorizer in
             [AWS, "--authorizer aws --match account=011122223333", "--authorizer gce --match project=acme", x509, lab]
         {
-            for (provisioner, credential) in [("kubeadm", "token"), ("plain", "certificate"), ("kops", "certificate")] {
+            for provisioner in ["kubeadm", "plain", "kops"] {
                 if provisioner == "kops" && ![x509, lab].contains(&authorizer) {
                     continue;
                 }
@@ -231,12 +231,16 @@ mod chart {
                 let manifests = shell(&world, "helm template a out/chart --values out/values.yaml").ok();
                 command(NODE_AUTHORIZER).words("config check --strict -").feed(&manifests).ok();
                 assert_has!(manifests, "image: \"a.test:5000/b:1.0\"");
-                assert_has!(manifests, format!("credentials: {credential}"));
+                assert_has!(manifests, "credentials: certificate");
+                assert!(!manifests.contains("resources: [secrets]"));
 
                 // node-join takes the flags, and asks for the kind of credential that the rule gives.
                 let install = text(&yaml(&world, "user-data.yaml")["runcmd"][1])
                     .replace("/usr/local/bin/node-join", process::NODE_JOIN);
-                assert_eq!(install.contains("--layout kubeadm-join"), credential == "token");
+                assert_eq!(
+                    install.contains("--layout kubeadm-join --credential certificate"),
+                    provisioner == "kubeadm"
+                );
                 write(world.path("node/etc/node-authorizer/ca.crt"), world.ca.pem());
                 shell(&world, &format!("{} --root node", install.replace(" /etc/", " node/etc/"))).ok();
             }
@@ -277,7 +281,7 @@ mod chart {
         let tags: serde_json::Map<String, Value> =
             values.iter().map(|value| ((*value).to_owned(), json!(value))).collect();
         let machine = json!({"account": "011122223333", "tags": tags, "instanceId": "i-0a1b2c3d4e5f60002", "addresses": "10.0.0.5"});
-        let case = json!({"name": "a", "authorizer": "aws-sts", "machine": machine, "request": {"credential": "token"}, "expect": {"outcome": "allow"}});
+        let case = json!({"name": "a", "authorizer": "aws-sts", "machine": machine, "expect": {"outcome": "allow"}});
         write(world.path("cases.json"), json!([case]).to_string());
         world.admin("config test config.yaml cases.json").ok();
         world.admin("config test out/values.yaml cases.json").ok();

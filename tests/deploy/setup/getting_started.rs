@@ -119,7 +119,8 @@ mod guest {
         reader.follow("node-authorizer nodes list");
         scene.assert_runs_a_pod(&mut guest);
         scene.assert_survives_a_reboot(&mut guest);
-        recover_while_the_controller_manager_is_slow(scene, &mut guest);
+        assert!(!scene.shell("kubectl get csr; kubectl get secrets --all-namespaces").run().ok().contains("bootstrap"));
+        recover_a_lost_certificate(scene, &mut guest);
     }
 }
 
@@ -131,25 +132,12 @@ fn assert_kubeadm_finishes(guest: &mut Guest) {
     assert_has!(log, "This node has joined the cluster");
 }
 
-/// The kubelet loses its certificate, and the token that replaces it lapses before anything signs.
-fn recover_while_the_controller_manager_is_slow(scene: &Scene, guest: &mut Guest) {
-    const CURRENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
-    let cluster = scene.world.cluster();
-    let token = || cluster.record(&scene.instance.id).unwrap()["spec"]["token"].take();
-    let first = token();
-    cluster.controller_manager().signal("STOP");
-    // The unit fails at `sync`, which needs a certificate.
-    guest.run(&format!(
-        "rm {CURRENT}; systemctl start node-join-refresh.service; test -f /var/lib/node-authorizer/token-due"
-    ));
-    let used =
-        |other: &Value| Some(token()).filter(|token| token["id"] != other["id"] && token["keySha256"].is_string());
-    let second = guest.eventually("the kubelet to use a token", |_| used(&first));
-
-    // In place of a wait of five minutes.
-    cluster.delete(&format!("/api/v1/namespaces/kube-system/secrets/bootstrap-token-{}", text(&second["id"])));
-    guest.run("echo 2020-01-01T00:00:00Z >/var/lib/node-authorizer/token-due");
-    guest.eventually("the kubelet to use the next token", |_| used(&second));
-    cluster.controller_manager().signal("CONT");
-    guest.eventually("a certificate", |guest| guest.try_run(&format!("test -s {CURRENT}")).ok());
+/// The timer's unit gets the kubelet a new certificate, with no second `kubeadm join`.
+fn recover_a_lost_certificate(scene: &Scene, guest: &mut Guest) {
+    let (cluster, name) = (scene.world.cluster(), &scene.instance.id);
+    guest.run("rm /var/lib/kubelet/pki/kubelet-client-current.pem; systemctl start node-join-refresh.service");
+    let lease = || cluster.get(&format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}"));
+    let before = lease();
+    guest.eventually("a heartbeat", |_| (lease() != before).then_some(()));
+    assert_eq!(scene.admitted_joins(), 2);
 }

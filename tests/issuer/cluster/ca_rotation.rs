@@ -1,4 +1,4 @@
-//! The steps of `docs/tasks/ca.md`, with a node whose image only ever has the old CA.
+//! The steps of `docs/tasks/rotate-ca.md`, with a node whose image only ever has the old CA.
 
 use crate::support::pki::{CA, Pair, spec};
 use crate::support::world::node_join;
@@ -45,7 +45,7 @@ fn joins_work_at_every_step() {
 
     // With the new CA also signed by the old, even a new node on the old image can use a replica that has switched.
     let cross = Pair { cert: world.path("new-ca-by-old.crt"), key: new.key.clone() };
-    let manual = include_str!("../../../docs/tasks/ca.md");
+    let manual = include_str!("../../../docs/tasks/rotate-ca.md");
     let sign =
         manual.split("```").find(|block| block.contains("-out new-ca-by-old.crt")).unwrap().strip_prefix("sh").unwrap();
     for (name, path) in [("new-ca.crt", &new.cert), ("old-ca.crt", &old.cert), ("old-ca.key", &old.key)] {

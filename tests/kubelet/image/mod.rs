@@ -1,5 +1,7 @@
 //! The image, by the chart, on a real control-plane kubelet: from `helm install` to a reinstall.
 
+mod rotation;
+
 use super::*;
 use crate::support::aws::{ACCOUNT, REGION_KEY};
 use crate::support::control_plane::{IMAGE, publish_kubeadms_config, start_control_plane};
@@ -21,14 +23,24 @@ impl Worker {
         Self { imds: Imds::start(&node.gateway, &instance), node, instance }
     }
 
-    fn run(&self, line: &str) -> process::Finished {
+    fn command(&self, line: &str) -> std::process::Command {
         let mut shell = self.node.command("sh");
         let path = format!("{}:{}", std::env::var("STATIC_PROGRAMS").unwrap(), std::env::var("PATH").unwrap());
+        shell.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", &self.imds.double.url).env("PATH", path).args(["-ec", line]);
         shell
-            .env("AWS_EC2_METADATA_SERVICE_ENDPOINT", &self.imds.double.url)
-            .env("PATH", path)
-            .args(["-ec", line])
-            .run()
+    }
+
+    fn run(&self, line: &str) -> process::Finished {
+        self.command(line).run()
+    }
+
+    /// Runs the timer's unit with the flags of this join, and returns what it says. It finds a `systemctl` that works
+    /// only if the test has put one in `/var/lib/bin`.
+    fn run_timer(&self, join: &str) -> String {
+        let unit = include_str!("../../../deploy/systemd/node-join-refresh.service");
+        let lines = unit.lines().filter_map(|line| line.strip_prefix("ExecStart=/usr/local/bin/"));
+        let lines = lines.map(|line| line.replace("$NODE_JOIN_FLAGS", join.trim_start_matches("node-join")));
+        lines.map(|line| self.run(&format!("PATH=/var/lib/bin:$PATH {line}")).exits(0)).collect()
     }
 }
 
@@ -56,10 +68,7 @@ fn join_by_kubeadm(worker: &Worker, world: &World, notes: &str) {
         worker.run("find /etc/kubernetes /var/lib/kubelet/pki /var/lib/node-authorizer ! -type d -printf '%p %T@\\n' | sort").ok()
     };
     let before = state();
-    let unit = include_str!("../../deploy/systemd/node-join-refresh.service");
-    for line in unit.lines().filter_map(|line| line.strip_prefix("ExecStart=/usr/local/bin/")) {
-        worker.run(&line.replace("$NODE_JOIN_FLAGS", join.trim_start_matches("node-join"))).exits(0);
-    }
+    worker.run_timer(join);
     assert_eq!(state(), before);
 }
 
@@ -76,18 +85,24 @@ fn prepare(world: &World, control_plane: &Node) -> Value {
     start_control_plane(control_plane, world, &control_plane.address);
     publish_kubeadms_config(world);
 
+    let config = json!({
+        "cluster": {"name": "prod", "apiServer": cluster.url}, "tls": {"names": [control_plane.address, "join.test"]},
+        "webhook": {"allowFrom": format!("{}/32", control_plane.gateway)},
+        "authorizers": {"aws": {}}, "rules": [rule("first", "vpc-0abc", "720h")],
+    });
+    let own =
+        json!({"apiServer": {"url": cluster.url}, "log": {"hostPath": "/var/log/node-authorizer"}, "config": config});
+    with(&values_for_doubles(world), own)
+}
+
+/// The chart's values for our image, for workers that run kubeadm, and for the doubles of AWS.
+fn values_for_doubles(world: &World) -> Value {
     let nowhere = [("AWS_EC2_METADATA_SERVICE_ENDPOINT", process::NOWHERE.to_owned())];
     let environment = world.environment.iter().chain(&nowhere);
     json!({
-        "image": {"repository": IMAGE}, "apiServer": {"url": cluster.url}, "kubeadm": {"enabled": true},
-        "log": {"hostPath": "/var/log/node-authorizer"},
+        "image": {"repository": IMAGE}, "kubeadm": {"enabled": true},
         "awsCertificates": {"rsa2048": {"eu-west-1": REGION_KEY.certificate}},
         "extraEnv": environment.map(|(name, value)| json!({"name": name, "value": value})).collect::<Vec<_>>(),
-        "config": {
-            "cluster": {"name": "prod", "apiServer": cluster.url}, "tls": {"names": [control_plane.address, "join.test"]},
-            "webhook": {"allowFrom": format!("{}/32", control_plane.gateway)},
-            "authorizers": {"aws": {}}, "rules": [rule("first", "vpc-0abc", "720h")],
-        },
     })
 }
 
@@ -146,7 +161,7 @@ fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
     let join = noted(&notes, "node-join").replace("--layout kubeadm-join", "");
     let first_pod = pod();
     assert_has!(worker.run(&join).exits(3), "no-rule-matched");
-    let rules = [rule("first", "vpc-0abc", "720h"), rule("second", "vpc-0def", "100s")];
+    let rules = [rule("first", "vpc-0abc", "720h"), rule("second", "vpc-0def", "1m")];
     let values = with(&values, json!({"config": {"rules": rules}}));
     install(&values);
     until("the new rule", || worker.run(&join).code == Some(0));
@@ -155,7 +170,7 @@ fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
     // That certificate is due for rotation soon, and its kubelet starts only once the server has gone.
     cluster.change_flag("--authorization-config authorization.yaml", "--authorization-mode Node,RBAC");
     worker.run(&format!("{join} --force")).exits(0);
-    cluster.shell(block(include_str!("../../docs/tasks/install.md"), "helm uninstall")).ok();
+    cluster.shell(block(include_str!("../../../docs/tasks/install.md"), "helm uninstall")).ok();
     until("the pod to go", || pod().is_empty());
     let first = read(worker.node.path(CURRENT));
     worker.node.start_kubelet("--kubeconfig /var/lib/kubelet/kubeconfig");
@@ -200,7 +215,7 @@ fn the_runbook_brings_back_a_cluster_whose_certificates_have_all_expired() {
     expire_certificate(&world, &joined.node, &joined.instance.dns_name);
     joined.run(&format!("{join} --timeout 2s")).exits(4);
 
-    let page = include_str!("../../docs/tasks/recover.md");
+    let page = include_str!("../../../docs/tasks/recover.md");
     let issue = block(page, "node-authorizer issue")
         .replace("cp-1", "cp")
         .replace("https://10.0.0.11:6443", &cluster.url)

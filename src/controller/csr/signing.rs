@@ -1,0 +1,50 @@
+//! Signs an approved CSR on one replica only.
+//!
+//! Every replica sees each request. The one whose conditional write puts a claim on it signs, and the others wait for
+//! a while before they claim it in turn. The certificate is written before the approval, so the controller manager
+//! leaves the request alone.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use kube::Api;
+
+use crate::admission::Admission;
+use crate::issuer::{ApprovedRequest, SigningError};
+use crate::kube::csr::{self, Request};
+
+pub enum Signing {
+    /// The request as it is now, with its certificate.
+    Done(Box<Request>),
+    /// The same with no certificate, which is up to the controller manager.
+    Left(Box<Request>),
+    /// The same, because we could not sign. An outage of our signer must not let running nodes expire.
+    Failed(Box<Request>, anyhow::Error),
+}
+
+pub async fn sign(
+    admission: &Admission,
+    api: &Api<Request>,
+    request: &Request,
+    approved: &ApprovedRequest,
+) -> Result<Signing> {
+    let unchanged = || Box::new(request.clone());
+    if csr::is_signed(request) {
+        return Ok(Signing::Done(unchanged()));
+    }
+    // Only the controller manager knows the cluster's own lifetime, so it has the first turn at such a request.
+    let is_ours = approved.lifetime.is_some() || !csr::is_pending(request);
+    let Some(authority) = admission.issuer.authority().filter(|_| is_ours) else {
+        return Ok(Signing::Left(unchanged()));
+    };
+    let claimed = match csr::claim(api, request).await {
+        Err(error) if error.is_forbidden() => return Ok(Signing::Failed(unchanged(), error.into())),
+        claimed => claimed?,
+    };
+    let asked = request.spec.expiration_seconds.map(|seconds| Duration::from_secs(seconds.unsigned_abs().into()));
+    match authority.sign_request(approved, asked, &admission.ledger).await {
+        Ok(chain) => Ok(Signing::Done(csr::write_certificate(api, claimed, chain).await?.into())),
+        Err(SigningError::Signer(error)) => Ok(Signing::Failed(claimed.into(), error)),
+        Err(SigningError::Ledger(error)) => Err(error.into()),
+    }
+}

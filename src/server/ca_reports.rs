@@ -1,0 +1,74 @@
+//! Which CAs the nodes and this replica use, for `ca status`, and which certificates a node should replace.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use jiff::{SignedDuration, Timestamp};
+
+use super::app::App;
+use super::node_routes::{identify, refusal_of};
+use super::problem::problem;
+use crate::ledger::{Event, Usage};
+use crate::net::{Peer, read_body};
+use crate::pki::{self, CaUse, Certificate};
+use crate::telemetry::audit::request_id;
+use crate::telemetry::replica_status::ReplicaCas;
+use crate::wire::{CaReply, CaReport, Refusal};
+
+/// A node whose new certificates do not work asks again at every run. This keeps it from filling its record.
+const MOST_CERTIFICATES_A_DAY: usize = 5;
+
+/// `POST /v1/cas`.
+pub async fn report(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, request: Request) -> Response {
+    match record(&app, &peer, request).await {
+        Ok(reply) => Json(reply).into_response(),
+        Err(refusal) => problem(&refusal, request_id()),
+    }
+}
+
+async fn record(app: &App, peer: &Peer, request: Request) -> Result<CaReply, Refusal> {
+    let (node, certificate) = identify(app, peer)?;
+    let body = read_body(request.into_body(), app.process.limits.read_timeout.0).await?;
+    let report: CaReport = serde_json::from_str(&body)
+        .map_err(|_| Refusal::malformed("The body must have `trusts`, which is a list of the IDs of CAs."))?;
+    let bundle = app.admission.issuer.bundle();
+    let serving_chain = report.serving_certificate.and_then(|pem| pki::certificates(pem).ok()).unwrap_or_default();
+    let [client, serving] = [&peer.certificates[..], &serving_chain].map(|chain| pki::issuer_id(chain, bundle));
+    // A node's own text is never stored. It can only pick among our CAs.
+    let trusts = pki::ca_ids(bundle).intersection(&report.trusts).cloned().collect();
+    let cas = CaUse { trusts, issuers: client.iter().chain(&serving).cloned().collect() };
+    let event = Event::ReportCas { sha256: certificate.sha256, cas: cas.clone() };
+    let recorded = peer.activity.during(app.admission.ledger.record(node.as_str(), &event)).await;
+    let record = recorded.map_err(|error| refusal_of(error, &node))?.after;
+
+    // A standalone server answers no CSR.
+    let signer = app.admission.issuer.ca_use().issuers.first().filter(|_| app.process.client.is_some());
+    let is_due = |issuer: Option<String>, usage: Usage| {
+        let lately = record.state().count_issued(&usage, SignedDuration::from_hours(24), Timestamp::now());
+        issuer.zip(signer).is_some_and(|(issuer, signer)| issuer != *signer && cas.trusts.contains(signer))
+            && lately < MOST_CERTIFICATES_A_DAY
+    };
+    Ok(CaReply { replace_client: is_due(client, Usage::Client), replace_serving: is_due(serving, Usage::Serving) })
+}
+
+pub fn of_replica(app: &App) -> ReplicaCas {
+    let issuer = &app.admission.issuer;
+    let bundle = issuer.bundle();
+    let mut own = issuer.ca_use().clone();
+    own.issuers.extend(pki::issuer_id(&app.identity.chain(), bundle));
+    // The CAs by which it verifies the API server are read only at its start.
+    let roots = app.process.connection.iter().flat_map(|it| it.root_cert.iter().flatten());
+    let roots = pki::ca_ids(&roots.cloned().map(Certificate::from).collect::<Vec<_>>());
+    if !own.trusts.is_disjoint(&roots) {
+        own.trusts.retain(|id| roots.contains(id));
+    }
+    let start = |ca: &Certificate| Some((pki::ca_id(ca)?, pki::validity(&pki::parse(ca).ok()?).0));
+    ReplicaCas {
+        bundle: bundle.iter().filter_map(start).collect(),
+        signer: issuer.ca_use().issuers.first().cloned().unwrap_or_default(),
+        own,
+        api_servers: app.process.api_server_cas.lock().clone(),
+    }
+}
