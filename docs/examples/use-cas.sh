@@ -26,15 +26,15 @@ signing_file=$PWD/ca.crt
 manifest=../manifests/kube-controller-manager.yaml
 sed "s|\(--cluster-signing-cert-file=\).*|\1$signing_file|" $manifest >../manifest.new
 
-is_current() { openssl verify -CAfile "$signing_file" "$1" >/dev/null 2>&1; }
-is_current apiserver.crt || kubeadm certs renew all
+kubeadm certs renew all
 
 # kubeadm does not renew the kubelet's certificates.
 for pair in /var/lib/kubelet/pki/kubelet-*-current.pem; do
-    [ -f "$pair" ] && ! is_current "$pair" || continue
-    renewed=$(echo authorityKeyIdentifier=keyid |
-        openssl x509 -in "$pair" -days 365 -CA "$1.crt" -CAkey ca.key -extfile /dev/stdin && openssl pkey -in "$pair")
-    echo "$renewed" >"$pair"
+    if [ -f "$pair" ] && ! openssl verify -CAfile "$1.crt" "$pair" >/dev/null 2>&1; then
+        renewed=$(openssl x509 -x509toreq -copy_extensions copy -in "$pair" -key "$pair" |
+            openssl x509 -req -copy_extensions copy -days 365 -CA "$1.crt" -CAkey ca.key && openssl pkey -in "$pair")
+        echo "$renewed" >"$pair"
+    fi
 done
 
 with_cas="s|\(certificate-authority-data:\) [A-Za-z0-9+/=]*|\1 $(base64 -w0 ca.crt)|"

@@ -20,7 +20,12 @@ mod cluster {
         let run = |server: &Server, action: &str, layout: &str| {
             let flags =
                 format!("--authorizer alwaysallow --node-name {layout} --layout {layout} --credential certificate");
-            server.node_join(layout, &format!("{action} {flags}")).run()
+            let mut join = process::command(process::NODE_JOIN);
+            join.args(["--server", &server.url, "--ca-file"])
+                .arg(&old.cert)
+                .arg("--root")
+                .arg(server.world.path(layout));
+            join.words(action).words(&flags).run()
         };
         let server = world.start();
         let cluster = world.shared_cluster();
@@ -42,10 +47,11 @@ mod cluster {
         cluster.renew_lease("stranger", minutes_ago(-60));
         drop(server);
 
-        // The admin is too early with step 3: the API server does not trust the new CA.
+        // The API server is left out of step 1, and the admin goes on to step 3 all the same.
         let both = world.path("both.crt");
         write(&both, old.pem() + &new.pem());
         world.configure(json!({"cluster": {"caFile": both}}));
+        world.ca.cert = both.clone();
         let server = world.start();
         layouts.iter().for_each(|layout| drop(run(&server, "sync", layout).exits(0)));
         assert_eq!(read(root.join("etc/kubernetes/pki/ca.crt")), read(&both));

@@ -52,11 +52,12 @@ fn the_manuals_steps_rotate_the_ca_and_the_workers_follow_by_themselves() {
     let pod = json!({"spec": {"nodeName": name, "hostNetwork": true}});
     cluster.shell(&format!("kubectl run hello --image test.invalid/hello:1 --overrides '{pod}'")).ok();
 
-    let heartbeat =
-        || cluster.shell(&format!("kubectl -n kube-node-lease get lease {name} -o jsonpath={{.spec.renewTime}}")).ok();
+    let heartbeat = || {
+        cluster.shell(&format!("kubectl -n kube-node-lease get lease {name} -o jsonpath={{.spec.renewTime}}")).stdout
+    };
     let everything_works = || {
         let before = heartbeat();
-        until("a heartbeat", || heartbeat() != before);
+        until("a heartbeat", || ![before.as_str(), ""].contains(&heartbeat().as_str()));
         shows(&format!("kubectl get node {name}"), " Ready");
         shows("kubectl logs hello", "hello\n");
         let newcomer = Worker::boot(&world, "vpc-0abc");
