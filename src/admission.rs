@@ -1,6 +1,9 @@
 //! The steps of a join, in order. Every credential that a join gives comes through [`Admission::admit`].
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::enforcement::ListedNames;
 use crate::gates::{Gates, Grant};
@@ -11,6 +14,7 @@ use crate::kube::clocks::Clocks;
 use crate::ledger::{ATTEMPTS, Ledger, StoreError};
 use crate::limits::{ConcurrencyLimiter, Permit};
 use crate::machine::Evidence;
+use crate::pki::CaUse;
 use crate::telemetry::join_trace::JoinTrace;
 use crate::telemetry::metrics::timed;
 use crate::wire::Refusal;
@@ -28,6 +32,8 @@ pub struct Admission {
     pub lifecycle: lifecycle::Settings,
     pub in_progress: Arc<ConcurrencyLimiter>,
     pub clocks: Arc<Clocks>,
+    /// What the latest handshake with each API server showed, by address.
+    pub api_server_cas: Arc<Mutex<BTreeMap<String, CaUse>>>,
 }
 
 impl Admission {

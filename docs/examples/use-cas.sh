@@ -15,9 +15,12 @@ done
 key=$(openssl pkey -pubout -in "$1.key")
 [ "$key" = "$(openssl x509 -noout -pubkey -in "$1.crt")" ] || { echo "$1.key is not the key of $1.crt" >&2; exit 1; }
 openssl verify -CAfile ca.crt "$1.crt" >/dev/null || { echo "$1.crt must be trusted before it signs" >&2; exit 1; }
+bundle=$(for name; do openssl x509 -in "$name.crt"; done)
+echo "$bundle" | openssl verify -CAfile /dev/stdin apiserver.crt >/dev/null ||
+    { echo "that would drop the CA that signs now; name it too" >&2; exit 1; }
 
 # The files are written in place, since pods have them mounted. kubeadm signs with the first CA in ca.crt.
-for name; do openssl x509 -in "$name.crt"; done >ca.crt
+echo "$bundle" >ca.crt
 cat "$1.key" >ca.key
 
 # The controller manager does not start if its signing file has two certificates.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::certificate::InstalledCertificate;
 use super::disk::DiskState;
 use super::files::{CLUSTER_CA, OWNER};
-use super::save_credentials::update_kubeadms_cas;
+use super::kubeadm;
 use super::transport::Servers;
 use crate::outbound::retry::{AttemptError, Deadline};
 use crate::pki::{self, Certificate};
@@ -24,7 +24,7 @@ pub fn follow(disk: &mut DiskState, certificate: &InstalledCertificate, info: &I
     let wanted = if is_ours { &info.api_server } else { &present };
     let cas = pki::certificates(&info.ca_bundle)?;
     if *wanted == present && are_same(&certificate.cluster_cas, &cas) {
-        update_kubeadms_cas(disk, &cas, &cas);
+        kubeadm::update_cas(disk, &cas, &cas);
         return Ok(());
     }
     let mut kubeconfig = certificate.kubeconfig.clone();
@@ -54,7 +54,7 @@ pub fn follow(disk: &mut DiskState, certificate: &InstalledCertificate, info: &I
     cluster.insert("certificate-authority-data".to_owned(), BASE64_STANDARD.encode(&bundle).into());
     cluster.insert("server".to_owned(), wanted.to_string().into());
     disk.write(disk.kubeconfig_path(), serde_saphyr::to_string(&kubeconfig)?, PRIVATE);
-    update_kubeadms_cas(disk, &certificate.cluster_cas, &cas);
+    kubeadm::update_cas(disk, &certificate.cluster_cas, &cas);
     if disk.has_joined() {
         disk.write(CLUSTER_CA, bundle, PUBLIC);
     }

@@ -11,7 +11,6 @@ use jiff::{SignedDuration, Timestamp};
 use super::certificate::{InstalledCertificate, ServingFiles};
 use super::files::*;
 use super::journal::{Change, Edit};
-use super::kubeadm;
 use super::owner::{DiskOwner, IdentityChange};
 use crate::system::files::{self, PRIVATE};
 use crate::text::report;
@@ -79,7 +78,7 @@ impl DiskState {
             ],
             &[
                 KUBEADM_CA,
-                kubeadm::DISCOVERY,
+                KUBEADM_DISCOVERY,
                 Layout::Kops.kubeconfig(),
                 Layout::Kubeadm.kubeconfig(),
                 layout.bootstrap_kubeconfig(),
@@ -99,7 +98,7 @@ impl DiskState {
 
     /// The certificate that the kubelet has now, or that waits for `kubeadm join`.
     pub fn read_certificate(&self) -> Option<InstalledCertificate> {
-        let waiting = self.text(kubeadm::DISCOVERY).filter(|_| self.awaits_kubeadm() && !self.has(TOKEN_DUE));
+        let waiting = self.text(KUBEADM_DISCOVERY).filter(|_| self.awaits_kubeadm() && !self.has(TOKEN_DUE));
         InstalledCertificate::read(&self.root, self.layout, self.text(self.layout.kubeconfig()).or(waiting)?)
     }
 
@@ -111,7 +110,7 @@ impl DiskState {
     /// The kubeconfig that has the node's certificate. kubeadm refuses a machine that already has the kubelet's.
     pub fn kubeconfig_path(&self) -> &'static str {
         let is_for_kubeadm = self.awaits_kubeadm() && !self.has(self.layout.kubeconfig());
-        if is_for_kubeadm { kubeadm::DISCOVERY } else { self.layout.kubeconfig() }
+        if is_for_kubeadm { KUBEADM_DISCOVERY } else { self.layout.kubeconfig() }
     }
 
     pub fn text(&self, path: &str) -> Option<&str> {
@@ -139,6 +138,12 @@ impl DiskState {
 
     pub fn awaits_kubeadm(&self) -> bool {
         self.layout == Layout::KubeadmJoin && !self.has(KUBEADM_FLAGS)
+    }
+
+    /// Whether `kubeadm join` has ended before the kubelet had taken its certificate. It removes its bootstrap file then.
+    pub fn has_kubeadm_given_up(&self) -> bool {
+        let lacks = [TOKEN_DUE, self.layout.kubeconfig(), self.layout.bootstrap_kubeconfig()];
+        self.has(KUBEADM_FLAGS) && self.has(KUBEADM_DISCOVERY) && !lacks.iter().any(|path| self.has(path))
     }
 
     /// A certificate that is not valid yet counts, because the clock is behind and asking again would not help.

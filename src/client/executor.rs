@@ -53,9 +53,12 @@ fn run_once(options: &Options, kubeadm: &mut Option<Child>) -> Result<(String, b
         opened => Ok(opened),
     })?;
     let now = Timestamp::now();
-    let needs_token = disk.is_token_due(now) && disk.valid_certificate(now).is_none();
-    if options.action == Action::Finish && needs_token && !disk.is_in_use {
-        report("node-join: the kubelet has no certificate yet, so its token is being replaced");
+    let needs_join = (disk.is_token_due(now) || disk.has_kubeadm_given_up()) && disk.valid_certificate(now).is_none();
+    if options.action == Action::Finish && needs_join && !disk.is_in_use {
+        report(format_args!(
+            "node-join: the kubelet has no certificate yet, so its {} is being replaced",
+            options.credential
+        ));
         provers = Provers::new(options)?;
     }
     if !options.bind_secret {

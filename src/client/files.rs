@@ -35,6 +35,8 @@ pub const OWN_SUFFIX: &str = "-join.pem";
 
 /// `kubeadm join` writes this file, and `kubeadm reset` removes it.
 pub const KUBEADM_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
+/// A kubeconfig with the node's certificate or token. kubeadm then needs no bootstrap signer, and starts the kubelet on it.
+pub const KUBEADM_DISCOVERY: &str = "/var/lib/node-authorizer/kubeadm-discovery.conf";
 /// A kubelet that kubeadm set up checks its clients against this copy of the cluster's CAs.
 pub const KUBEADM_CA: &str = "/etc/kubernetes/pki/ca.crt";
 

@@ -6,12 +6,12 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::disk::DiskState;
-use super::files::{CLUSTER_CA, DROP_INS, JOURNAL, KUBEADM_CA, under};
+use super::files::{CLUSTER_CA, DROP_INS, JOURNAL, KUBEADM_CA, KUBEADM_DISCOVERY, KUBEADM_FLAGS, under};
 use super::kubelet_flags::{KubeletArg, KubeletFlags};
+use crate::pki;
+use crate::system::files::PUBLIC;
 use crate::wire::JoinReply;
 
-/// A kubeconfig with the node's certificate or token. kubeadm then needs no bootstrap signer, and starts the kubelet on it.
-pub const DISCOVERY: &str = "/var/lib/node-authorizer/kubeadm-discovery.conf";
 pub const CONFIG: &str = "/var/lib/node-authorizer/kubeadm-join.yaml";
 
 pub fn config(reply: &JoinReply, flags: &KubeletFlags) -> Result<String> {
@@ -28,7 +28,7 @@ pub fn join_settings(node_name: &str, provider_id: &str, flags: &KubeletFlags) -
     arguments.retain(|own| !own.value.is_empty() && given.iter().all(|argument| argument.name != own.name));
     arguments.extend(given);
     json!({
-        "discovery": { "file": { "kubeConfigPath": DISCOVERY } },
+        "discovery": { "file": { "kubeConfigPath": KUBEADM_DISCOVERY } },
         "nodeRegistration": { "name": node_name, "kubeletExtraArgs": arguments },
     })
 }
@@ -36,12 +36,31 @@ pub fn join_settings(node_name: &str, provider_id: &str, flags: &KubeletFlags) -
 /// Starts `kubeadm join`. It refuses a machine on which an earlier attempt left files, so those are removed first.
 pub(super) fn start(disk: &mut DiskState, arguments: &[String]) -> Result<Child> {
     disk.remove(&[disk.layout.bootstrap_kubeconfig()]);
-    // Remove the CA only if it is ours. If it is another cluster's, kubeadm should refuse the machine.
-    disk.remove(
-        (disk.has(CLUSTER_CA) && disk.text(KUBEADM_CA) == disk.text(CLUSTER_CA)).then_some(KUBEADM_CA).as_slice(),
-    );
+    remove_own_cas(disk);
     disk.commit(JOURNAL, "removed what an earlier `kubeadm join` left", false)?;
     let mut kubeadm = Command::new("kubeadm");
     kubeadm.args(["join", "--config"]).arg(under(&disk.root, CONFIG)).args(arguments);
     kubeadm.spawn().context("cannot run kubeadm; install it in the node's image")
+}
+
+/// Removes kubeadm's copy of the CAs if it came from us. If it is another cluster's, kubeadm should refuse the machine.
+pub(super) fn remove_own_cas(disk: &mut DiskState) {
+    if disk.has(CLUSTER_CA) && disk.text(KUBEADM_CA) == disk.text(CLUSTER_CA) && !is_control_plane(disk) {
+        disk.remove(&[KUBEADM_CA]);
+    }
+}
+
+/// Puts `cas` in place of `earlier` in kubeadm's copy, and keeps any that the admin has added. A control-plane node's is
+/// left alone, and so is one that has none of either.
+pub(super) fn update_cas(disk: &mut DiskState, earlier: &[pki::Certificate], cas: &[pki::Certificate]) {
+    let copy = pki::certificates(disk.text(KUBEADM_CA).unwrap_or_default()).unwrap_or_default();
+    let added: Vec<_> = copy.iter().filter(|ca| !earlier.contains(ca) && !cas.contains(ca)).collect();
+    let is_current = cas.iter().all(|ca| copy.contains(ca)) && copy.len() == cas.len() + added.len();
+    if disk.has(KUBEADM_FLAGS) && !is_control_plane(disk) && added.len() < copy.len() && !is_current {
+        disk.write(KUBEADM_CA, pki::to_pem(cas.iter().chain(added)), PUBLIC);
+    }
+}
+
+fn is_control_plane(disk: &DiskState) -> bool {
+    under(&disk.root, KUBEADM_CA).with_extension("key").exists()
 }

@@ -10,6 +10,8 @@ mod connection;
 mod disk;
 mod executor;
 pub mod files;
+#[cfg(feature = "server")]
+mod issued;
 mod join;
 mod journal;
 pub mod keys;
@@ -33,11 +35,11 @@ use std::io::Write;
 use std::process::ExitCode;
 
 pub use self::executor::run;
+#[cfg(feature = "server")]
+pub use self::issued::save_issued;
 use self::options::Action;
 pub use self::options::Options;
 use self::provers::Provers;
-#[cfg(feature = "server")]
-pub use self::save_credentials::save_issued;
 use crate::outbound::retry::Failure;
 use crate::text::report;
 

@@ -4,7 +4,6 @@ use jiff::Timestamp;
 
 use super::disk::DiskState;
 use super::files::*;
-use super::kubeadm::DISCOVERY;
 use super::kubelet_flags::KubeletFlags;
 use super::options::{Action, Options};
 use super::owner::IdentityChange;
@@ -71,13 +70,14 @@ pub fn plan(disk: &DiskState, options: &Options, now: Timestamp) -> Vec<Step> {
             Err(why) => return vec![Step::Refuse(why)],
         },
         (Action::Finish, _) if disk.is_in_use => steps.push(Step::Wait),
-        (Action::Finish, Some(_)) if options.run_kubeadm && disk.awaits_kubeadm() && disk.has(DISCOVERY) => {
+        (Action::Finish, Some(_)) if options.run_kubeadm && disk.awaits_kubeadm() && disk.has(KUBEADM_DISCOVERY) => {
             steps.extend([Step::RunKubeadm, Step::Wait]);
         }
         (Action::Finish, Some(certificate)) => {
             let summary = format!("the kubelet of {} has its certificate", certificate.node);
             steps.extend([Step::ForgetToken, Step::Report(summary)]);
         }
+        (Action::Finish, None) if disk.has_kubeadm_given_up() => steps.extend(get_credentials(disk, options, now)),
         // The join failed or was denied. The unit that ran it is responsible for trying again.
         (Action::Finish, None) if !disk.has(TOKEN_DUE) => steps.push(Step::Report(NO_TOKEN.to_owned())),
         (Action::Finish, None) => {
@@ -234,7 +234,7 @@ mod tests {
     const TOKEN: Fact = |disk| put(disk, TOKEN_DUE, minutes_from_now(5));
     const LAPSED_TOKEN: Fact = |disk| put(disk, TOKEN_DUE, NOW);
     const CLOCK_SET_BACK: Fact = |disk| put(disk, TOKEN_DUE, minutes_from_now(16));
-    const FOR_KUBEADM: Fact = |disk| put(disk, DISCOVERY, "");
+    const FOR_KUBEADM: Fact = |disk| put(disk, KUBEADM_DISCOVERY, "");
     const KUBEADM_HAS_RUN: Fact = |disk| put(disk, KUBEADM_FLAGS, "");
 
     /// Each row is a disk, the arguments, and the steps. `-r` stands for a restart command, as the units give one.
@@ -338,6 +338,7 @@ mod tests {
             (&[LAPSED_TOKEN], with_kubeadm, "Join Wait"),
             (&[TOKEN, KUBEADM_HAS_RUN], with_kubeadm, "Wait"),
             (&[TOKEN], "finish --layout kubeadm-join", "Wait"),
+            (&[FOR_KUBEADM, KUBEADM_HAS_RUN], with_kubeadm, "Join"),
             (&[JOINED, FOR_KUBEADM], with_kubeadm, "RunKubeadm Wait"),
             (&[JOINED, FOR_KUBEADM, KUBEADM_HAS_RUN], with_kubeadm, "ForgetToken Report"),
         ]);

@@ -5,7 +5,7 @@
 use std::fs;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -14,12 +14,12 @@ use super::api_server::api_server;
 use super::certificate::InstalledCertificate;
 use super::check_reply::checked_pair;
 use super::disk::DiskState;
-use super::files::{CLIENT_PAIR, CLUSTER_CA, JOURNAL, KUBEADM_CA, KUBEADM_FLAGS, SERVING_PAIR, under};
+use super::files::{CLIENT_PAIR, CLUSTER_CA, JOURNAL, KUBEADM_CA, KUBEADM_FLAGS, RESTART_OWED, SERVING_PAIR, under};
 use super::options::Options;
 use super::transport::Servers;
 use super::{keys, kubelet, save_credentials};
 use crate::outbound::retry::{AttemptError, Deadline, Failure};
-use crate::pki::{self, Certificate};
+use crate::pki::{self, Certificate, ClientTrust};
 use crate::text::{printable, report};
 use crate::wire::{CAS_PATH, CaReply, CaReport, HttpsUrl, Secret};
 
@@ -40,7 +40,8 @@ pub fn follow(options: &Options, disk: &mut DiskState, servers: &Servers<'_>) ->
     }
     // A client certificate that works is kept, even if the serving certificate cannot be had.
     let outcome = stage_replacements(disk, &certificate, &due);
-    disk.commit(JOURNAL, "replaced the certificates of an earlier CA", options.restart_command.is_some())?;
+    let needs_restart = options.restart_command.is_some() || disk.has_enabled_units;
+    disk.commit(JOURNAL, "replaced the certificates of an earlier CA", needs_restart)?;
     kubelet::restart(options, disk)?;
     tell_server(options, disk, servers, &disk.read_certificate().unwrap_or(certificate));
     Ok(outcome.context("a certificate is from an earlier CA, and is kept").map(|()| true)?)
@@ -53,6 +54,10 @@ fn tell_server(
     servers: &Servers<'_>,
     certificate: &InstalledCertificate,
 ) -> CaReply {
+    // The running kubelet does not have what is on the disk yet.
+    if disk.has(RESTART_OWED) {
+        return CaReply::default();
+    }
     let files = [Some(CLUSTER_CA), disk.has(KUBEADM_FLAGS).then_some(KUBEADM_CA)];
     let copies = files.into_iter().filter_map(|path| pki::certificates(disk.text(path?)?).ok());
     let mut trusts = pki::ca_ids(&certificate.cluster_cas);
@@ -78,16 +83,29 @@ fn stage_replacements(disk: &mut DiskState, certificate: &InstalledCertificate, 
     let api = api_server(&url, &certificate.cluster_cas, certificate)?;
     if due.replace_client {
         let pair = request_pair(&api, certificate, None)?;
+        check_new_issuer(&pki::certificates(certificate.pair.expose())?, &pair, &certificate.cluster_cas)?;
         // Every node does this, so a CA that the API server does not trust yet must not take them all from it.
         let new = InstalledCertificate { pair: pair.clone(), ..certificate.clone() };
         let trial = api.as_node(&new)?.first_answer(&Deadline::after(LONGEST_WAIT), |api| api.get::<Value>("/version"));
         trial.map_err(|why| anyhow!("the API server does not accept a new one: {}", why.into_message()))?;
         save_credentials::store_client_pair(disk, &pair);
     }
-    if let Some(leaf) = serving_chain(disk).filter(|_| due.replace_serving).as_ref().and_then(|chain| chain.first()) {
-        let hosts = pki::alternative_names(&pki::parse(leaf)?)?;
-        save_credentials::replace_serving_pair(disk, &request_pair(&api, certificate, Some(&hosts))?);
+    if let Some(chain) = serving_chain(disk).filter(|_| due.replace_serving) {
+        let hosts = pki::alternative_names(&pki::parse(chain.first().context("there is no certificate")?)?)?;
+        let pair = request_pair(&api, certificate, Some(&hosts))?;
+        check_new_issuer(&chain, &pair, &certificate.cluster_cas)?;
+        save_credentials::replace_serving_pair(disk, &pair);
     }
+    Ok(())
+}
+
+/// Whoever signed may be a step behind the replica that we asked. Its certificate is not worth a restart.
+fn check_new_issuer(earlier: &[Certificate], pair: &Secret, cas: &[Certificate]) -> Result<()> {
+    let (later, now) = (pki::certificates(pair.expose())?, Timestamp::now());
+    let leads_to = |chain: &[Certificate], ca: &[Certificate]| {
+        pki::verify_server(chain, ca, now).is_ok() || ClientTrust::new(ca).is_ok_and(|it| it.verify(chain, now).is_ok())
+    };
+    ensure!(cas.chunks(1).any(|ca| leads_to(earlier, ca) != leads_to(&later, ca)), "a new one came from the same CA");
     Ok(())
 }
 

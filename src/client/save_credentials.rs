@@ -21,7 +21,7 @@ pub fn save(disk: &mut DiskState, reply: &JoinReply, credential: &Credential, fl
     let bundle = pki::to_pem(&pki::certificates(&reply.ca_bundle)?);
     save_name(disk, reply.node_name.as_str(), &reply.provider_id);
     let earlier = pki::certificates(disk.text(CLUSTER_CA).unwrap_or_default()).unwrap_or_default();
-    update_kubeadms_cas(disk, &earlier, &pki::certificates(&bundle)?);
+    kubeadm::update_cas(disk, &earlier, &pki::certificates(&bundle)?);
     disk.write(CLUSTER_CA, &bundle, PUBLIC);
     if disk.awaits_kubeadm() {
         disk.write(kubeadm::CONFIG, kubeadm::config(reply, flags)?, PRIVATE);
@@ -29,7 +29,7 @@ pub fn save(disk: &mut DiskState, reply: &JoinReply, credential: &Credential, fl
     match credential {
         Credential::Token(token) => {
             // kubeadm writes the bootstrap kubeconfig itself, and refuses a machine that already has one.
-            let path = if disk.awaits_kubeadm() { kubeadm::DISCOVERY } else { disk.layout.bootstrap_kubeconfig() };
+            let path = if disk.awaits_kubeadm() { KUBEADM_DISCOVERY } else { disk.layout.bootstrap_kubeconfig() };
             disk.write(path, kubeconfig::with_token(&reply.api_server, &bundle, token)?, PRIVATE);
             let now = Timestamp::now();
             let wait = reply.expires_at.duration_since(now).clamp(SHORTEST_TOKEN_WAIT, LONGEST_TOKEN_WAIT);
@@ -41,7 +41,7 @@ pub fn save(disk: &mut DiskState, reply: &JoinReply, credential: &Credential, fl
                 _ if disk.is_live() => CLIENT_PAIR.to_owned(),
                 Layout::Kops => "pki/kubelet-client-current.pem".to_owned(),
                 // kubeadm reads its discovery file on the machine itself.
-                _ if disk.kubeconfig_path() == kubeadm::DISCOVERY => CLIENT_PAIR.to_owned(),
+                _ if disk.kubeconfig_path() == KUBEADM_DISCOVERY => CLIENT_PAIR.to_owned(),
                 Layout::Kubeadm | Layout::KubeadmJoin => format!("../..{CLIENT_PAIR}"),
             };
             let text = kubeconfig::with_certificate(&reply.api_server, &bundle, &pair)?;
@@ -58,24 +58,6 @@ pub fn save(disk: &mut DiskState, reply: &JoinReply, credential: &Credential, fl
         }
     }
     Ok(())
-}
-
-/// Checks and saves certificates for `keys` that came by some other way than a server.
-#[cfg(feature = "server")]
-pub fn save_issued(reply: &JoinReply, keys: &super::keys::Keys, root: &std::path::Path, layout: Layout) -> Result<()> {
-    let (mut disk, _lock) = DiskState::open(root, layout)?;
-    anyhow::ensure!(!disk.is_in_use, "a node-join is running");
-    let credential = super::check_reply::check(reply, Some(keys), Timestamp::now());
-    let credential = credential.map_err(|error| anyhow::Error::msg(error.into_message()))?;
-    if disk.variable("NODE_NAME=").is_some_and(|name| name != reply.node_name.as_str()) {
-        discard_identity(&mut disk);
-    }
-    // No server gave this API server, so `sync` must leave it alone.
-    let owner = super::owner::DiskOwner { api_server: Some(String::new()), ..Default::default() };
-    disk.write(OWNER, owner.to_json()?, PUBLIC);
-    super::sync::take_from_join(&mut disk, &Kubelet::default());
-    save(&mut disk, reply, &credential, &KubeletFlags::default())?;
-    disk.commit(JOURNAL, "saved the certificates that were issued", false)
 }
 
 pub fn save_name(disk: &mut DiskState, name: &str, provider_id: &ProviderId) {
@@ -106,9 +88,12 @@ pub fn discard_identity(disk: &mut DiskState) {
     let layout = disk.layout;
     disk.remove(&[layout.kubeconfig(), &format!("{}.old", layout.kubeconfig()), layout.bootstrap_kubeconfig()]);
     remove_pairs(disk, |name| name.starts_with("kubelet"));
-    disk.remove(&[JOIN_SECRET, kubeadm::DISCOVERY, TOKEN_DUE, NODE_ENV, OWNER]);
+    disk.remove(&[JOIN_SECRET, KUBEADM_DISCOVERY, TOKEN_DUE, NODE_ENV, OWNER]);
     // Without this file, `kubeadm join` is run again.
-    disk.remove((layout == Layout::KubeadmJoin).then_some(KUBEADM_FLAGS).as_slice());
+    if layout == Layout::KubeadmJoin {
+        disk.remove(&[KUBEADM_FLAGS]);
+        kubeadm::remove_own_cas(disk);
+    }
     disk.owner = Default::default();
 }
 
@@ -120,18 +105,6 @@ pub fn store_client_pair(disk: &mut DiskState, pair: &Secret) {
 pub fn replace_serving_pair(disk: &mut DiskState, pair: &Secret) {
     let suffix = if disk.serving.own_links.contains(&SERVING_PAIR) { OWN_SUFFIX } else { ".pem" };
     store(disk, "kubelet-server", pair, suffix);
-}
-
-/// Puts `cas` in place of `earlier` in kubeadm's copy, and keeps any that the admin has added. A control-plane node's is
-/// left alone, and so is one that has none of either.
-pub fn update_kubeadms_cas(disk: &mut DiskState, earlier: &[pki::Certificate], cas: &[pki::Certificate]) {
-    let copy = pki::certificates(disk.text(KUBEADM_CA).unwrap_or_default()).unwrap_or_default();
-    let added: Vec<_> = copy.iter().filter(|ca| !earlier.contains(ca) && !cas.contains(ca)).collect();
-    let is_current = cas.iter().all(|ca| copy.contains(ca)) && copy.len() == cas.len() + added.len();
-    let has_key = under(&disk.root, KUBEADM_CA).with_extension("key").exists();
-    if disk.has(KUBEADM_FLAGS) && !has_key && added.len() < copy.len() && !is_current {
-        disk.write(KUBEADM_CA, pki::to_pem(cas.iter().chain(added)), PUBLIC);
-    }
 }
 
 fn link_serving_pair(disk: &mut DiskState) {

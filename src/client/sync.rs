@@ -43,7 +43,8 @@ pub fn run(options: &Options, disk: &mut DiskState, certificate: &InstalledCerti
     // The settings are synced even if the kubeconfig cannot be.
     let kubeconfig = api_server::follow(disk, certificate, &info);
     let prefix = if disk.staged.is_empty() { "" } else { "the kubeconfig has the server's API server and CAs; " };
-    disk.commit(JOURNAL, "updated the kubeconfig", can_restart)?;
+    // After a run by hand, the timer makes the restart.
+    disk.commit(JOURNAL, "updated the kubeconfig", can_restart || disk.has_enabled_units)?;
     let learnt = options.discovery.learn(&info.ca_bundle, &roots)?.filter(|_| kubeconfig.is_ok());
     learnt.iter().for_each(|text| disk.write(LEARNT_CAS, text, PUBLIC));
     disk.commit(JOURNAL, "learnt the server's CAs", false)?;

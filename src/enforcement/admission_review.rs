@@ -121,10 +121,11 @@ impl Reviewer<'_> {
             signer => signer == csr::CLIENT_SIGNER,
         };
         let Some(owner) = state.and_then(NameState::live_owner).filter(is_ours) else { return Ok(Answer::Allow) };
-        // If the Node cannot be read, the longer lifetime is the safe one.
-        let is_control_plane =
-            in_time(self.ledger.node(&node)).await.is_none_or(|it| it.is_some_and(|it| it.is_control_plane));
-        let Some(lifetime) = csr_lifetime(self.policy, owner, None, is_control_plane) else { return Ok(Answer::Allow) };
+        let lifetime = |is_control_plane: bool| csr_lifetime(self.policy, owner, None, is_control_plane);
+        // The Node is read only if that matters. If it cannot be, the longer lifetime is the safe one.
+        let is_worker = lifetime(true) != lifetime(false)
+            && in_time(self.ledger.node(&node)).await.is_some_and(|node| node.is_none_or(|it| !it.is_control_plane));
+        let Some(lifetime) = lifetime(!is_worker) else { return Ok(Answer::Allow) };
         let seconds = i32::try_from(lifetime.max(csr::SHORTEST_LIFETIME).as_secs()).unwrap_or(i32::MAX);
         let seconds = seconds.min(filed.spec.expiration_seconds.unwrap_or(i32::MAX));
         Ok(Answer::Patch(vec![json!({ "op": "add", "path": "/spec/expirationSeconds", "value": seconds })]))

@@ -1,5 +1,6 @@
 //! A CA whose key we can sign with. This builds the certificates, and checks that the CA is fit to sign them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -11,7 +12,7 @@ use x509_parser::prelude::X509Certificate;
 
 use super::draft::Draft;
 use super::profile::{Profile, SignedCertificate};
-use crate::pki::{self, Certificate, ClientTrust, last_to_expire, random};
+use crate::pki::{self, CaUse, Certificate, ClientTrust, last_to_expire, random};
 use crate::signers::{CaKey, KeyOutage, OwnCa};
 
 /// Makes a certificate valid at once on a machine whose clock is a little behind. It is cut to a quarter of a short
@@ -30,6 +31,8 @@ pub struct Authority {
     has_name_constraints: bool,
     bundle: Vec<Certificate>,
     ca_id: Option<String>,
+    /// Every CA on the way to the root.
+    path_ids: BTreeSet<String>,
     /// Set once a trial certificate has chained.
     self_tested: OnceCell<()>,
 }
@@ -45,9 +48,11 @@ impl Authority {
         let mut expires_at = Timestamp::MAX;
         let mut intermediates = Vec::new();
         let mut has_name_constraints = false;
+        let mut path_ids = BTreeSet::new();
         for (below, der) in (0..).zip(path_to_root(&own, &others, bundle)?) {
             let ca = pki::parse(der)?;
             check_ca(&ca, below).with_context(|| format!("the CA \"{}\"", ca.subject()))?;
+            path_ids.extend(pki::ca_id(der));
             expires_at = expires_at.min(pki::validity(&ca).1);
             has_name_constraints |= ca.name_constraints()?.is_some();
             // Compare signatures and not names, because kubeadm calls every CA "kubernetes", and one of them can sign the next.
@@ -66,6 +71,7 @@ impl Authority {
             has_name_constraints,
             bundle,
             ca_id,
+            path_ids,
             self_tested: OnceCell::new(),
         };
         match authority.self_test().await {
@@ -93,6 +99,15 @@ impl Authority {
     /// The CA in the bundle that its certificates depend on.
     pub fn ca_id(&self) -> Option<String> {
         self.ca_id.clone()
+    }
+
+    /// Fails if one of these API servers is known to refuse what this CA signs. The keys are their addresses.
+    pub fn check_accepted_by(&self, api_servers: &BTreeMap<String, CaUse>) -> Result<()> {
+        for (address, cas) in api_servers {
+            let accepts = cas.is_unknown() || !cas.trusts.is_disjoint(&self.path_ids);
+            ensure!(accepts, "the API server at {address} does not have the signer's CA in its --client-ca-file");
+        }
+        Ok(())
     }
 
     fn check_expiry(&self, now: Timestamp) -> Result<()> {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Certificate, parse, sha256_hex};
+use super::certificates::{Certificate, parse};
+use super::digest::sha256_hex;
 
 const ID_LENGTH: usize = 12;
 
@@ -20,7 +21,7 @@ pub fn ca_ids(cas: &[Certificate]) -> BTreeSet<String> {
 #[cfg(feature = "server")]
 pub fn issuer_id(chain: &[Certificate], cas: &[Certificate]) -> Option<String> {
     chain.iter().filter_map(|der| parse(der).ok()).find_map(|child| {
-        ca_id(cas.iter().find(|ca| parse(ca).is_ok_and(|parent| super::has_signed(&parent, &child)))?)
+        ca_id(cas.iter().find(|ca| parse(ca).is_ok_and(|parent| super::certificates::has_signed(&parent, &child)))?)
     })
 }
 

@@ -87,6 +87,7 @@ impl App {
                 lifecycle: config.lifecycle,
                 in_progress: Arc::clone(&process.joins_in_progress),
                 clocks: Arc::clone(&process.clocks),
+                api_server_cas: Arc::clone(&process.api_server_cas),
             }),
             cluster_name: cluster.name.clone(),
             api_server: cluster.api_server.clone(),

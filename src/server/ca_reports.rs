@@ -44,10 +44,18 @@ async fn record(app: &App, peer: &Peer, request: Request) -> Result<CaReply, Ref
     let record = recorded.map_err(|error| refusal_of(error, &node))?.after;
 
     // A standalone server answers no CSR.
-    let signer = app.admission.issuer.ca_use().issuers.first().filter(|_| app.process.client.is_some());
+    let authority = app.admission.issuer.authority().filter(|_| app.process.client.is_some());
+    let signer = authority
+        .filter(|it| it.check_accepted_by(&app.process.api_server_cas.lock()).is_ok())
+        .and_then(|it| it.ca_id());
+    let signer = signer.filter(|signer| cas.issuers.iter().any(|issuer| issuer != signer));
+    // The admin renews a control-plane node's certificates with the rest of its files.
+    if signer.is_none() || app.admission.ledger.node(node.as_str()).await?.is_some_and(|it| it.is_control_plane) {
+        return Ok(CaReply::default());
+    }
     let is_due = |issuer: Option<String>, usage: Usage| {
         let lately = record.state().count_issued(&usage, SignedDuration::from_hours(24), Timestamp::now());
-        issuer.zip(signer).is_some_and(|(issuer, signer)| issuer != *signer && cas.trusts.contains(signer))
+        issuer.zip(signer.as_ref()).is_some_and(|(issuer, signer)| issuer != *signer && cas.trusts.contains(signer))
             && lately < MOST_CERTIFICATES_A_DAY
     };
     Ok(CaReply { replace_client: is_due(client, Usage::Client), replace_serving: is_due(serving, Usage::Serving) })

@@ -29,7 +29,7 @@ pub struct Process {
     pub api_server_names: Mutex<BTreeSet<String>>,
     /// What the latest probes found.
     pub api_servers: Mutex<Vec<ApiServerStatus>>,
-    pub api_server_cas: Mutex<BTreeMap<String, CaUse>>,
+    pub api_server_cas: Arc<Mutex<BTreeMap<String, CaUse>>>,
     /// Limits the reads by which the admission webhooks check a refusal.
     pub second_looks: RateLimiter,
     /// Where joins run, whichever thread has their connection.
@@ -64,7 +64,7 @@ impl Process {
             listed: Arc::default(),
             api_server_names: Mutex::default(),
             api_servers: Mutex::default(),
-            api_server_cas: Mutex::default(),
+            api_server_cas: Arc::default(),
             second_looks: RateLimiter::new(10, 50),
             runtime: Handle::current(),
             limits: config.limits,

@@ -42,6 +42,8 @@ mod cluster {
         );
         write(root.join("var/lib/kubelet/kubeadm-flags.env"), "");
         write(root.join("etc/kubernetes/pki/ca.crt"), old.pem());
+        cluster.register("cp", "");
+        cluster.label("cp", "node-role.kubernetes.io/control-plane", "");
         server.join(&world::named("off")).send().ok();
         cluster.register("stranger", "");
         cluster.renew_lease("stranger", minutes_ago(-60));
@@ -61,13 +63,21 @@ mod cluster {
         });
         assert_has!(status.stdout, "switched off, and would be left behind (1): off.");
         assert_has!(status.stdout, "Nodes that nothing is known of (1): stranger.");
+        assert_has!(status.stdout, "nothing is known of (1): cp (switched off).");
         status.exits(1);
         drop(server);
         world.configure(json!({"signer": {"local": {"certFile": new.cert, "keyFile": new.key}}}));
-        let server = world.start();
+        let server = world.start_enforcing();
         let pair = |layout: &str| read(world.path(layout).join(CURRENT));
         let before = pair("plain");
-        assert_has!(run(&server, "sync", "plain").exits(1), "the API server does not accept a new one");
+        let renewed = cluster.rotate(&before, "plain").unwrap();
+        assert!(pki::verifies(&renewed, &old.cert, "sslclient"), "the controller manager should have signed");
+        assert!(!run(&server, "sync", "plain").exits(0).contains("replaced"));
+        // A CA of the same name misleads the server, but not the node's own trial.
+        let namesake = Pair::root(&world.path(""), spec("/CN=kubernetes", CA));
+        cluster.trust_clients_of(&(old.pem() + &namesake.pem()));
+        until("the server to be ready", || server.is_ready());
+        until("a trial", || run(&server, "sync", "plain").stderr.contains("the API server does not accept a new one"));
         assert_eq!(pair("plain"), before);
 
         cluster.trust_clients_of(&read(&both));

@@ -30,6 +30,10 @@ pub struct Options {
     #[arg(long, value_name = "ID")]
     to: Option<String>,
 
+    /// Exit 0 only if this is the next step, which a script should wait for
+    #[arg(long, value_name = "NUMBER", value_parser = ["3", "4"])]
+    step: Option<String>,
+
     /// The config of a standalone server
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -70,6 +74,8 @@ pub async fn run(Command::Status(options): Command) -> Result<()> {
     });
     options.output.print(format!("{}\n\n{}\n\n{progress}", table(&rows), users_table(&users)), &json);
     ensure!(progress.obstacles.is_empty(), "the next step is not safe yet");
+    let next = progress.next_step.to_string();
+    ensure!(options.step.is_none_or(|step| step == next), "the next step is {next}, as far as the replicas have seen");
     Ok(())
 }
 

@@ -107,7 +107,14 @@ async fn nodes(connection: &Connection) -> Result<Vec<User>> {
     for name in connection.ledger.unreadable() {
         all.entry(name.clone()).or_insert_with(|| new(&name));
     }
-    let stopped = all.values_mut().filter(|user| user.kind == Kind::Node && is_silent(&user.name));
-    stopped.for_each(|user| user.kind = Kind::StoppedNode);
+    for user in all.values_mut().filter(|user| is_silent(&user.name)) {
+        if user.kind == Kind::Node {
+            user.kind = Kind::StoppedNode;
+        } else {
+            // It has no replica and no API server to speak for it.
+            *user =
+                User { name: format!("{} (switched off)", user.name), kind: Kind::ControlPlane, cas: CaUse::default() };
+        }
+    }
     Ok(all.into_values().collect())
 }

@@ -37,6 +37,10 @@ pub async fn sign(
     let Some(authority) = admission.issuer.authority().filter(|_| is_ours) else {
         return Ok(Signing::Left(unchanged()));
     };
+    // A kubelet would install a certificate that does not work, and could then ask for no other.
+    if let Err(error) = authority.check_accepted_by(&admission.api_server_cas.lock()) {
+        return Ok(Signing::Failed(unchanged(), error));
+    }
     let claimed = match csr::claim(api, request).await {
         Err(error) if error.is_forbidden() => return Ok(Signing::Failed(unchanged(), error.into())),
         claimed => claimed?,

@@ -75,7 +75,11 @@ fn the_manuals_steps_rotate_the_ca_and_the_workers_follow_by_themselves() {
 
     follow("openssl req");
     follow("cp ca.crt old-ca.crt");
+    let mistyped = |arguments: &str| cluster.shell(&format!("sh docs/examples/use-cas.sh {arguments}")).exits(1);
+    assert_has!(mistyped("new-ca old-ca"), "must be trusted before it signs");
+    assert_has!(cluster.shell("node-authorizer ca status --step 3").exits(1), "the next step is 1");
     follow("old-ca new-ca");
+    assert_has!(mistyped("new-ca"), "would drop the CA that signs now");
     shows("kubectl -n kube-system get configmap kube-root-ca.crt -o yaml | grep -c BEGIN", "2\n");
     follow("rollout restart");
     shows(
@@ -86,7 +90,7 @@ fn the_manuals_steps_rotate_the_ca_and_the_workers_follow_by_themselves() {
     everything_works();
 
     run_timer();
-    shows("node-authorizer ca status", "It is safe to go on to step 3").ok();
+    shows("node-authorizer ca status --step 3", "It is safe to go on to step 3").ok();
     everything_works();
 
     follow("new-ca old-ca");
