@@ -70,6 +70,7 @@ impl DiskState {
                 LEARNT_CAS,
                 JOIN_SECRET,
                 NODE_ENV,
+                KUBELET_ENV,
                 OWNER,
                 TOKEN_DUE,
                 RESTART_OWED,

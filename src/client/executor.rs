@@ -104,7 +104,10 @@ impl Executor<'_> {
             Step::RunKubeadm if kubeadm.is_none() => **kubeadm = Some(kubeadm::start(disk, &options.kubeadm_args)?),
             Step::RunKubeadm | Step::Wait => {}
             Step::DiscardIdentity => save_credentials::discard_identity(disk),
-            Step::SaveKubeletFlags => save_flags::given(disk, &options.kubelet),
+            Step::SaveKubeletFlags => {
+                save_flags::given(disk, &options.kubelet);
+                kubeadm::save_config(disk)?;
+            }
             Step::ForgetToken | Step::ForgetRejection => {
                 disk.remove(&[if *step == Step::ForgetToken { TOKEN_DUE } else { REJECTED_SETTINGS }]);
                 needs_restart = false;

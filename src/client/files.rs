@@ -15,6 +15,7 @@ pub const CLUSTER_CA: &str = "/var/lib/node-authorizer/ca.crt";
 pub const LEARNT_CAS: &str = "/var/lib/node-authorizer/server-ca.crt";
 pub const JOIN_SECRET: &str = "/var/lib/node-authorizer/join-secret";
 pub const NODE_ENV: &str = "/var/lib/node-authorizer/node.env";
+pub const KUBELET_ENV: &str = "/var/lib/node-authorizer/kubelet.env";
 pub const OWNER: &str = "/var/lib/node-authorizer/origin.json";
 pub const TOKEN_DUE: &str = "/var/lib/node-authorizer/token-due";
 pub const JOURNAL: &str = "/var/lib/node-authorizer/unfinished-change";

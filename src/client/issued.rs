@@ -9,7 +9,6 @@ use super::check_reply::check;
 use super::disk::DiskState;
 use super::files::{JOURNAL, Layout, OWNER};
 use super::keys::Keys;
-use super::kubelet_flags::KubeletFlags;
 use super::owner::DiskOwner;
 use super::save_credentials::{discard_identity, save};
 use super::sync;
@@ -28,6 +27,6 @@ pub fn save_issued(reply: &JoinReply, keys: &Keys, root: &Path, layout: Layout) 
     let owner = DiskOwner { api_server: Some(String::new()), ..Default::default() };
     disk.write(OWNER, owner.to_json()?, PUBLIC);
     sync::take_from_join(&mut disk, &Kubelet::default());
-    save(&mut disk, reply, &credential, &KubeletFlags::default())?;
+    save(&mut disk, reply, &credential)?;
     disk.commit(JOURNAL, "saved the certificates that were issued", false)
 }

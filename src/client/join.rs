@@ -88,7 +88,7 @@ pub fn join(
     if takes_settings {
         sync::take_from_join(disk, &reply.kubelet.clone().unwrap_or_default());
     }
-    save_credentials::save(disk, &reply, &credential, &options.kubelet)?;
+    save_credentials::save(disk, &reply, &credential)?;
     if options.force && keys.is_none() && !is_rename {
         // A kubelet ignores its bootstrap kubeconfig while it has a certificate that has not expired.
         [disk.layout.kubeconfig(), CLIENT_PAIR].iter().for_each(|path| disk.stage(path, Edit::MoveAside));

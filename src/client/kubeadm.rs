@@ -7,23 +7,29 @@ use serde_json::{Value, json};
 
 use super::disk::DiskState;
 use super::files::{CLUSTER_CA, DROP_INS, JOURNAL, KUBEADM_CA, KUBEADM_DISCOVERY, KUBEADM_FLAGS, under};
-use super::kubelet_flags::{KubeletArg, KubeletFlags};
+use super::kubelet_flags::KubeletArg;
+use super::save_flags::saved_arguments;
 use crate::pki;
-use crate::system::files::PUBLIC;
-use crate::wire::JoinReply;
+use crate::system::files::{PRIVATE, PUBLIC};
 
-pub const CONFIG: &str = "/var/lib/node-authorizer/kubeadm-join.yaml";
+const CONFIG: &str = "/var/lib/node-authorizer/kubeadm-join.yaml";
 
-pub fn config(reply: &JoinReply, flags: &KubeletFlags) -> Result<String> {
-    let settings =
-        serde_saphyr::to_string(&join_settings(reply.node_name.as_str(), reply.provider_id.as_str(), flags))?;
-    let header = "# node-join writes this file anew at each join. Add flags with --kubelet-arg and --kubeadm-arg.";
-    Ok(format!("{header}\napiVersion: kubeadm.k8s.io/v1beta4\nkind: JoinConfiguration\n{settings}"))
+/// Stages kubeadm's config, from the node's name and its saved flags, unless kubeadm has run.
+pub(super) fn save_config(disk: &mut DiskState) -> Result<()> {
+    let Some(name) = disk.variable("NODE_NAME=").filter(|_| disk.awaits_kubeadm()) else { return Ok(()) };
+    let provider_id = disk.variable("PROVIDER_ID=").unwrap_or_default();
+    let settings = serde_saphyr::to_string(&join_settings(name, provider_id, saved_arguments(disk)))?;
+    let header = "# node-join writes this file anew. Add flags with --kubelet-arg and --kubeadm-arg.";
+    disk.write(
+        CONFIG,
+        format!("{header}\napiVersion: kubeadm.k8s.io/v1beta4\nkind: JoinConfiguration\n{settings}"),
+        PRIVATE,
+    );
+    Ok(())
 }
 
 /// The fields of a JoinConfiguration, which Cluster API's templates have too.
-pub fn join_settings(node_name: &str, provider_id: &str, flags: &KubeletFlags) -> Value {
-    let given = flags.arguments();
+pub fn join_settings(node_name: &str, provider_id: &str, given: Vec<KubeletArg>) -> Value {
     let mut arguments = vec![KubeletArg::new("config-dir", DROP_INS), KubeletArg::new("provider-id", provider_id)];
     arguments.retain(|own| !own.value.is_empty() && given.iter().all(|argument| argument.name != own.name));
     arguments.extend(given);
@@ -37,7 +43,8 @@ pub fn join_settings(node_name: &str, provider_id: &str, flags: &KubeletFlags) -
 pub(super) fn start(disk: &mut DiskState, arguments: &[String]) -> Result<Child> {
     disk.remove(&[disk.layout.bootstrap_kubeconfig()]);
     remove_own_cas(disk);
-    disk.commit(JOURNAL, "removed what an earlier `kubeadm join` left", false)?;
+    save_config(disk)?;
+    disk.commit(JOURNAL, "prepared for `kubeadm join`", false)?;
     let mut kubeadm = Command::new("kubeadm");
     kubeadm.args(["join", "--config"]).arg(under(&disk.root, CONFIG)).args(arguments);
     kubeadm.spawn().context("cannot run kubeadm; install it in the node's image")

@@ -74,7 +74,8 @@ pub fn plan(disk: &DiskState, options: &Options, now: Timestamp) -> Vec<Step> {
             steps.extend([Step::RunKubeadm, Step::Wait]);
         }
         (Action::Finish, Some(certificate)) => {
-            let summary = format!("the kubelet of {} has its certificate", certificate.node);
+            let due = if disk.awaits_kubeadm() { ", and `kubeadm join` has yet to run" } else { "" };
+            let summary = format!("the kubelet of {} has its certificate{due}", certificate.node);
             steps.extend([Step::ForgetToken, Step::Report(summary)]);
         }
         (Action::Finish, None) if disk.has_kubeadm_given_up() => steps.extend(get_credentials(disk, options, now)),

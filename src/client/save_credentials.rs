@@ -8,7 +8,6 @@ use super::disk::{DiskState, LONGEST_TOKEN_WAIT};
 use super::files::*;
 use super::journal::Edit;
 use super::kubeadm;
-use super::kubelet_flags::KubeletFlags;
 use crate::pki;
 use crate::system::files::{PRIVATE, PUBLIC};
 use crate::wire::{JoinReply, Kubelet, ProviderId, Secret, kubeconfig};
@@ -17,15 +16,13 @@ use crate::wire::{JoinReply, Kubelet, ProviderId, Secret, kubeconfig};
 const SHORTEST_TOKEN_WAIT: SignedDuration = SignedDuration::from_mins(1);
 
 /// The client pair comes last, so that a kubelet which starts meanwhile finds everything that goes with it.
-pub fn save(disk: &mut DiskState, reply: &JoinReply, credential: &Credential, flags: &KubeletFlags) -> Result<()> {
+pub fn save(disk: &mut DiskState, reply: &JoinReply, credential: &Credential) -> Result<()> {
     let bundle = pki::to_pem(&pki::certificates(&reply.ca_bundle)?);
     save_name(disk, reply.node_name.as_str(), &reply.provider_id);
     let earlier = pki::certificates(disk.text(CLUSTER_CA).unwrap_or_default()).unwrap_or_default();
     kubeadm::update_cas(disk, &earlier, &pki::certificates(&bundle)?);
     disk.write(CLUSTER_CA, &bundle, PUBLIC);
-    if disk.awaits_kubeadm() {
-        disk.write(kubeadm::CONFIG, kubeadm::config(reply, flags)?, PRIVATE);
-    }
+    kubeadm::save_config(disk)?;
     match credential {
         Credential::Token(token) => {
             // kubeadm writes the bootstrap kubeconfig itself, and refuses a machine that already has one.

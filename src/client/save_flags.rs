@@ -1,8 +1,8 @@
 //! Stages the files from which the kubelet's unit takes the flags that `node-join` was given.
 
 use super::disk::DiskState;
-use super::files::CGROUP_DRIVER;
-use super::kubelet_flags::{CgroupDriver, KubeletFlags};
+use super::files::{CGROUP_DRIVER, KUBELET_ENV};
+use super::kubelet_flags::{CgroupDriver, KubeletArg, KubeletFlags};
 use crate::system::files::PUBLIC;
 use crate::wire::Kubelet;
 
@@ -16,11 +16,16 @@ pub fn given(disk: &mut DiskState, flags: &KubeletFlags) {
 
 /// Makes these the only arguments that the kubelet's unit gets from us.
 pub fn arguments(disk: &mut DiskState, flags: &KubeletFlags) {
-    let path = "/var/lib/node-authorizer/kubelet.env";
     match flags.arguments().iter().map(ToString::to_string).collect::<Vec<_>>().join(" ").as_str() {
-        "" => disk.remove(&[path]),
-        arguments => disk.write(path, format!("NODE_JOIN_KUBELET_ARGS=\"{arguments}\"\n"), PUBLIC),
+        "" => disk.remove(&[KUBELET_ENV]),
+        arguments => disk.write(KUBELET_ENV, format!("NODE_JOIN_KUBELET_ARGS=\"{arguments}\"\n"), PUBLIC),
     }
+}
+
+/// The arguments that [`arguments`] has saved.
+pub fn saved_arguments(disk: &DiskState) -> Vec<KubeletArg> {
+    let quoted = disk.text(KUBELET_ENV).and_then(|text| text.split('"').nth(1)).unwrap_or_default();
+    quoted.split(' ').filter_map(|argument| argument.parse().ok()).collect()
 }
 
 pub fn cgroup_driver(disk: &mut DiskState, driver: CgroupDriver) {

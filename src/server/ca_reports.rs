@@ -31,10 +31,13 @@ pub async fn report(State(app): State<Arc<App>>, Extension(peer): Extension<Peer
 async fn record(app: &App, peer: &Peer, request: Request) -> Result<CaReply, Refusal> {
     let (node, certificate) = identify(app, peer)?;
     let body = read_body(request.into_body(), app.process.limits.read_timeout.0).await?;
-    let report: CaReport = serde_json::from_str(&body)
-        .map_err(|_| Refusal::malformed("The body must have `trusts`, which is a list of the IDs of CAs."))?;
+    let report: CaReport = serde_json::from_str(&body).map_err(|_| {
+        Refusal::malformed("The body must have `trusts`, a list of the IDs of CAs. Any `servingCertificate` is text.")
+    })?;
     let bundle = app.admission.issuer.bundle();
-    let serving_chain = report.serving_certificate.and_then(|pem| pki::certificates(pem).ok()).unwrap_or_default();
+    let serving_chain = report.serving_certificate.map_or(Ok(Vec::new()), pki::certificates);
+    let serving_chain =
+        serving_chain.map_err(|_| Refusal::malformed("`servingCertificate` is not a certificate in PEM."))?;
     let [client, serving] = [&peer.certificates[..], &serving_chain].map(|chain| pki::issuer_id(chain, bundle));
     // A node's own text is never stored. It can only pick among our CAs.
     let trusts = pki::ca_ids(bundle).intersection(&report.trusts).cloned().collect();
@@ -73,8 +76,11 @@ pub fn of_replica(app: &App) -> ReplicaCas {
         own.trusts.retain(|id| roots.contains(id));
     }
     let start = |ca: &Certificate| Some((pki::ca_id(ca)?, pki::validity(&pki::parse(ca).ok()?).0));
+    // A CA that was renewed appears twice. Its first certificate says when it was made.
+    let mut starts: Vec<_> = bundle.iter().filter_map(start).collect();
+    starts.sort_by_key(|(_, at)| std::cmp::Reverse(*at));
     ReplicaCas {
-        bundle: bundle.iter().filter_map(start).collect(),
+        bundle: starts.into_iter().collect(),
         signer: issuer.ca_use().issuers.first().cloned().unwrap_or_default(),
         own,
         api_servers: app.process.api_server_cas.lock().clone(),

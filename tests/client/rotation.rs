@@ -124,3 +124,35 @@ fn sync_puts_a_missed_certificate_on_record_but_only_with_the_nodes_secret() {
         assert!(!is_known(&stolen));
     }
 }
+
+#[test]
+fn ca_status_does_not_guess_which_ca_is_new_and_waits_until_that_is_valid() {
+    let mut world = World::standalone();
+    world.start().join(&world::named("a")).send().ok();
+    let mut status_with = |start: i64| {
+        let added = Pair::root(&world.path(""), Spec { valid: (start, 999 * DAY), ..spec("/CN=added", CA) });
+        write(world.path("both.crt"), world.ca.pem() + &added.pem());
+        world.configure(json!({"cluster": {"caFile": "both.crt"}}));
+        let _server = world.start();
+        let run =
+            || Some(world.admin("ca status --config admin.yaml")).filter(|run| !run.stderr.contains("no replica"));
+        eventually("the server's report", run)
+    };
+    assert_has!(status_with(-9 * DAY).exits(1), "say which CA the cluster is moving to");
+    assert_has!(status_with(9 * DAY).stdout, "The new CA is not valid until");
+}
+
+#[test]
+fn kubeadms_config_has_the_flags_of_the_latest_run_that_gave_any() {
+    let world = World::standalone();
+    let server = world.start();
+    let run = |flags: &str| {
+        let own = "--authorizer alwaysallow --node-name a --layout kubeadm-join --credential certificate";
+        server.node_join("a", &format!("{own} {flags}")).run().exits(0);
+        read(world.path("a/var/lib/node-authorizer/kubeadm-join.yaml"))
+    };
+    assert_has!(run("--kubelet-arg max-pods=5"), "max-pods");
+    let corrected = run("--cloud-provider external");
+    assert!(corrected.contains("cloud-provider") && !corrected.contains("max-pods"), "{corrected}");
+    assert_eq!(run("--force"), corrected);
+}

@@ -6,7 +6,7 @@ mod users;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
 use self::progress::Progress;
@@ -51,14 +51,27 @@ pub async fn run(Command::Status(options): Command) -> Result<()> {
     let mut logs = connection.logs().await?;
     logs.retain(|(_, log)| log.is_of_a_running_replica());
     let cas: BTreeMap<_, _> = logs.iter().flat_map(|(_, log)| log.replica.cas.bundle.clone()).collect();
-    let latest = cas.iter().max_by_key(|(_, made_at)| **made_at).map(|(id, _)| id.clone());
-    let latest = latest.context("no replica is running that reports its CAs; see `node-authorizer status`")?;
-    let new = options.to.unwrap_or(latest);
-    ensure!(cas.contains_key(&new), "--to must be one of {}", Vec::from_iter(cas.keys().cloned()).join(", "));
+    let latest =
+        cas.values().max().context("no replica is running that reports its CAs; see `node-authorizer status`")?;
+    let users = users::all(&connection, &logs).await?;
+    // If a node has never heard of a CA that every replica hands out, that CA was added later, whatever its date.
+    let is_in_every_bundle = |id: &&String| logs.iter().all(|(_, log)| log.replica.cas.bundle.contains_key(*id));
+    let could_be_new = |id: &String| {
+        let mut nodes = users.iter().filter(|user| user.kind != Kind::ControlPlane && user.cas.trusts.contains(id));
+        nodes.all(|user| cas.keys().filter(is_in_every_bundle).all(|other| user.cas.trusts.contains(other)))
+    };
+    let newest: Vec<&String> = cas.keys().filter(|id| cas.get(*id) == Some(latest)).collect();
+    let ids = Vec::from_iter(cas.keys().cloned()).join(", ");
+    let new = match (options.to, newest.as_slice()) {
+        (Some(id), _) if cas.contains_key(&id) => id,
+        (None, [id]) if could_be_new(id) => (*id).clone(),
+        _ => bail!("say which CA the cluster is moving to, with --to and one of {ids}"),
+    };
 
     let signs = |id: &String| logs.iter().any(|(_, log)| log.replica.cas.signer == *id);
-    let users = users::all(&connection, &logs).await?;
-    let progress = Progress::of(&users, &new, cas.len() > 1);
+    let mut progress = Progress::of(&users, &new, cas.len() > 1);
+    let start = cas.get(&new).filter(|start| connection.ledger.now() < **start);
+    progress.obstacles.extend(start.map(|start| format!("The new CA is not valid until {start}.")));
     let mut rows = vec![["CA", "MADE", "ROLE"].map(str::to_owned)];
     for (id, made_at) in &cas {
         let roles = [(cas.len() > 1).then_some(if *id == new { "new" } else { "old" }), signs(id).then_some("signs")];

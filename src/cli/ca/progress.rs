@@ -36,13 +36,14 @@ impl Progress {
                 workers,
                 &needs_old,
                 "Nodes with certificates from a CA that has been dropped",
-                "Make them join again.",
+                "Run `node-join --force` on each.",
             );
             return Self { next_step, obstacles };
         }
         let is_behind = |user: &User| lacks_new(user) || (next_step == 4 && needs_old(user));
         let is_unknown = |user: &User| user.cas.is_unknown();
-        let wait = "Each follows at its next timer run, within 90 minutes. If one does not, see its node-join log.";
+        let wait =
+            "Each follows at its next timer run, within 90 minutes. If one does not, run `node-join --force` on it.";
         add(control_plane, &lacks_new, "Parts of the control plane that do not trust the new CA", "Finish step 1.");
         add(
             &[Kind::ControlPlane],
@@ -74,12 +75,14 @@ impl Progress {
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let step = match self.next_step {
-            1 => "step 1, trusting a new CA",
             3 => "step 3, signing with the new CA",
             _ => "step 4, dropping the old CA",
         };
         match (self.next_step, self.obstacles.as_slice()) {
             (1, []) => write!(f, "No rotation is under way. docs/tasks/rotate-ca.md shows how to begin one."),
+            (1, obstacles) => {
+                write!(f, "No rotation is under way, but the last one was not finished.\n  {}", obstacles.join("\n  "))
+            }
             (_, []) => write!(f, "It is safe to go on to {step}."),
             (_, obstacles) => write!(f, "It is not safe yet to go on to {step}.\n  {}", obstacles.join("\n  ")),
         }

@@ -22,7 +22,8 @@ pub fn object_name(plan: &Plan) -> String {
 /// still runs `kubeadm join` itself.
 pub fn cluster_api(plan: &Plan) -> Result<File> {
     let provider_id = if plan.schema.has_cloud { "NODE_JOIN_PROVIDER_ID" } else { "" };
-    let join = serde_saphyr::to_string(&kubeadm::join_settings("node-join-name", provider_id, &plan.kubelet))?;
+    let join =
+        serde_saphyr::to_string(&kubeadm::join_settings("node-join-name", provider_id, plan.kubelet.arguments()))?;
     let fill_in = format!(
         ". /{STATE}/node.env &&\n  \
          sed -i \"s|node-join-name|$NODE_NAME|; s|NODE_JOIN_PROVIDER_ID|$PROVIDER_ID|\" {JOIN_CONFIG}"
