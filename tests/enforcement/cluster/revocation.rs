@@ -84,6 +84,9 @@ fn with_the_server_down_a_node_is_revoked_and_evicted_and_its_open_watch_keeps_r
     assert_has!(unsafe_yet.stdout, "restart the API server on");
     unsafe_yet.exits(1);
 
+    // A process reports its start up to a second early.
+    let second = Timestamp::now().as_second();
+    until("a later second", || Timestamp::now().as_second() > second + 1);
     cluster.stop_api_server();
     cluster.start_api_server();
     thief.finds(&cluster.url, Stage::Evicted);
