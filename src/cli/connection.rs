@@ -1,9 +1,12 @@
 //! Where the admin's commands find the ledger and the replicas' logs: in a cluster, or with a standalone server.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 use kube::Client;
 
 use super::cluster::Cluster;
+use super::config_source::read_config;
 use crate::config::Config;
 use crate::ledger::Ledger;
 use crate::ledger::socket::{AdminSocket, LOG};
@@ -11,6 +14,24 @@ use crate::telemetry::decision_log::{self, Log};
 
 /// The name under which a standalone server is listed among replicas.
 pub const STANDALONE: &str = "standalone";
+
+// The flags of a command that only reads from an installation. Clap would print a doc comment as the command's help.
+#[derive(clap::Args)]
+pub struct Target {
+    /// The config of a standalone server
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+impl Target {
+    pub async fn connect(&self) -> Result<Connection> {
+        let config = self.config.as_deref().map(read_config).transpose()?;
+        Connection::open(&self.cluster, config.as_ref(), false).await
+    }
+}
 
 pub struct Connection {
     pub ledger: Ledger,

@@ -15,9 +15,6 @@ use crate::ledger::Ledger;
 use crate::telemetry::decision_log;
 use crate::telemetry::replica_status::{ApiServerStatus, Layer};
 
-/// How many names a sentence lists.
-const MOST_NAMES: usize = 10;
-
 pub struct Enforcement {
     pub api_servers: Vec<ApiServerStatus>,
 }
@@ -161,14 +158,4 @@ impl Comparison {
         comparison.without_record.extend(listed.into_keys());
         Ok(comparison)
     }
-}
-
-/// The first few names in order, and how many more there are.
-pub fn some_of(names: &[String]) -> Option<String> {
-    let mut names = names.to_vec();
-    names.sort();
-    let more = names.len().saturating_sub(MOST_NAMES);
-    names.truncate(MOST_NAMES);
-    let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
-    (!names.is_empty()).then(|| format!("{}{rest}", names.join(", ")))
 }

@@ -9,6 +9,9 @@ use serde_json::Value;
 use super::terminal::colour;
 use crate::text::{escape_controls, report};
 
+/// How many names a sentence lists.
+const MOST_NAMES: usize = 10;
+
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 pub enum Format {
     #[default]
@@ -98,4 +101,14 @@ pub fn say_json_array<E>(
 /// Such as `1 node` or `3 nodes`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The first few names in order, and how many more there are.
+pub fn some_of(names: &[String]) -> Option<String> {
+    let mut names = names.to_vec();
+    names.sort();
+    let more = names.len().saturating_sub(MOST_NAMES);
+    names.truncate(MOST_NAMES);
+    let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
+    (!names.is_empty()).then(|| format!("{}{rest}", names.join(", ")))
 }

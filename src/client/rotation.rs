@@ -21,7 +21,7 @@ use super::{keys, kubelet, save_credentials};
 use crate::outbound::retry::{AttemptError, Deadline, Failure};
 use crate::pki::{self, Certificate, ClientTrust};
 use crate::text::{printable, report};
-use crate::wire::{CAS_PATH, CaReply, CaReport, HttpsUrl, Secret};
+use crate::wire::{CAS_PATH, CLIENT_SIGNER, CaReply, CaReport, HttpsUrl, SERVING_SIGNER, Secret};
 
 const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
@@ -113,8 +113,8 @@ fn check_new_issuer(earlier: &[Certificate], pair: &Secret, cas: &[Certificate])
 fn request_pair(api: &Servers<'_>, certificate: &InstalledCertificate, hosts: Option<&[String]>) -> Result<Secret> {
     let key = pki::new_key()?;
     let (signer, usage) = match hosts {
-        None => ("kubernetes.io/kube-apiserver-client-kubelet", "client auth"),
-        Some(_) => ("kubernetes.io/kubelet-serving", "server auth"),
+        None => (CLIENT_SIGNER, "client auth"),
+        Some(_) => (SERVING_SIGNER, "server auth"),
     };
     let csr = BASE64_STANDARD.encode(keys::csr(&key, Some(&certificate.node), hosts.unwrap_or_default())?);
     let spec = json!({ "request": csr, "signerName": signer, "usages": ["digital signature", usage] });

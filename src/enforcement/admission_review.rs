@@ -123,8 +123,8 @@ impl Reviewer<'_> {
         let Some(owner) = state.and_then(NameState::live_owner).filter(is_ours) else { return Ok(Answer::Allow) };
         let lifetime = |is_control_plane: bool| csr_lifetime(self.policy, owner, None, is_control_plane);
         // The Node is read only if that matters. If it cannot be, the longer lifetime is the safe one.
-        let is_worker = lifetime(true) != lifetime(false)
-            && in_time(self.ledger.node(&node)).await.is_some_and(|node| node.is_none_or(|it| !it.is_control_plane));
+        let is_worker =
+            lifetime(true) != lifetime(false) && in_time(self.ledger.is_control_plane(&node)).await == Some(false);
         let Some(lifetime) = lifetime(!is_worker) else { return Ok(Answer::Allow) };
         let seconds = i32::try_from(lifetime.max(csr::SHORTEST_LIFETIME).as_secs()).unwrap_or(i32::MAX);
         let seconds = seconds.min(filed.spec.expiration_seconds.unwrap_or(i32::MAX));
@@ -212,7 +212,7 @@ impl Reviewer<'_> {
     }
 
     async fn is_control_plane(&self, node: &str) -> bool {
-        in_time(self.ledger.node(node)).await.flatten().is_some_and(|node| node.is_control_plane)
+        in_time(self.ledger.is_control_plane(node)).await == Some(true)
     }
 }
 

@@ -10,7 +10,7 @@ use super::denials::denial;
 use super::revoked_names::ListedNames;
 use super::webhook_config::PROBE_LABEL;
 use crate::kube::access::User;
-use crate::kube::api_servers::{ApiServer, CONNECT_TIMEOUT};
+use crate::kube::api_servers::ApiServer;
 use crate::kube::{CallError, Right, call};
 use crate::ledger::{Ledger, NodeJoin, REVOKED, StoreError};
 use crate::telemetry::replica_status::{ApiServerStatus, Layers};
@@ -58,9 +58,7 @@ pub fn answer(ledger: &Ledger, listed: &ListedNames, node: &str) -> Result<Strin
 
 pub async fn api_server(server: &ApiServer, subject: &Subject) -> ApiServerStatus {
     let probe = async || -> Result<Layers> {
-        let client = crate::kube::client(server.config.clone())?;
-        let reach = tokio::time::timeout(CONNECT_TIMEOUT, call("reach it", client.apiserver_version())).await;
-        reach.map_err(|_| anyhow::anyhow!("it does not answer from here"))??;
+        let client = server.connect().await?;
         Ok(layers(&client, subject).await?)
     };
     let (layers, error) =

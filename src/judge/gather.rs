@@ -145,7 +145,7 @@ impl Judge {
         let Some((name, _)) = node else { return Ok(inputs) };
 
         let objections = objections(policy, &inputs, Timestamp::now())?;
-        let is_control_plane = !objections.is_empty() && ledger.node(name).await?.is_some_and(|it| it.is_control_plane);
+        let is_control_plane = !objections.is_empty() && ledger.is_control_plane(name).await?;
         if let Some(node) = &mut inputs.node {
             let mut brake = brake.lock();
             brake.count(name, if is_control_plane { &[] } else { &objections });

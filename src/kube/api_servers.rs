@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::client::ConfigExt;
 use kube::{Api, Client, Config};
@@ -21,7 +21,7 @@ use super::calls::call;
 use crate::pki::{self, CaUse, Certificate};
 
 /// An admin's laptop often has no route to the control plane's own addresses, and a command must not hang on that.
-pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A name that is in every API server's certificate.
 const SERVICE_NAME: &str = "kubernetes.default.svc";
@@ -30,6 +30,16 @@ const SERVICE_NAME: &str = "kubernetes.default.svc";
 pub struct ApiServer {
     pub address: String,
     pub config: Config,
+}
+
+impl ApiServer {
+    /// A client of this API server, once it has answered a first call.
+    pub async fn connect(&self) -> Result<Client> {
+        let client = super::client(self.config.clone())?;
+        let reach = tokio::time::timeout(CONNECT_TIMEOUT, call("reach it", client.apiserver_version())).await;
+        reach.map_err(|_| anyhow!("it does not answer from here"))??;
+        Ok(client)
+    }
 }
 
 /// The API servers behind the Service `kubernetes`. If that lists one or none, it is the one that `config` reaches.
@@ -83,7 +93,8 @@ pub struct Handshake {
 }
 
 impl Handshake {
-    /// Which of these CAs it uses. If several have one subject, which it lists fewer times, it has the oldest.
+    /// Which of these CAs the API server uses. A handshake names a CA only by its subject, which several CAs can share.
+    /// If it lists a subject fewer times than the bundle does, we assume that it trusts the oldest CAs of that subject.
     pub fn ca_use(&self, bundle: &[Certificate]) -> CaUse {
         let mut cas: Vec<_> = bundle.iter().filter_map(|der| Some((der, pki::parse(der).ok()?))).collect();
         cas.sort_by_key(|(_, ca)| pki::validity(ca));

@@ -10,15 +10,13 @@ use kube::{Api, ResourceExt};
 
 use super::access::User;
 use super::calls::{CallError, call};
+pub use crate::wire::{CLIENT_SIGNER, SERVING_SIGNER};
 
 pub const RESOURCE: &str = "certificatesigningrequests.certificates.k8s.io";
 /// The controller manager approves a node's first CSR if its user may create this.
 pub const FIRST_APPROVAL: &str = "certificatesigningrequests.certificates.k8s.io/nodeclient";
 /// The controller manager approves a node's renewal if the node may create this.
 pub const RENEWAL_APPROVAL: &str = "certificatesigningrequests.certificates.k8s.io/selfnodeclient";
-
-pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
-pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 
 /// The API server refuses a CSR that asks for less.
 pub const SHORTEST_LIFETIME: Duration = Duration::from_mins(10);

@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::ListParams;
 use kube::{Api, Client, Config, ResourceExt};
 
-use super::api_servers::{self, ApiServer, CONNECT_TIMEOUT};
+use super::api_servers::{self, ApiServer};
 use super::calls::{CallError, call, list_matching};
 use super::clamped::Clamped;
 
@@ -45,8 +45,7 @@ async fn count_running(client: &Client, now: Timestamp) -> Result<usize, CallErr
 }
 
 async fn from_metrics(server: &ApiServer) -> Option<(String, Timestamp)> {
-    let client = super::client(server.config.clone()).ok()?;
-    tokio::time::timeout(CONNECT_TIMEOUT, client.apiserver_version()).await.ok()?.ok()?;
+    let client = server.connect().await.ok()?;
     let request = hyper::Request::get("/metrics").body(Vec::new()).ok()?;
     let metrics = call("read its metrics", client.request_text(request)).await.ok()?;
     let seconds = metrics.lines().find_map(|line| line.strip_prefix("process_start_time_seconds "))?.parse().ok()?;

@@ -192,6 +192,11 @@ impl Ledger {
         Ok(nodes.get(name).await?.as_ref().map(summarize))
     }
 
+    /// Whether a Node of this name exists and is labelled as control plane.
+    pub async fn is_control_plane(&self, name: &str) -> Result<bool, StoreError> {
+        Ok(self.node(name).await?.is_some_and(|node| node.is_control_plane))
+    }
+
     /// When the node's kubelet last renewed its Lease.
     pub async fn lease_renewed_at(&self, name: &str) -> Result<Option<Timestamp>, StoreError> {
         let Some(nodes) = &self.nodes else { return Ok(None) };

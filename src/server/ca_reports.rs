@@ -40,7 +40,7 @@ async fn record(app: &App, peer: &Peer, request: Request) -> Result<CaReply, Ref
         serving_chain.map_err(|_| Refusal::malformed("`servingCertificate` is not a certificate in PEM."))?;
     let [client, serving] = [&peer.certificates[..], &serving_chain].map(|chain| pki::issuer_id(chain, bundle));
     // A node's own text is never stored. It can only pick among our CAs.
-    let trusts = pki::ca_ids(bundle).intersection(&report.trusts).cloned().collect();
+    let trusts = app.admission.issuer.ca_use().trusts.intersection(&report.trusts).cloned().collect();
     let cas = CaUse { trusts, issuers: client.iter().chain(&serving).cloned().collect() };
     let event = Event::ReportCas { sha256: certificate.sha256, cas: cas.clone() };
     let recorded = peer.activity.during(app.admission.ledger.record(node.as_str(), &event)).await;
@@ -51,14 +51,17 @@ async fn record(app: &App, peer: &Peer, request: Request) -> Result<CaReply, Ref
     let signer = authority
         .filter(|it| it.check_accepted_by(&app.process.api_server_cas.lock()).is_ok())
         .and_then(|it| it.ca_id());
-    let signer = signer.filter(|signer| cas.issuers.iter().any(|issuer| issuer != signer));
+    let Some(signer) = signer.filter(|signer| cas.issuers.iter().any(|issuer| issuer != signer)) else {
+        return Ok(CaReply::default());
+    };
     // The admin renews a control-plane node's certificates with the rest of its files.
-    if signer.is_none() || app.admission.ledger.node(node.as_str()).await?.is_some_and(|it| it.is_control_plane) {
+    if app.admission.ledger.is_control_plane(node.as_str()).await? {
         return Ok(CaReply::default());
     }
     let is_due = |issuer: Option<String>, usage: Usage| {
         let lately = record.state().count_issued(&usage, SignedDuration::from_hours(24), Timestamp::now());
-        issuer.zip(signer.as_ref()).is_some_and(|(issuer, signer)| issuer != *signer && cas.trusts.contains(signer))
+        issuer.is_some_and(|issuer| issuer != signer)
+            && cas.trusts.contains(&signer)
             && lately < MOST_CERTIFICATES_A_DAY
     };
     Ok(CaReply { replace_client: is_due(client, Usage::Client), replace_serving: is_due(serving, Usage::Serving) })

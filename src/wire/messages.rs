@@ -18,6 +18,10 @@ pub const BIND_PATH: &str = "/v1/bind";
 pub const CAS_PATH: &str = "/v1/cas";
 pub const KUBELET_PATH: &str = "/v1/kubelet";
 pub const INFO_PATH: &str = "/v1/info";
+
+/// The signers that a CSR names, for a kubelet's client certificate and for its serving certificate.
+pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
+pub const SERVING_SIGNER: &str = "kubernetes.io/kubelet-serving";
 /// The path for downloading `node-join`. A slash and an architecture follow it.
 #[cfg(feature = "server")]
 pub const DOWNLOAD_PATH: &str = "/v1/node-join";

@@ -14,8 +14,8 @@ mod url;
 pub use self::fingerprint::Fingerprint;
 pub use self::kubelet::Kubelet;
 pub use self::messages::{
-    BIND_PATH, BindReply, CAS_PATH, CaReply, CaReport, Challenge, CredentialKind, ExpectedCsr, INFO_PATH, Info,
-    JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, LONGEST_WAIT, Problem,
+    BIND_PATH, BindReply, CAS_PATH, CLIENT_SIGNER, CaReply, CaReport, Challenge, CredentialKind, ExpectedCsr,
+    INFO_PATH, Info, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, LONGEST_WAIT, Problem, SERVING_SIGNER,
 };
 pub use self::names::{NodeName, ProviderId};
 pub use self::reason::{Outcome, Reason};

@@ -4,16 +4,13 @@ mod progress;
 mod users;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
 use self::progress::Progress;
 use self::users::{Kind, User};
-use super::cluster::Cluster;
-use super::config_source::read_config;
-use super::connection::Connection;
+use super::connection::Target;
 use super::output::{Output, counted};
 use super::table::table;
 use crate::pki::CaUse;
@@ -34,20 +31,15 @@ pub struct Options {
     #[arg(long, value_name = "NUMBER", value_parser = ["3", "4"])]
     step: Option<String>,
 
-    /// The config of a standalone server
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-
     #[command(flatten)]
-    cluster: Cluster,
+    target: Target,
 
     #[command(flatten)]
     output: Output,
 }
 
 pub async fn run(Command::Status(options): Command) -> Result<()> {
-    let config = options.config.as_deref().map(read_config).transpose()?;
-    let connection = Connection::open(&options.cluster, config.as_ref(), false).await?;
+    let connection = options.target.connect().await?;
     let mut logs = connection.logs().await?;
     logs.retain(|(_, log)| log.is_of_a_running_replica());
     let cas: BTreeMap<_, _> = logs.iter().flat_map(|(_, log)| log.replica.cas.bundle.clone()).collect();

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::users::{Kind, User};
-use crate::cli::enforcement::some_of;
+use crate::cli::output::some_of;
 
 pub struct Progress {
     /// Step 2 is a wait, so it is never the next.

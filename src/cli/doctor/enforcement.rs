@@ -9,7 +9,8 @@ use kube::api::ListParams;
 use kube::{Api, Client};
 
 use super::findings::Findings;
-use crate::cli::enforcement::{Comparison, Coverage, Enforcement, some_of};
+use crate::cli::enforcement::{Comparison, Coverage, Enforcement};
+use crate::cli::output::some_of;
 use crate::config::Level;
 use crate::kube::access::User;
 use crate::kube::{Right, csr, list_matching};

@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 
 use super::cluster::Checks;
 use super::findings::Findings;
-use crate::cli::enforcement;
+use crate::cli::output;
 use crate::controller::renewals;
 use crate::judge::lifecycle::Settings;
 use crate::kube::call;
@@ -68,5 +68,5 @@ fn held(ledger: &Ledger, lifecycle: Settings) -> Result<Option<String>> {
 }
 
 fn some_of(names: &[String], problem: &str) -> Option<String> {
-    enforcement::some_of(names).map(|names| format!("{names} {problem}"))
+    output::some_of(names).map(|names| format!("{names} {problem}"))
 }

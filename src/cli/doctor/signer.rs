@@ -9,7 +9,7 @@ use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use kube::config::AuthInfo;
 
 use super::findings::Findings;
-use crate::cli::enforcement::some_of;
+use crate::cli::output::some_of;
 use crate::config::{Config, Level};
 use crate::issuer::{Issuer, Profile};
 use crate::kube::{csr, list_in_pages};

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use kube::Client;
 
 use super::session::Session;
-use crate::cli::enforcement::some_of;
+use crate::cli::output::some_of;
 use crate::kube::pods::{self, Pod};
 use crate::ledger::{Event, Eviction, Exposure, Nodes};
 use crate::wire::NodeName;
@@ -118,13 +118,12 @@ async fn save(session: &Session, client: &Client, name: &str, pods: &[Pod]) -> R
 /// Notes the time after which the API servers must restart, unless an earlier run has done so.
 async fn note_eviction(session: &Session, client: &Client, name: &str) -> Result<()> {
     let record = session.ledger.get(name).await?;
-    let times = record
-        .as_ref()
-        .and_then(|it| Some((it.state().exposure()?.eviction.as_ref()?.at, it.state().revocation()?.at)));
-    if times.is_none_or(|(evicted_at, revoked_at)| evicted_at < revoked_at) {
+    let evicted_at = record.as_ref().and_then(|it| Some(it.state().exposure()?.eviction.as_ref()?.at));
+    let revoked_at = record.as_ref().and_then(|it| Some(it.state().revocation()?.at));
+    if evicted_at.zip(revoked_at).is_none_or(|(evicted_at, revoked_at)| evicted_at < revoked_at) {
         // The time of the revocation may be from another clock.
-        let revoked_at = record.and_then(|it| Some(it.state().revocation()?.at)).unwrap_or_default();
-        let eviction = Some(Eviction { at: cluster_time(client).await?.max(revoked_at), ..Eviction::default() });
+        let at = cluster_time(client).await?.max(revoked_at.unwrap_or_default());
+        let eviction = Some(Eviction { at, ..Eviction::default() });
         session.ledger.record(name, &Event::AddExposure(Exposure { eviction, ..Exposure::default() })).await?;
     }
     Ok(())

@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::contain::Containment;
 use super::session::Session;
-use crate::cli::enforcement::{Coverage, Enforcement, some_of};
-use crate::cli::output::{counted, warn};
+use crate::cli::enforcement::{Coverage, Enforcement};
+use crate::cli::output::{counted, some_of, warn};
 use crate::ledger::Change;
 use crate::telemetry::replica_status::Layer;
 use crate::wire::NodeName;

@@ -7,7 +7,8 @@ use kube::{Client, Config};
 use serde_json::{Value, json};
 
 use crate::cli::connection::Connection;
-use crate::cli::enforcement::{Comparison, Coverage, Enforcement, some_of};
+use crate::cli::enforcement::{Comparison, Coverage, Enforcement};
+use crate::cli::output::some_of;
 use crate::cli::table::table;
 use crate::controller::renewals;
 use crate::enforcement::probe::Subject;

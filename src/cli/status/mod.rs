@@ -4,16 +4,13 @@ mod enforcement;
 mod fleet;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::cluster::Cluster;
-use super::config_source::read_config;
-use super::connection::Connection;
+use super::connection::Target;
 use super::output::Output;
 use super::table::table;
 use super::times::{ago, parse_span};
@@ -31,12 +28,8 @@ pub struct Options {
     #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = parse_span)]
     expires_within: Duration,
 
-    /// The config of a standalone server
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-
     #[command(flatten)]
-    cluster: Cluster,
+    target: Target,
 
     #[command(flatten)]
     output: Output,
@@ -46,8 +39,7 @@ pub struct Options {
 type Section = (String, Value);
 
 pub async fn run(options: Options) -> Result<()> {
-    let config = options.config.as_deref().map(read_config).transpose()?;
-    let connection = Connection::open(&options.cluster, config.as_ref(), false).await?;
+    let connection = options.target.connect().await?;
     let logs = connection.logs().await?;
     let running: Vec<&Log> = logs.iter().map(|(_, log)| log).filter(|log| log.is_of_a_running_replica()).collect();
     let records = connection.ledger.snapshot()?;

@@ -4,14 +4,10 @@ mod follow;
 mod recent;
 mod subject;
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 
 use self::subject::SearchTerm;
-use super::cluster::Cluster;
-use super::config_source::read_config;
-use super::connection::Connection;
+use super::connection::Target;
 use super::output::Output;
 
 #[derive(clap::Args)]
@@ -23,20 +19,15 @@ pub struct Options {
     #[arg(long, short)]
     follow: bool,
 
-    /// The config of a standalone server
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-
     #[command(flatten)]
-    cluster: Cluster,
+    target: Target,
 
     #[command(flatten)]
     output: Output,
 }
 
-pub async fn run(Options { subject, follow, config, cluster, output }: Options) -> Result<()> {
-    let config = config.as_deref().map(read_config).transpose()?;
-    let connection = Connection::open(&cluster, config.as_ref(), false).await?;
+pub async fn run(Options { subject, follow, target, output }: Options) -> Result<()> {
+    let connection = target.connect().await?;
     match subject {
         subject if follow => follow::run(connection, subject.as_ref(), output).await,
         Some(subject) => subject::run(&connection, &subject, output).await,

@@ -56,7 +56,7 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
             ));
         }
     };
-    let is_control_plane = admission.ledger.node(node.as_str()).await?.is_some_and(|it| it.is_control_plane);
+    let is_control_plane = admission.ledger.is_control_plane(node.as_str()).await?;
     let lifetime = csr_lifetime(&admission.judge.policy, owner, decision.rule.as_deref(), is_control_plane);
     let (checked, reason, message) = if usage == Usage::Client {
         (renewal(request, &node), "NodeAuthorizerRenewal", "The node's owner asks, and is still admitted.")

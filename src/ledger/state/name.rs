@@ -16,7 +16,7 @@ pub(super) const UNSEEN_LIFETIME: SignedDuration = SignedDuration::from_hours(24
 /// its record until the revocation could not be written.
 pub(super) const MOST_CERTIFICATES: usize = 2000;
 
-/// A kubelet renews a few times a year. This leaves room for a node that is being debugged.
+/// A kubelet renews only near the end of a certificate's life. This limit leaves room for a node that is being debugged.
 const MOST_RENEWALS_AN_HOUR: usize = 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
