@@ -45,6 +45,16 @@ output "control_plane_security_group_ids" {
   value       = local.control_plane_security_group_ids
 }
 
+output "worker_security_group_ids" {
+  description = "The security groups that are taken to be those of existing workers."
+  value       = local.worker_security_group_ids
+}
+
+output "cluster_tag" {
+  description = "NAME in the nodes' tag kubernetes.io/cluster/NAME. Karpenter's clusterName must be this."
+  value       = local.cluster_tag
+}
+
 output "balancer_security_group_id" {
   description = "The balancer's security group, or null if there is no balancer."
   value       = module.server.balancer_security_group_id

@@ -8,6 +8,17 @@ variable "cluster_name" {
   }
 }
 
+variable "cluster_tag" {
+  description = "NAME in the tag kubernetes.io/cluster/NAME, by which the cloud controller knows its nodes. The default is the control plane's, or cluster_name if it has none."
+  type        = string
+  default     = null
+
+  validation {
+    condition     = var.cluster_tag == null || can(regex("^[^/*?]{1,106}$", var.cluster_tag))
+    error_message = "cluster_tag must be only the NAME of kubernetes.io/cluster/NAME, with at most 106 characters and no wildcard."
+  }
+}
+
 variable "server_name" {
   description = "The DNS name that nodes call. If it is an IP address, no balancer or DNS name is made, and nodes call that address directly."
   type        = string
@@ -96,7 +107,7 @@ variable "control_plane_security_group_ids" {
 }
 
 variable "create_control_plane_rules" {
-  description = "Whether to add rules to the control plane's security groups. Turn it off if their owner removes rules that it did not make."
+  description = "Whether to add rules to the security groups of the control plane and of existing workers. Turn it off if their owner removes rules that it did not make."
   type        = bool
   default     = true
   nullable    = false
@@ -178,6 +189,29 @@ variable "node_security_group_ids" {
   }
 }
 
+variable "worker_security_group_ids" {
+  description = "The security groups of existing workers, which are opened to the nodes, and the nodes to them. They are not attached. By default they are chosen from the groups of the instances that have the cluster's tag or one of worker_addresses."
+  type        = list(string)
+  default     = null
+
+  validation {
+    condition     = alltrue([for id in coalesce(var.worker_security_group_ids, []) : can(regex("^sg-[0-9a-f]+$", id))])
+    error_message = "Each of worker_security_group_ids must be an ID such as sg-0abc."
+  }
+}
+
+variable "worker_addresses" {
+  description = "The private IPv4 addresses of some existing workers, by which their security groups are found if they lack the cluster's tag. An address that no instance has is ignored."
+  type        = list(string)
+  default     = []
+  nullable    = false
+
+  validation {
+    condition     = length(var.worker_addresses) <= 100 && alltrue([for address in var.worker_addresses : can(cidrnetmask("${address}/32"))])
+    error_message = "worker_addresses may list up to 100 IPv4 addresses. One worker of each security group is enough."
+  }
+}
+
 # The pool
 
 variable "user_data" {
@@ -209,6 +243,17 @@ variable "node_image" {
   validation {
     condition     = var.node_image == null || can(regex("^ami-[0-9a-f]+$", var.node_image))
     error_message = "node_image must be an AMI ID such as ami-0abc."
+  }
+}
+
+variable "node_root_device" {
+  description = "The deviceName of the root disk in Karpenter's EC2NodeClass. The plan stops if node_image has another. The pool does not need it."
+  type        = string
+  default     = null
+
+  validation {
+    condition     = var.node_root_device == null || var.node_image != null
+    error_message = "node_image is required when node_root_device is set."
   }
 }
 

@@ -14,7 +14,13 @@ terraform {
 locals {
   instance_profile = one(concat(aws_iam_instance_profile.nodes[*].name, data.aws_iam_instance_profile.existing[*].name))
 
-  opened_groups = [for id in var.control_plane_security_group_ids : id if var.create_control_plane_rules]
+  cluster_tag_key = "kubernetes.io/cluster/${var.cluster_tag}"
+
+  # A group that workers share with the control plane is opened no further than the control plane's own.
+  control_plane_groups = setunion(var.control_plane_security_group_ids, var.shared_security_group_ids)
+
+  opened_groups        = [for id in local.control_plane_groups : id if var.create_control_plane_rules]
+  opened_worker_groups = [for id in var.worker_security_group_ids : id if var.create_control_plane_rules]
 
   # What nodes may reach on the control plane. It is a list of ports, and not all traffic, to keep etcd closed.
   control_plane_ports = concat(
@@ -36,6 +42,16 @@ locals {
     ],
     var.extra_control_plane_ports,
   )
+
+  # What nodes may reach on existing workers, whose pods listen on any port. etcd stays closed here too, in case one of
+  # its hosts is taken for a worker.
+  worker_ports = [
+    { protocol = "tcp", from = 0, to = 2378 },
+    { protocol = "tcp", from = 2381, to = 65535 },
+    { protocol = "udp", from = 0, to = 65535 },
+    { protocol = "4", from = -1, to = -1 },
+    { protocol = "icmp", from = -1, to = -1 },
+  ]
 }
 
 # Identity
@@ -76,14 +92,19 @@ resource "aws_security_group" "nodes" {
   name        = "${var.name}-nodes"
   description = "Kubernetes nodes that join through node-authorizer"
   vpc_id      = var.vpc_id
-  tags        = { "karpenter.sh/discovery" = var.cluster_name }
+
+  # The controllers read only the key. With the value "owned", a tool that deletes the cluster would take the group too.
+  tags = merge(
+    { "karpenter.sh/discovery" = var.cluster_name },
+    var.tag_security_group ? { (local.cluster_tag_key) = "shared" } : {},
+  )
 }
 
 # Pods listen on any port, and the API server calls kubelets and webhooks, so the cluster's machines may send anything.
 resource "aws_vpc_security_group_ingress_rule" "nodes_from_cluster" {
   for_each = merge(
     { nodes = aws_security_group.nodes.id },
-    { for id in setunion(var.control_plane_security_group_ids, var.node_security_group_ids) : id => id },
+    { for id in setunion(local.control_plane_groups, var.node_security_group_ids, var.worker_security_group_ids) : id => id },
   )
 
   security_group_id            = aws_security_group.nodes.id
@@ -117,6 +138,27 @@ resource "aws_vpc_security_group_ingress_rule" "control_plane_from_nodes" {
 # This matters only if the control plane's egress is restricted.
 resource "aws_vpc_security_group_egress_rule" "control_plane_to_nodes" {
   for_each = toset(local.opened_groups)
+
+  security_group_id            = each.key
+  referenced_security_group_id = aws_security_group.nodes.id
+  ip_protocol                  = "-1"
+}
+
+resource "aws_vpc_security_group_ingress_rule" "workers_from_nodes" {
+  for_each = {
+    for pair in setproduct(local.opened_worker_groups, local.worker_ports) :
+    join(" ", [pair[0], pair[1].protocol, pair[1].from, pair[1].to]) => merge(pair[1], { group = pair[0] })
+  }
+
+  security_group_id            = each.value.group
+  referenced_security_group_id = aws_security_group.nodes.id
+  ip_protocol                  = each.value.protocol
+  from_port                    = each.value.from
+  to_port                      = each.value.to
+}
+
+resource "aws_vpc_security_group_egress_rule" "workers_to_nodes" {
+  for_each = toset(local.opened_worker_groups)
 
   security_group_id            = each.key
   referenced_security_group_id = aws_security_group.nodes.id
@@ -187,7 +229,7 @@ resource "aws_launch_template" "nodes" {
 
     content {
       resource_type = tag_specifications.value
-      tags          = merge({ Name = var.pool.name }, var.pool.tags, { "kubernetes.io/cluster/${var.cluster_name}" = "owned" })
+      tags          = merge({ Name = var.pool.name }, var.pool.tags, { (local.cluster_tag_key) = "owned" })
     }
   }
 
@@ -204,7 +246,7 @@ resource "aws_launch_template" "nodes" {
     }
 
     precondition {
-      condition     = length("kubernetes.io/cluster/${var.cluster_name}") <= 128
+      condition     = length(local.cluster_tag_key) <= 128
       error_message = "cluster_name may have at most 106 characters, so that the tag kubernetes.io/cluster/NAME fits in EC2's limit."
     }
   }
@@ -228,8 +270,9 @@ resource "aws_autoscaling_group" "nodes" {
     version = aws_launch_template.nodes[0].latest_version
   }
 
-  # The first nodes download node-join as soon as they boot.
-  depends_on = [aws_vpc_security_group_egress_rule.nodes_to_anywhere]
+  # The first nodes call the server as soon as they boot. If its name did not exist yet, their resolver could remember
+  # that for 15 minutes.
+  depends_on = [var.dns_record, aws_vpc_security_group_egress_rule.nodes_to_anywhere]
 
   lifecycle {
     # Once the pool exists, its size belongs to an autoscaler or an operator.

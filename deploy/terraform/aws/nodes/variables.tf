@@ -10,6 +10,21 @@ variable "cluster_name" {
   type        = string
 }
 
+variable "cluster_tag" {
+  description = "NAME in the tag kubernetes.io/cluster/NAME."
+  type        = string
+}
+
+variable "tag_security_group" {
+  description = "Whether the nodes' security group gets the cluster's tag."
+  type        = bool
+}
+
+variable "dns_record" {
+  description = "The name of the server's DNS record, for which the pool waits, or null."
+  type        = string
+}
+
 variable "vpc_id" {
   description = "The cluster's VPC."
   type        = string
@@ -31,12 +46,22 @@ variable "control_plane_security_group_ids" {
 }
 
 variable "create_control_plane_rules" {
-  description = "Whether to add rules to the control plane's security groups."
+  description = "Whether to add rules to the security groups of the control plane and of existing workers."
   type        = bool
 }
 
 variable "node_security_group_ids" {
   description = "Existing security groups of workers."
+  type        = set(string)
+}
+
+variable "worker_security_group_ids" {
+  description = "The security groups of existing workers that the control plane does not have."
+  type        = set(string)
+}
+
+variable "shared_security_group_ids" {
+  description = "The security groups of existing workers that the control plane has too."
   type        = set(string)
 }
 

@@ -12,3 +12,8 @@ output "balancer_security_group_id" {
   description = "The balancer's security group, or null."
   value       = one(aws_security_group.balancer[*].id)
 }
+
+output "record_name" {
+  description = "The name of the DNS record, or null."
+  value       = one(aws_route53_record.server[*].name)
+}

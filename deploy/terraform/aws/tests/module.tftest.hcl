@@ -35,6 +35,19 @@ mock_provider "aws" {
     }
   }
 
+  mock_data "aws_security_groups" {
+    defaults = {
+      ids = []
+    }
+  }
+
+  mock_data "aws_security_group" {
+    defaults = {
+      name   = "a-group"
+      vpc_id = "vpc-0abc"
+    }
+  }
+
   mock_data "aws_iam_instance_profile" {
     defaults = {
       role_name = "control-plane"
@@ -110,6 +123,20 @@ run "admits_exactly_the_pool" {
   }
 }
 
+# A plan for the pool alone has in it only what the pool waits for.
+run "makes_the_pool_after_the_dns_record" {
+  command = plan
+
+  plan_options {
+    target = [module.nodes.aws_autoscaling_group.nodes]
+  }
+
+  assert {
+    condition     = module.server.record_name == "join.prod.example"
+    error_message = "The pool must wait for the record."
+  }
+}
+
 run "makes_only_an_identity_and_firewall_without_user_data" {
   command = plan
 
@@ -135,6 +162,299 @@ run "leaves_alone_a_group_that_workers_share" {
     condition     = output.control_plane_security_group_ids == toset(["sg-0c"])
     error_message = "The workers' group must not count as the control plane's."
   }
+}
+
+run "takes_the_control_planes_tag" {
+  command = plan
+
+  override_data {
+    target = data.aws_instance.control_plane
+    values = {
+      iam_instance_profile = "control-plane"
+      tags                 = { "kubernetes.io/cluster/prod-x7" = "owned" }
+    }
+  }
+
+  assert {
+    condition     = output.cluster_tag == "prod-x7" && local.tag_security_group
+    error_message = "Nodes and their group must get the control plane's tag."
+  }
+}
+
+run "takes_the_older_form_of_the_tag" {
+  command = plan
+
+  override_data {
+    target = data.aws_instance.control_plane
+    values = {
+      iam_instance_profile = "control-plane"
+      tags                 = { KubernetesCluster = "prod-x7" }
+    }
+  }
+
+  assert {
+    condition     = output.cluster_tag == "prod-x7"
+    error_message = "Nodes must get the control plane's tag."
+  }
+}
+
+run "looks_for_no_worker_by_a_tag_that_the_control_plane_lacks" {
+  command = plan
+
+  assert {
+    condition     = output.cluster_tag == "prod" && length(data.aws_instances.cluster) == 0
+    error_message = "Instances with that tag may be another cluster's."
+  }
+}
+
+run "refuses_to_choose_between_two_tags" {
+  command = plan
+
+  override_data {
+    target = data.aws_instance.control_plane
+    values = {
+      iam_instance_profile = "control-plane"
+      tags                 = { "kubernetes.io/cluster/a" = "owned", "kubernetes.io/cluster/b" = "owned" }
+    }
+  }
+
+  expect_failures = [data.aws_security_groups.tagged]
+}
+
+run "refuses_another_clusters_tag" {
+  command = plan
+
+  variables {
+    cluster_tag = "staging"
+  }
+
+  override_data {
+    target = data.aws_instance.control_plane
+    values = {
+      iam_instance_profile = "control-plane"
+      tags                 = { "kubernetes.io/cluster/prod-x7" = "owned" }
+    }
+  }
+
+  expect_failures = [data.aws_security_groups.tagged]
+}
+
+run "refuses_a_wildcard_as_the_tag" {
+  command = plan
+
+  variables {
+    cluster_tag = "*"
+  }
+
+  expect_failures = [var.cluster_tag]
+}
+
+run "leaves_the_tag_to_an_attached_group_that_has_it" {
+  command = plan
+
+  variables {
+    node_security_group_ids = ["sg-0e"]
+  }
+
+  override_data {
+    target = data.aws_instance.control_plane
+    values = {
+      iam_instance_profile = "control-plane"
+      tags                 = { "kubernetes.io/cluster/prod-x7" = "owned" }
+    }
+  }
+
+  override_data {
+    target = data.aws_security_groups.tagged
+    values = {
+      ids = ["sg-0e"]
+    }
+  }
+
+  assert {
+    condition     = !local.tag_security_group
+    error_message = "An instance must have only one tagged group."
+  }
+}
+
+run "leaves_the_tag_to_cluster_apis_group" {
+  command = plan
+
+  variables {
+    user_data = null
+  }
+
+  override_data {
+    target = data.aws_instance.control_plane
+    values = {
+      iam_instance_profile = "control-plane"
+      tags                 = { "sigs.k8s.io/cluster-api-provider-aws/role" = "control-plane" }
+    }
+  }
+
+  assert {
+    condition     = !local.tag_security_group
+    error_message = "An instance must have only one tagged group."
+  }
+}
+
+run "warns_of_two_attached_groups_with_the_tag" {
+  command = plan
+
+  variables {
+    node_security_group_ids = ["sg-0e", "sg-0f"]
+  }
+
+  override_data {
+    target = data.aws_security_groups.tagged
+    values = {
+      ids = ["sg-0e", "sg-0f"]
+    }
+  }
+
+  expect_failures = [check.one_tagged_security_group]
+}
+
+run "opens_the_tagged_group_of_a_worker" {
+  command = plan
+
+  override_data {
+    target = data.aws_instances.cluster
+    values = {
+      ids = ["i-0e"]
+    }
+  }
+
+  override_data {
+    target = data.aws_instances.by_group
+    values = {
+      ids = ["i-0e"]
+    }
+  }
+
+  override_data {
+    target = data.aws_instance.control_plane
+    values = {
+      iam_instance_profile = "control-plane"
+      tags                 = { "kubernetes.io/cluster/prod-x7" = "owned" }
+    }
+  }
+
+  override_data {
+    target = data.aws_security_groups.tagged
+    values = {
+      ids = ["sg-0e"]
+    }
+  }
+
+  assert {
+    condition     = output.worker_security_group_ids == toset(["sg-0e"]) && local.tag_security_group
+    error_message = "The worker's group must be found."
+  }
+}
+
+run "passes_over_a_bastion" {
+  command = plan
+
+  override_data {
+    target = data.aws_instances.cluster
+    values = {
+      ids = ["i-0e"]
+    }
+  }
+
+  override_data {
+    target = data.aws_instances.by_group
+    values = {
+      ids = ["i-0e"]
+    }
+  }
+
+  override_data {
+    target = data.aws_instance.control_plane
+    values = {
+      iam_instance_profile = "control-plane"
+      tags                 = { "kubernetes.io/cluster/prod-x7" = "owned" }
+    }
+  }
+
+  override_data {
+    target = data.aws_security_groups.tagged
+    values = {
+      ids = ["sg-0e"]
+    }
+  }
+
+  override_data {
+    target = data.aws_security_group.workers
+    values = {
+      name   = "bastion.prod"
+      vpc_id = "vpc-0abc"
+    }
+  }
+
+  assert {
+    condition     = length(output.worker_security_group_ids) == 0
+    error_message = "A bastion is not a worker."
+  }
+}
+
+run "opens_no_workers_group_if_asked" {
+  command = plan
+
+  variables {
+    worker_security_group_ids = []
+  }
+
+  override_data {
+    target = data.aws_instance.control_plane
+    values = {
+      iam_instance_profile = "control-plane"
+      tags                 = { "kubernetes.io/cluster/prod-x7" = "owned" }
+    }
+  }
+
+  override_data {
+    target = data.aws_security_groups.tagged
+    values = {
+      ids = ["sg-0e"]
+    }
+  }
+
+  assert {
+    condition     = length(output.worker_security_group_ids) == 0
+    error_message = "No group may be opened."
+  }
+}
+
+run "does_not_open_the_control_plane_as_a_worker" {
+  command = plan
+
+  variables {
+    worker_security_group_ids = ["sg-0c", "sg-0e"]
+  }
+
+  assert {
+    condition     = output.worker_security_group_ids == toset(["sg-0e"])
+    error_message = "The control plane's group must keep its short list of ports."
+  }
+}
+
+run "refuses_a_workers_group_in_another_vpc" {
+  command = plan
+
+  variables {
+    worker_security_group_ids = ["sg-0e"]
+  }
+
+  override_data {
+    target = data.aws_security_group.workers
+    values = {
+      vpc_id = "vpc-0f"
+    }
+  }
+
+  expect_failures = [data.aws_security_group.workers]
 }
 
 run "shortens_a_long_cluster_name" {
@@ -227,6 +547,31 @@ run "refuses_a_subnet_in_another_vpc" {
   }
 
   expect_failures = [data.aws_subnet.nodes]
+}
+
+run "refuses_a_root_device_that_is_not_the_images" {
+  command = plan
+
+  variables {
+    user_data        = null
+    node_root_device = "/dev/xvda"
+  }
+
+  expect_failures = [data.aws_ami.root_device]
+}
+
+run "accepts_the_images_root_device" {
+  command = plan
+
+  variables {
+    user_data        = null
+    node_root_device = "/dev/sda1"
+  }
+
+  assert {
+    condition     = length(data.aws_ami.root_device) == 1
+    error_message = "The image must be read."
+  }
 }
 
 run "refuses_a_url_as_the_server_name" {

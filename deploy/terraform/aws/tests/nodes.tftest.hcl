@@ -25,6 +25,11 @@ mock_provider "aws" {
 variables {
   name                             = "join-prod"
   cluster_name                     = "prod"
+  cluster_tag                      = "prod-x7"
+  tag_security_group               = true
+  dns_record                       = null
+  worker_security_group_ids        = []
+  shared_security_group_ids        = []
   vpc_id                           = "vpc-0abc"
   instance_profile                 = "nodes.prod"
   create_instance_profile          = true
@@ -68,7 +73,7 @@ run "makes_a_hardened_pool" {
   }
 
   assert {
-    condition     = aws_launch_template.nodes[0].tag_specifications[0].tags == tomap({ Name = "workers", team = "a", "kubernetes.io/cluster/prod" = "owned" })
+    condition     = aws_launch_template.nodes[0].tag_specifications[0].tags == tomap({ Name = "workers", team = "a", "kubernetes.io/cluster/prod-x7" = "owned" })
     error_message = "Instances must have the cluster's tag and the user's."
   }
 
@@ -80,6 +85,11 @@ run "makes_a_hardened_pool" {
   assert {
     condition     = aws_security_group.nodes.tags["karpenter.sh/discovery"] == "prod"
     error_message = "Karpenter must be able to find the group."
+  }
+
+  assert {
+    condition     = aws_security_group.nodes.tags["kubernetes.io/cluster/prod-x7"] == "shared"
+    error_message = "The cloud controller must be able to find the group."
   }
 
   assert {
@@ -134,7 +144,59 @@ run "keeps_its_size_on_a_later_apply" {
   }
 }
 
-run "adds_no_rule_to_the_control_plane_if_asked" {
+run "lets_traffic_pass_to_and_from_existing_workers" {
+  command = plan
+
+  module {
+    source = "./nodes"
+  }
+
+  variables {
+    worker_security_group_ids = ["sg-0e"]
+    shared_security_group_ids = ["sg-0f"]
+  }
+
+  assert {
+    condition     = alltrue([for id in ["sg-0e", "sg-0f"] : aws_vpc_security_group_ingress_rule.nodes_from_cluster[id].ip_protocol == "-1"]) && keys(aws_vpc_security_group_egress_rule.workers_to_nodes) == ["sg-0e"]
+    error_message = "Workers must reach the nodes."
+  }
+
+  assert {
+    condition = keys(aws_vpc_security_group_ingress_rule.workers_from_nodes) == [
+      "sg-0e 4 -1 -1", "sg-0e icmp -1 -1", "sg-0e tcp 0 2378", "sg-0e tcp 2381 65535", "sg-0e udp 0 65535",
+    ]
+    error_message = "Nodes must reach the workers, on every port but etcd's."
+  }
+
+  assert {
+    condition     = aws_vpc_security_group_ingress_rule.control_plane_from_nodes["sg-0f udp 8472 8472"].security_group_id == "sg-0f"
+    error_message = "A group that the control plane shares must be opened to tunnels."
+  }
+
+  assert {
+    condition     = length(aws_launch_template.nodes[0].network_interfaces[0].security_groups) == 2
+    error_message = "The workers' groups must not be attached."
+  }
+}
+
+run "leaves_the_tag_to_another_group" {
+  command = plan
+
+  module {
+    source = "./nodes"
+  }
+
+  variables {
+    tag_security_group = false
+  }
+
+  assert {
+    condition     = keys(aws_security_group.nodes.tags) == tolist(["karpenter.sh/discovery"])
+    error_message = "The group must not have the cluster's tag."
+  }
+}
+
+run "adds_no_rule_to_other_groups_if_asked" {
   command = plan
 
   module {
@@ -143,6 +205,12 @@ run "adds_no_rule_to_the_control_plane_if_asked" {
 
   variables {
     create_control_plane_rules = false
+    worker_security_group_ids  = ["sg-0e"]
+  }
+
+  assert {
+    condition     = length(aws_vpc_security_group_ingress_rule.workers_from_nodes) + length(aws_vpc_security_group_egress_rule.workers_to_nodes) == 0
+    error_message = "The workers' groups must be left alone."
   }
 
   assert {

@@ -16,6 +16,8 @@ provider "aws" {
 }
 
 locals {
+  cluster_tags = { "kubernetes.io/cluster/prod-x7" = "owned" }
+
   zones = {
     eu-west-1a = "10.0.1.0/24"
     eu-west-1b = "10.0.2.0/24"
@@ -65,6 +67,23 @@ resource "aws_instance" "control_plane" {
 
   # A test can look for this text in the state of the module under test, where it must not be.
   user_data = "control-plane-secret"
+
+  tags = local.cluster_tags
+}
+
+# A worker that was there before the module, with a group of its own.
+resource "aws_security_group" "worker" {
+  name   = "workers"
+  vpc_id = aws_vpc.cluster.id
+}
+
+# It has no fixed address, since moto would then record its groups only on its interface, where no filter finds them.
+resource "aws_instance" "worker" {
+  ami                    = "ami-12345678"
+  instance_type          = "m6i.large"
+  subnet_id              = aws_subnet.control_plane["eu-west-1a"].id
+  vpc_security_group_ids = [aws_security_group.worker.id]
+  tags                   = local.cluster_tags
 }
 
 # moto launches any AMI ID, but describes only images that exist. It records no architecture for a registered image, so
@@ -82,4 +101,9 @@ output "node_image" {
 output "vpc_id" {
   description = "The control plane's VPC."
   value       = aws_vpc.cluster.id
+}
+
+output "worker_security_group_id" {
+  description = "The group that only the existing worker has."
+  value       = aws_security_group.worker.id
 }
