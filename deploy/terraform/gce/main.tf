@@ -100,6 +100,11 @@ data "google_compute_subnetwork" "cluster" {
       condition     = !contains(local.control_plane_accounts, var.service_account)
       error_message = "service_account is the control plane's own account. Give the nodes another, or they would have the server's permissions, and the firewall could not tell the two apart."
     }
+
+    precondition {
+      condition     = length(setintersection(local.control_plane_accounts, var.worker_service_accounts)) == 0
+      error_message = "worker_service_accounts has the control plane's own account, which would open etcd to the nodes. Leave it out. Workers with that account can be reached on the same ports as the control plane."
+    }
   }
 }
 
@@ -132,11 +137,13 @@ module "nodes" {
   region          = local.region
   network         = local.network
   network_project = local.network_project
+  dns_record      = module.server.record_name
 
   service_account        = var.service_account
   create_service_account = var.create_service_account
 
   control_plane_accounts    = local.control_plane_accounts
+  worker_accounts           = setsubtract(var.worker_service_accounts, [var.service_account])
   api_server_port           = var.api_server_port
   extra_control_plane_ports = var.extra_control_plane_ports
   pod_cidrs                 = var.pod_cidrs

@@ -179,6 +179,18 @@ variable "create_service_account" {
   nullable    = false
 }
 
+variable "worker_service_accounts" {
+  description = "The emails of the service accounts of existing workers. The firewall lets all traffic pass between VMs that have them and the nodes."
+  type        = list(string)
+  default     = []
+  nullable    = false
+
+  validation {
+    condition     = length(var.worker_service_accounts) <= 10 && alltrue([for email in var.worker_service_accounts : can(regex("^[^@ ]+@[^@ ]+\\.gserviceaccount\\.com$", email))])
+    error_message = "worker_service_accounts may list the emails of up to 10 service accounts."
+  }
+}
+
 variable "pod_cidrs" {
   description = "The pods' IPv4 ranges, if the CNI sends their traffic without a tunnel. The firewall then treats them as nodes, except for joins."
   type        = list(string)
@@ -319,7 +331,7 @@ variable "can_ip_forward" {
 }
 
 variable "network_tags" {
-  description = "Network tags for the pool's VMs, for your own firewall rules and routes."
+  description = "More network tags for the pool's VMs, which always have the pool's name as one. If the cloud controller's config has node-tags, give one of those."
   type        = list(string)
   default     = []
   nullable    = false

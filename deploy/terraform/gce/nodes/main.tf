@@ -36,6 +36,9 @@ locals {
   }
 
   pod_cidrs = length(var.pod_cidrs) > 0 ? var.pod_cidrs : null
+
+  # Google adds five characters, and a VM's name may have 63.
+  base_instance_name = var.pool == null ? null : replace(substr(var.pool.name, 0, 58), "/-+$/", "")
 }
 
 # Identity
@@ -61,6 +64,28 @@ resource "google_compute_firewall" "nodes" {
   source_service_accounts = setunion([local.service_account], var.control_plane_accounts)
   source_ranges           = local.pod_cidrs
   target_service_accounts = [local.service_account]
+
+  allow {
+    protocol = "all"
+  }
+}
+
+resource "google_compute_firewall" "workers" {
+  for_each = {
+    for direction, ends in {
+      from = { sources = var.worker_accounts, targets = toset([local.service_account]) }
+      to   = { sources = toset([local.service_account]), targets = var.worker_accounts }
+    } : direction => ends if length(var.worker_accounts) > 0
+  }
+
+  project     = var.network_project
+  network     = var.network
+  name        = "${var.name}-${each.key}-workers"
+  description = "Kubernetes nodes, ${each.key} the cluster's other workers"
+
+  source_service_accounts = each.value.sources
+  source_ranges           = local.pod_cidrs
+  target_service_accounts = each.value.targets
 
   allow {
     protocol = "all"
@@ -108,9 +133,12 @@ resource "google_compute_instance_template" "nodes" {
   name_prefix    = "${var.name}-"
   machine_type   = var.pool.machine_type
   can_ip_forward = var.pool.can_ip_forward
-  tags           = var.pool.network_tags
   labels         = var.pool.labels
   metadata       = { user-data = var.pool.user_data }
+
+  # The cloud controller aims a Service's firewall rule at a tag that each node's name starts with. If one node has no
+  # such tag, it updates the rule of no Service.
+  tags = setunion([local.base_instance_name], var.pool.network_tags)
 
   disk {
     boot         = true
@@ -157,9 +185,7 @@ resource "google_compute_region_instance_group_manager" "nodes" {
   name                      = var.pool.name
   target_size               = var.pool.initial_size
   distribution_policy_zones = var.pool.zone == null ? null : [var.pool.zone]
-
-  # Google adds five characters, and a VM's name may have 63.
-  base_instance_name = replace(substr(var.pool.name, 0, 58), "/-+$/", "")
+  base_instance_name        = local.base_instance_name
 
   version {
     instance_template = google_compute_instance_template.nodes[0].self_link_unique
@@ -175,6 +201,10 @@ resource "google_compute_region_instance_group_manager" "nodes" {
     max_surge_fixed       = 3
     max_unavailable_fixed = 0
   }
+
+  # The first nodes call the server as soon as they boot. If its name did not exist yet, their resolver could remember
+  # that for minutes.
+  depends_on = [var.dns_record]
 
   lifecycle {
     # Once the pool exists, its size belongs to an autoscaler or an operator. A change of zones would replace the group,

@@ -25,6 +25,16 @@ variable "network_project" {
   type        = string
 }
 
+variable "dns_record" {
+  description = "The name of the server's DNS record, for which the pool waits, or null."
+  type        = string
+}
+
+variable "worker_accounts" {
+  description = "The emails of the service accounts of existing workers."
+  type        = set(string)
+}
+
 variable "control_plane_accounts" {
   description = "The emails of the control plane's service accounts."
   type        = set(string)

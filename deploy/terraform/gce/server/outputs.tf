@@ -7,3 +7,8 @@ output "balancer_address" {
   description = "The balancer's address, or null."
   value       = one(google_compute_forwarding_rule.server[*].ip_address)
 }
+
+output "record_name" {
+  description = "The name of the DNS record, or null."
+  value       = one(google_dns_record_set.server[*].name)
+}

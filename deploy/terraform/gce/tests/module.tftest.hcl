@@ -77,6 +77,20 @@ run "admits_exactly_the_pool" {
   }
 }
 
+# A plan for the pool alone has in it only what the pool waits for.
+run "makes_the_pool_after_the_dns_record" {
+  command = plan
+
+  plan_options {
+    target = [module.nodes.google_compute_region_instance_group_manager.nodes]
+  }
+
+  assert {
+    condition     = module.server.record_name == "join.prod.example."
+    error_message = "The pool must wait for the record."
+  }
+}
+
 run "makes_only_an_identity_and_firewall_without_user_data" {
   command = plan
 
@@ -189,6 +203,16 @@ run "refuses_the_control_planes_account" {
 
   variables {
     service_account = "control-plane@acme.iam.gserviceaccount.com"
+  }
+
+  expect_failures = [data.google_compute_subnetwork.cluster]
+}
+
+run "refuses_the_control_planes_account_as_a_workers" {
+  command = plan
+
+  variables {
+    worker_service_accounts = ["control-plane@acme.iam.gserviceaccount.com"]
   }
 
   expect_failures = [data.google_compute_subnetwork.cluster]

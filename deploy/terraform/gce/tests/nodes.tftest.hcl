@@ -17,6 +17,8 @@ variables {
   control_plane_accounts    = ["control-plane@acme.iam.gserviceaccount.com"]
   service_account           = "workers@acme.iam.gserviceaccount.com"
   create_service_account    = true
+  dns_record                = null
+  worker_accounts           = []
   api_server_port           = 443
   extra_control_plane_ports = [{ protocol = "tcp", from = 9100, to = 9100 }]
   pod_cidrs                 = []
@@ -56,6 +58,11 @@ run "makes_a_hardened_pool" {
   assert {
     condition     = length(google_compute_instance_template.nodes[0].network_interface[0].access_config) == 0
     error_message = "The VMs must have no external address."
+  }
+
+  assert {
+    condition     = google_compute_instance_template.nodes[0].tags == toset([google_compute_region_instance_group_manager.nodes[0].base_instance_name])
+    error_message = "The VMs must have a network tag that their names start with."
   }
 
   assert {
@@ -151,5 +158,25 @@ run "uses_an_existing_account" {
   assert {
     condition     = length(google_service_account.nodes) == 0 && output.service_account == var.service_account
     error_message = "No account may be made."
+  }
+}
+
+run "lets_traffic_pass_to_and_from_existing_workers" {
+  command = plan
+
+  module {
+    source = "./nodes"
+  }
+
+  variables {
+    worker_accounts = ["old@acme.iam.gserviceaccount.com"]
+  }
+
+  assert {
+    condition = { for key, rule in google_compute_firewall.workers : key => [one(rule.source_service_accounts), one(rule.target_service_accounts)] } == {
+      from = ["old@acme.iam.gserviceaccount.com", var.service_account]
+      to   = [var.service_account, "old@acme.iam.gserviceaccount.com"]
+    }
+    error_message = "There must be a rule for each direction."
   }
 }
