@@ -5,6 +5,7 @@ Hetzner signs nothing for a server. So the proof is only the server's ID, and it
 server's own on one named private network.
 """
 
+import ipaddress
 import json
 import os
 import socketserver
@@ -78,6 +79,15 @@ class Hetzner:
         return next((it["ip"] for it in server["private_net"] if it["network"] == self.network), None)
 
 
+def public_addresses(server: Json) -> list[str]:
+    """The public addresses that the cloud controller gives the Node, which its kubelet wants in its certificate."""
+    public = server.get("public_net") or {}
+    ipv4, ipv6_range = ((public.get(family) or {}).get("ip") for family in ("ipv4", "ipv6"))
+    # A server has a whole /64, and the controller takes the address in it that ends in ::1.
+    ipv6 = ipv6_range and str(ipaddress.IPv6Network(ipv6_range, strict=False)[1])
+    return [address for address in (ipv4, ipv6) if address]
+
+
 def verify(cloud: Hetzner, request: Json) -> Json:
     def refuse(reason: str, detail: str) -> Json:
         return {"refusal": {"reason": reason, "detail": detail}}
@@ -108,7 +118,7 @@ def lookup(cloud: Hetzner, request: Json) -> Json:
         "name": server["name"].lower(),
         "providerId": f"hcloud://{server_id}",
         "startedAt": server["created"],
-        "addresses": [address] if address else [],
+        "addresses": [address, *public_addresses(server)] if address else [],
         "facts": {
             "network": str(cloud.network) if address else "",
             "serverType": server["server_type"]["name"],
