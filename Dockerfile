@@ -13,17 +13,14 @@ RUN mkdir -p src/bin && touch src/lib.rs \
 
 FROM dependencies AS build
 COPY .cargo .cargo
+COPY .ci/release .ci/
 COPY src src
 # The programs hold copies of the units, the chart, the modules and the webhook's files.
 COPY charts charts
 COPY deploy deploy
 COPY docs/examples docs/examples
 # Cargo goes by times, and the copied files can be older than the stand-ins' build.
-RUN touch src/lib.rs src/bin/*.rs \
-    && cargo rustc --locked --release --bin node-authorizer -- -C target-feature=+crt-static \
-    && cargo small-client \
-    && mkdir /out \
-    && cp target/release/node-authorizer target/small/node-join /etc/ssl/certs/ca-certificates.crt /out/
+RUN touch src/lib.rs src/bin/*.rs && .ci/release build /out
 # Clients for other architectures, if there are any, for the server to hand out. COPY needs one file that exists.
 COPY Cargo.lock node-join-linux-* /out/
 
