@@ -77,6 +77,22 @@ paths:
           description: What its rule gives now
           content: {application/json: {schema: {$ref: "#/components/schemas/Kubelet"}}}
         default: {$ref: "#/components/responses/Problem"}
+  /v1/kubelet-failure:
+    post:
+      summary: Report why a machine that has joined has no running kubelet
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [nodeName, joinSecret, cause]
+              properties: {nodeName: {type: string}, joinSecret: {type: string}, cause: {type: string}}
+      responses:
+        "200":
+          description: Noted
+          content: {application/json: {schema: {$ref: "#/components/schemas/Empty"}}}
+        default: {$ref: "#/components/responses/Problem"}
   /v1/info:
     get:
       summary: What a node needs before it asks
@@ -190,6 +206,7 @@ components:
             type: object
             required: [key, effect]
             properties: {key: {type: string}, value: {type: string}, effect: {type: string}}
+    Empty: {type: object, properties: {}}
     Replacements:
       type: object
       required: [replaceClient, replaceServing]

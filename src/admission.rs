@@ -17,7 +17,7 @@ use crate::machine::Evidence;
 use crate::pki::CaUse;
 use crate::telemetry::join_trace::JoinTrace;
 use crate::telemetry::metrics::timed;
-use crate::wire::Refusal;
+use crate::wire::{Reason, Refusal};
 
 /// Gives the [`Admission`] of the latest good config.
 pub type LiveAdmission = tokio::sync::watch::Receiver<Arc<Admission>>;
@@ -61,11 +61,25 @@ impl Admission {
         Err(StoreError::Conflict.into())
     }
 
-    /// Makes every check of a join, but issues nothing and claims no name.
-    pub async fn check(&self, evidence: &Evidence, trace: &mut JoinTrace) -> Result<(), Refusal> {
+    /// Makes every check of a join, but issues nothing and claims no name. A refusal for one of the `excused` reasons is
+    /// returned as a value, provided that the name is not revoked.
+    pub async fn check(
+        &self,
+        evidence: &Evidence,
+        excused: &[Reason],
+        trace: &mut JoinTrace,
+    ) -> Result<Option<Refusal>, Refusal> {
         let (grant, _permit) = self.grant(evidence, trace).await?;
-        let offer = self.lifecycle().find_name(&grant, false, trace).await?;
-        self.listed.check_join(offer.name(), offer.state())
+        match self.lifecycle().find_name(&grant, false, trace).await {
+            Ok(offer) => self.listed.check_join(offer.name(), offer.state()).map(|()| None),
+            Err(refusal) if excused.contains(&refusal.reason) => {
+                let record = self.ledger.record_of(&grant.machine().facts().id)?;
+                let name = record.as_ref().and_then(|record| record.name().parse().ok());
+                let name = name.as_ref().map_or_else(|| grant.assessment().proposed_name(), Ok)?;
+                self.listed.check_join(name, record.as_ref().map(|record| record.state())).map(|()| Some(refusal))
+            }
+            Err(refusal) => Err(refusal),
+        }
     }
 
     /// Verifies the proof, looks the machine up, and applies the rules and gates. Hold the permit until the join ends.

@@ -31,11 +31,20 @@ impl<'a> Entry<'a> {
     pub fn new(name: &'static str, schema: fn() -> FactSchema, settings: &'a dyn AuthorizerSettings) -> Self {
         Self { name, schema: settings.declared_schema().unwrap_or_else(schema).into(), settings }
     }
+
+    fn build(&self, context: &BuildContext<'_>) -> Result<AuthorizerParts> {
+        self.settings.build(context).with_context(|| format!("authorizers.{}", self.name))
+    }
+
+    fn warnings(&self, parts: &AuthorizerParts) -> Vec<String> {
+        parts.verifier.warnings().iter().map(|warning| format!("authorizers.{}: {warning}", self.name)).collect()
+    }
 }
 
 impl EnabledAuthorizers<'_> {
     /// Finds errors that can be seen without reading a file.
     pub fn check(&self, has_replicas: bool) -> Result<()> {
+        ensure!(!self.0.is_empty(), "authorizers: none is on; turn one on with, say, `alwaysallow: {{}}`");
         let all = self.settings();
         all.iter().try_for_each(|settings| settings.check(&all, has_replicas))
     }
@@ -64,12 +73,23 @@ impl EnabledAuthorizers<'_> {
         self.build_in(&context, BackEndLimits::NONE)
     }
 
+    /// Builds each authorizer by itself, and gives its warnings. It does so without the server's secrets and then with
+    /// them, so that one which is missing hides no other error.
+    pub fn try_each(&self, folder: &Folder, other_cas: &[Certificate]) -> Vec<Result<Vec<String>>> {
+        let (cache, all) = (&ReloadCache::default(), &self.settings());
+        let build = |entry: &Entry<'_>, admits: bool| {
+            let context = BuildContext { folder, other_cas, proof_formats: &[], cache, all, admits };
+            entry.build(&context).map(|parts| entry.warnings(&parts))
+        };
+        self.0.iter().flat_map(|entry| [build(entry, false), build(entry, true)]).collect()
+    }
+
     fn build_in(&self, context: &BuildContext<'_>, limits: BackEndLimits) -> Result<Authorizers> {
-        ensure!(!self.0.is_empty(), "authorizers: none is on; turn one on with, say, `alwaysallow: {{}}`");
         let mut authorizers = BTreeMap::new();
-        for &Entry { name, ref schema, settings } in &self.0 {
-            let AuthorizerParts { verifier, inventory } =
-                settings.build(context).with_context(|| format!("authorizers.{name}"))?;
+        for entry @ &Entry { name, ref schema, settings } in &self.0 {
+            let parts = entry.build(context)?;
+            entry.warnings(&parts).iter().for_each(|warning| tracing::warn!("{warning}"));
+            let AuthorizerParts { verifier, inventory } = parts;
             let [proofs, look_ups] = [(); 2].map(|()| BackEndLimiter::new(settings.back_end(), limits));
             let schema = Arc::clone(schema);
             authorizers.insert(name, Authorizer { name, schema, verifier, inventory, proofs, look_ups });

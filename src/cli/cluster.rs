@@ -17,8 +17,7 @@ impl Cluster {
     /// The name that the kubeconfig has for the cluster.
     pub fn name(&self) -> Option<String> {
         let file = crate::kube::read_kubeconfig(self.kubeconfig.as_deref()).ok()?;
-        let wanted = self.context.clone().or(file.current_context)?;
-        Some(file.contexts.into_iter().find(|context| context.name == wanted)?.context?.cluster)
+        Some(crate::kube::current_cluster(&file, self.context.as_deref())?.name.clone())
     }
 
     pub async fn config(&self) -> anyhow::Result<::kube::Config> {

@@ -32,10 +32,15 @@ pub struct Source {
     path: PathBuf,
 }
 
+impl Source {
+    pub fn config(&self) -> Result<Config> {
+        Config::from_any_form(&self.text, &self.path).with_context(|| self.name.clone())
+    }
+}
+
 impl Installation {
     pub async fn config(&self, file: Option<&Path>) -> Result<Config> {
-        let source = self.read(file).await?;
-        Config::from_any_form(&source.text, &source.path).context(source.name)
+        self.read(file).await?.config()
     }
 
     /// Reads the file, or standard input for `-`. If no file is given, it reads the chart's ConfigMaps.

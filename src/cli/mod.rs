@@ -40,7 +40,7 @@ use crate::config::Origin;
 use crate::protocols::kops_legacy;
 use crate::server::Server;
 use crate::telemetry::logging;
-use crate::text::report;
+use crate::text::{causes, report};
 
 /// Under this name on the `PATH`, kubectl runs the program as `kubectl node-authorizer`.
 const KUBECTL_PLUGIN: &str = "kubectl-node_authorizer";
@@ -118,7 +118,7 @@ pub fn main() -> ExitCode {
     match runtime.and_then(|runtime| runtime.block_on(run(command))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            report(format_args!("node-authorizer: {error:#}"));
+            report(format_args!("node-authorizer: {}", causes(error.as_ref())));
             ExitCode::FAILURE
         }
     }

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::Value;
 
 use super::terminal::colour;
-use crate::text::{escape_controls, report};
+use crate::text::{escape_controls, report, without_type_names};
 
 /// How many names a sentence lists.
 const MOST_NAMES: usize = 10;
@@ -74,7 +74,7 @@ pub fn say(line: impl std::fmt::Display) {
 
 /// Prints a warning to stderr.
 pub fn warn(text: impl std::fmt::Display) {
-    report(format_args!("node-authorizer: warning: {text}"));
+    report(format_args!("node-authorizer: warning: {}", without_type_names(&text.to_string())));
 }
 
 /// Prints a JSON array as `{:#}` would, without holding its items. `before` and `after` surround it on its own lines,

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use rustls::sign::CertifiedKey;
 use serde_json::Value;
 
-use super::files::{CLIENT_PAIR, Layout, OWN_SUFFIX, SERVING_LINKS, SERVING_PAIR, SERVING_TARGET, under};
+use super::files::{CLIENT_PAIR, Layout, OWN_SUFFIX, SERVING_LINKS, SERVING_PAIR, SERVING_TARGET, followed, under};
 use crate::pki::{self, Certificate, ClientTrust};
 use crate::wire::Secret;
 
@@ -54,13 +54,13 @@ impl InstalledCertificate {
                 None => {
                     let path = field(name)?;
                     let beside = under(root, layout.kubeconfig()).with_file_name(path);
-                    fs::read(beside).or_else(|_| fs::read(under(root, path))).ok()
+                    fs::read(beside).or_else(|_| fs::read(followed(root, path))).ok()
                 }
             };
             Some(String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned())
         };
         // A node that joined some other way may have its pair in the kubeconfig itself.
-        let pair = fs::read_to_string(under(root, CLIENT_PAIR))
+        let pair = fs::read_to_string(followed(root, CLIENT_PAIR))
             .ok()
             .or_else(|| Some(part(user, "client-certificate")? + "\n" + &part(user, "client-key")?))?;
         let (node, renew_at, expires_at) = parse_pair(&pair)?;
@@ -79,7 +79,7 @@ impl ServingFiles {
     pub fn read(root: &Path) -> Self {
         let target = |link: &str| fs::read_link(under(root, link)).unwrap_or_default().display().to_string();
         let (is_own, pair) =
-            (target(SERVING_PAIR).ends_with(OWN_SUFFIX), fs::read_to_string(under(root, SERVING_PAIR)));
+            (target(SERVING_PAIR).ends_with(OWN_SUFFIX), fs::read_to_string(followed(root, SERVING_PAIR)));
         let mut own_links = Vec::from_iter(is_own.then_some(SERVING_PAIR));
         own_links
             .extend(SERVING_LINKS.iter().filter(|link| (is_own || pair.is_err()) && target(link) == SERVING_TARGET));

@@ -45,7 +45,7 @@ impl DiskState {
     /// Takes the lock if it is free, completes any change that was cut short, and reads the disk. The lock keeps two
     /// runs from picking different secrets.
     pub fn open(root: &Path, layout: Layout) -> Result<(Self, File)> {
-        let state = under(root, STATE);
+        let state = followed(root, STATE);
         let lock = (state.parent().map_or(Ok(()), fs::create_dir_all))
             .and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(&state))
             .and_then(|()| File::open(&state))
@@ -55,7 +55,7 @@ impl DiskState {
             outcome => outcome.with_context(|| format!("cannot lock {}", state.display()))?,
         }
         // A write that was killed leaves a temporary file, which may hold a key.
-        [state, under(root, PKI)].iter().for_each(|folder| files::remove_unfinished(folder));
+        [state, followed(root, PKI)].iter().for_each(|folder| files::remove_unfinished(folder));
         Change::resume(root, JOURNAL)?;
         // A node whose units cannot be written must still get credentials.
         Change::resume(root, INSTALL_JOURNAL).unwrap_or_else(|why| report(format_args!("node-join: warning: {why:#}")));
@@ -85,8 +85,9 @@ impl DiskState {
                 layout.bootstrap_kubeconfig(),
             ],
         ];
-        let read = |path: &str| Some((path.into(), String::from_utf8_lossy(&fs::read(under(root, path)).ok()?).into()));
-        let pki = fs::read_dir(under(root, PKI)).into_iter().flatten();
+        let read =
+            |path: &str| Some((path.into(), String::from_utf8_lossy(&fs::read(followed(root, path)).ok()?).into()));
+        let pki = fs::read_dir(followed(root, PKI)).into_iter().flatten();
         let mut disk = Self { root: root.to_owned(), layout, serving: ServingFiles::read(root), ..Self::default() };
         disk.texts = paths.concat().into_iter().filter_map(read).collect();
         disk.pki_names = pki.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();

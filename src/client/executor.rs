@@ -1,6 +1,5 @@
 //! Gathers what a plan needs, and carries out its steps.
 
-use std::process::Child;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -8,11 +7,12 @@ use jiff::Timestamp;
 
 use super::disk::DiskState;
 use super::files::{JOURNAL, LAST_GOOD_SETTINGS, LEARNT_CAS, OWNER, REJECTED_SETTINGS, TOKEN_DUE};
+use super::kubeadm::Kubeadm;
 use super::options::{Action, Options};
 use super::plan::{Step, plan};
 use super::provers::Provers;
 use super::transport::Servers;
-use super::{join, kubeadm, kubelet, save_credentials, save_flags, setup, sync};
+use super::{join, kubeadm, kubelet, kubelet_failure, save_credentials, save_flags, setup, sync};
 use crate::outbound::retry::{self, AttemptError, Deadline, Failure};
 use crate::system::files::PUBLIC;
 use crate::text::report;
@@ -22,15 +22,18 @@ const OPTIONAL_CALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Runs the plan, and again each second while it says to wait. Returns a summary of what was done.
 pub fn run(options: &Options) -> Result<String, Failure> {
-    let mut kubeadm: Option<Child> = None;
+    let mut kubeadm: Option<Kubeadm> = None;
     loop {
-        let status = kubeadm.as_mut().map(Child::try_wait).transpose().context("cannot wait for kubeadm")?;
-        if let Some(status) = status.flatten().filter(|status| !status.success()) {
-            return Err(anyhow!("`kubeadm join` ended with {status}; its output has the cause").into());
-        }
+        let is_kubeadm_running = kubeadm.as_mut().map_or(Ok(false), Kubeadm::is_running).map_err(|error| {
+            kubelet_failure::tell_server(
+                options,
+                &DiskState::read(&options.root, options.layout),
+                &format!("{error:#}"),
+            )
+        })?;
         let (summary, is_waiting) = run_once(options, &mut kubeadm)?;
         // kubeadm has a few more steps once the kubelet has its certificate.
-        if !is_waiting && status != Some(None) {
+        if !is_waiting && !is_kubeadm_running {
             return Ok(summary);
         } else if is_waiting && !summary.is_empty() {
             report(format_args!("node-join: {summary}"));
@@ -39,7 +42,7 @@ pub fn run(options: &Options) -> Result<String, Failure> {
     }
 }
 
-fn run_once(options: &Options, kubeadm: &mut Option<Child>) -> Result<(String, bool), Failure> {
+fn run_once(options: &Options, kubeadm: &mut Option<Kubeadm>) -> Result<(String, bool), Failure> {
     let deadline = Deadline::after(options.timeout);
     // Wrong flags are refused before anything is written.
     options.check_layout()?;
@@ -78,7 +81,7 @@ struct Executor<'a> {
     provers: Provers,
     deadline: Deadline,
     /// The one that this process has started, if any.
-    kubeadm: &'a mut Option<Child>,
+    kubeadm: &'a mut Option<Kubeadm>,
     /// The parts of the summary.
     notes: Vec<String>,
 }
@@ -101,7 +104,12 @@ impl Executor<'_> {
             Step::RollBackTrial => sync::roll_back(disk, "the trial of the kubelet's new settings was cut short")?,
             Step::JudgeTrial => _ = sync::judge_trial(options, disk)?,
             Step::Sync => notes.push(sync::run(options, disk, &certificate?)?),
-            Step::RunKubeadm if kubeadm.is_none() => **kubeadm = Some(kubeadm::start(disk, &options.kubeadm_args)?),
+            Step::RunKubeadm if kubeadm.is_none() => {
+                let started = Kubeadm::start(disk, &options.kubeadm_args);
+                **kubeadm =
+                    Some(started.map_err(|error| kubelet_failure::tell_server(options, disk, &format!("{error:#}")))?);
+            }
+            Step::WatchKubelet => kubelet_failure::watch(options, disk)?,
             Step::RunKubeadm | Step::Wait => {}
             Step::DiscardIdentity => save_credentials::discard_identity(disk),
             Step::SaveKubeletFlags => {

@@ -1,5 +1,6 @@
 //! Where the files are, as the machine sees them. The manual's page on `node-join` says what each is for.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 pub const BIN_DIR: &str = "/usr/local/bin";
@@ -72,7 +73,43 @@ impl Layout {
     }
 }
 
-/// Where a path of the machine is, under `--root`.
+/// Where packages, image builders and Flatcar put programs.
+const PROGRAM_FOLDERS: [&str; 6] = ["/usr/bin", "/usr/local/bin", "/opt/bin", "/usr/sbin", "/usr/local/sbin", "/bin"];
+
+/// The most links that Linux follows in one path.
+const MOST_LINKS: usize = 40;
+
+/// Where a path of the machine is, under `--root`. A link at its end is not followed, so that it can be replaced.
 pub fn under(root: &Path, path: &str) -> PathBuf {
-    root.join(path.trim_start_matches('/'))
+    let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
+    followed(root, folder).join(name)
+}
+
+/// The same, with every link followed as the machine would, so that none leads out of `root`.
+pub fn followed(root: &Path, path: &str) -> PathBuf {
+    if root == Path::new("/") {
+        return root.join(path);
+    }
+    let parts = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<_>>();
+    let (mut inside, mut pending, mut links) = (PathBuf::new(), parts(Path::new(path)), 0);
+    while let Some(part) = pending.pop() {
+        match (part.to_str(), std::fs::read_link(root.join(&inside).join(&part))) {
+            (Some("/"), _) => inside.clear(),
+            (Some("."), _) => {}
+            (Some(".."), _) => _ = inside.pop(),
+            // No file can be made under this name, as none can in a loop of links.
+            (_, Ok(_)) if links == MOST_LINKS => return PathBuf::from("/dev/null/too many levels of symbolic links"),
+            (_, Ok(target)) => {
+                links += 1;
+                pending.extend(parts(&target));
+            }
+            (_, Err(_)) => inside.push(part),
+        }
+    }
+    root.join(inside)
+}
+
+/// The path that a program has on the machine, if it is in one of the usual folders.
+pub fn find_program(root: &Path, name: &str) -> Option<String> {
+    PROGRAM_FOLDERS.iter().map(|folder| format!("{folder}/{name}")).find(|path| followed(root, path).exists())
 }

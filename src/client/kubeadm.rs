@@ -1,8 +1,10 @@
 //! `kubeadm join`, and the files that it reads.
 
-use std::process::{Child, Command};
+use std::io::{BufRead, BufReader};
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::thread::JoinHandle;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::disk::DiskState;
@@ -11,6 +13,7 @@ use super::kubelet_flags::KubeletArg;
 use super::save_flags::saved_arguments;
 use crate::pki;
 use crate::system::files::{PRIVATE, PUBLIC};
+use crate::text::report;
 
 const CONFIG: &str = "/var/lib/node-authorizer/kubeadm-join.yaml";
 
@@ -39,15 +42,58 @@ pub fn join_settings(node_name: &str, provider_id: &str, given: Vec<KubeletArg>)
     })
 }
 
-/// Starts `kubeadm join`. It refuses a machine on which an earlier attempt left files, so those are removed first.
-pub(super) fn start(disk: &mut DiskState, arguments: &[String]) -> Result<Child> {
-    disk.remove(&[disk.layout.bootstrap_kubeconfig()]);
-    remove_own_cas(disk);
-    save_config(disk)?;
-    disk.commit(JOURNAL, "prepared for `kubeadm join`", false)?;
-    let mut kubeadm = Command::new("kubeadm");
-    kubeadm.args(["join", "--config"]).arg(under(&disk.root, CONFIG)).args(arguments);
-    kubeadm.spawn().context("cannot run kubeadm; install it in the node's image")
+/// A `kubeadm join` that this process has started.
+pub(super) struct Kubeadm {
+    child: Child,
+    /// Passes its standard error on, and returns the lines that say why it failed.
+    errors: Option<JoinHandle<Vec<String>>>,
+}
+
+impl Kubeadm {
+    /// kubeadm refuses a machine that has its bootstrap file or its copy of the CAs. The first is from an earlier attempt,
+    /// and is removed. The second may be the admin's, so it stays, and passes if it is this cluster's.
+    pub fn start(disk: &mut DiskState, arguments: &[String]) -> Result<Self> {
+        disk.remove(&[disk.layout.bootstrap_kubeconfig()]);
+        save_config(disk)?;
+        disk.commit(JOURNAL, "prepared for `kubeadm join`", false)?;
+        let [ours, copy] = [CLUSTER_CA, KUBEADM_CA]
+            .map(|path| pki::certificates(disk.text(path).unwrap_or_default()).unwrap_or_default());
+        // kubeadm takes no other check beside `all`.
+        let ignores_all = arguments.iter().any(|it| it.split(['=', ',']).any(|word| word.eq_ignore_ascii_case("all")));
+        let mut kubeadm = Command::new("kubeadm");
+        kubeadm.args(["join", "--config"]).arg(under(&disk.root, CONFIG)).args(arguments);
+        if !ignores_all && copy.iter().any(|ca| ours.contains(ca)) {
+            kubeadm.arg(format!("--ignore-preflight-errors=FileAvailable-{}", KUBEADM_CA.replace('/', "-")));
+        }
+        let mut child =
+            kubeadm.stderr(Stdio::piped()).spawn().context("cannot run kubeadm; install it in the node's image")?;
+        let errors =
+            child.stderr.take().map(|stderr| std::thread::Builder::new().spawn(|| pass_on(stderr))).transpose()?;
+        Ok(Self { child, errors })
+    }
+
+    /// Whether it is still running. It is an error if it has failed.
+    pub fn is_running(&mut self) -> Result<bool> {
+        let Some(status) = self.child.try_wait().context("cannot wait for kubeadm")? else { return Ok(true) };
+        let errors = self.errors.take().and_then(|thread| thread.join().ok()).unwrap_or_default();
+        ensure!(status.success(), "`kubeadm join` ended with {status}: {}", errors.join("; "));
+        Ok(false)
+    }
+}
+
+/// Prints each line. Returns the preflight checks that failed, or else the last error, or else the first line.
+fn pass_on(stderr: ChildStderr) -> Vec<String> {
+    let (mut checks, mut error) = (Vec::new(), None);
+    for line in BufReader::new(stderr).split(b'\n').map_while(Result::ok) {
+        let line = String::from_utf8_lossy(&line);
+        report(&line);
+        if line.trim().starts_with("[ERROR") {
+            checks.push(line.trim().to_owned());
+        } else if error.is_none() || line.to_ascii_lowercase().starts_with("error") {
+            error = Some(line.into_owned());
+        }
+    }
+    if checks.is_empty() { error.into_iter().collect() } else { checks }
 }
 
 /// Removes kubeadm's copy of the CAs if it came from us. If it is another cluster's, kubeadm should refuse the machine.

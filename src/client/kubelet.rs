@@ -51,7 +51,7 @@ pub fn becomes_healthy(options: &Options, disk: &DiskState, period: Duration) ->
     loop {
         if !answers(&url) {
             last_failure = Instant::now();
-            if start.elapsed() > options.timeout.clamp(LONGEST_START / 3, LONGEST_START) {
+            if start.elapsed() > longest_start(options) {
                 return Some(false);
             }
         } else if last_failure.elapsed() >= period {
@@ -59,6 +59,10 @@ pub fn becomes_healthy(options: &Options, disk: &DiskState, period: Duration) ->
         }
         std::thread::sleep(Duration::from_millis(500));
     }
+}
+
+pub fn longest_start(options: &Options) -> Duration {
+    options.timeout.clamp(LONGEST_START / 3, LONGEST_START)
 }
 
 fn answers(url: &str) -> bool {

@@ -16,7 +16,7 @@ pub struct KubeletFlags {
     #[arg(long, value_enum, value_name = "KIND")]
     pub cloud_provider: Option<CloudProvider>,
 
-    /// The container runtime's cgroup driver [default: what `node-join install` finds in containerd's config]
+    /// The container runtime's cgroup driver [default: what the runtime tells `node-join install`]
     #[arg(long, value_enum, value_name = "DRIVER")]
     pub cgroup_driver: Option<CgroupDriver>,
 
@@ -63,7 +63,7 @@ pub struct KubeletArg {
 }
 
 impl KubeletArg {
-    pub(super) fn new(name: &str, value: &str) -> Self {
+    pub fn new(name: &str, value: &str) -> Self {
         Self { name: name.to_owned(), value: value.to_owned() }
     }
 }

@@ -17,6 +17,7 @@ mod journal;
 pub mod keys;
 pub mod kubeadm;
 mod kubelet;
+mod kubelet_failure;
 pub mod kubelet_flags;
 mod options;
 mod owner;

@@ -127,6 +127,17 @@ impl Options {
         if !uses_kubeadm && (self.run_kubeadm || !self.kubeadm_args.is_empty()) {
             return Err(Failure::Usage("--run-kubeadm and --kubeadm-arg are for --layout kubeadm-join".to_owned()));
         }
+        for flag in self.kubeadm_args.iter().filter_map(|argument| argument.split('=').next()) {
+            let why = match flag.trim_start_matches('-') {
+                "control-plane" | "certificate-key" | "apiserver-advertise-address" | "apiserver-bind-port" => {
+                    "node-join sets up workers only; join a control-plane node with kubeadm itself"
+                }
+                "config" | "node-name" | "token" | "tls-bootstrap-token" => "node-join gives kubeadm that itself",
+                name if name.starts_with("discovery-") => "node-join gives kubeadm that itself",
+                _ => continue,
+            };
+            return Err(Failure::Usage(format!("--kubeadm-arg {flag}: {why}")));
+        }
         Ok(())
     }
 }
@@ -144,7 +155,7 @@ pub enum Action {
     Install,
     /// Stop and remove what install put in place; the node's credentials stay
     Uninstall,
-    /// After a join: run kubeadm if that is due. With a token, wait for the kubelet's certificate, and replace the token if it lapses first
+    /// After a join: run kubeadm if that is due, and report a kubelet that does not stay up. With a token, wait for the kubelet's certificate, and replace the token if it lapses first
     Finish,
     /// With approval or tpm: print this machine's fingerprint, which the admin approves
     Fingerprint,

@@ -47,6 +47,8 @@ pub enum Step {
     TryRenew,
     TryRename,
     RunKubeadm,
+    /// Fails, and tells the server why, unless the kubelet stays up.
+    WatchKubelet,
     ForgetToken,
     /// Plans again in a second. A token lasts minutes, and one that lapses would otherwise wait for the hourly timer.
     Wait,
@@ -55,6 +57,8 @@ pub enum Step {
 /// Every action mends what an interrupted run left, so it does not matter which comes next.
 pub fn plan(disk: &DiskState, options: &Options, now: Timestamp) -> Vec<Step> {
     let mut steps = if disk.is_in_use { Vec::new() } else { mend(disk, options) };
+    let should_run = disk.has_systemd && disk.has_joined() && !disk.awaits_kubeadm();
+    let watch = should_run.then_some(Step::WatchKubelet);
     match (options.action, disk.valid_certificate(now)) {
         (Action::Join, Some(_)) if options.bind_secret => steps.extend([Step::BindSecret, Step::TryRestart]),
         (Action::Join, None) if options.bind_secret => steps.push(Step::Fail(CANNOT_BIND)),
@@ -76,7 +80,7 @@ pub fn plan(disk: &DiskState, options: &Options, now: Timestamp) -> Vec<Step> {
         (Action::Finish, Some(certificate)) => {
             let due = if disk.awaits_kubeadm() { ", and `kubeadm join` has yet to run" } else { "" };
             let summary = format!("the kubelet of {} has its certificate{due}", certificate.node);
-            steps.extend([Step::ForgetToken, Step::Report(summary)]);
+            steps.extend([Some(Step::ForgetToken), watch, Some(Step::Report(summary))].into_iter().flatten());
         }
         (Action::Finish, None) if disk.has_kubeadm_given_up() => steps.extend(get_credentials(disk, options, now)),
         // The join failed or was denied. The unit that ran it is responsible for trying again.
@@ -86,6 +90,8 @@ pub fn plan(disk: &DiskState, options: &Options, now: Timestamp) -> Vec<Step> {
                 steps.extend(get_credentials(disk, options, now));
             } else if options.run_kubeadm && disk.awaits_kubeadm() {
                 steps.push(Step::RunKubeadm);
+            } else {
+                steps.extend(watch);
             }
             steps.push(Step::Wait);
         }
@@ -335,6 +341,10 @@ mod tests {
             (&[LAPSED_TOKEN], "finish", "Join Wait"),
             (&[CLOCK_SET_BACK], "finish", "Join Wait"),
             (&[JOINED, LAPSED_TOKEN], "finish", "ForgetToken Report"),
+            (&[JOINED, SYSTEMD], "finish", "ForgetToken WatchKubelet Report"),
+            (&[JOINED, EXPIRED, TOKEN, SYSTEMD], "finish", "WatchKubelet Wait"),
+            (&[ADOPTED, SYSTEMD], "finish", "ForgetToken Report"),
+            (&[JOINED, SYSTEMD], "finish --layout kubeadm-join", "ForgetToken Report"),
             (&[TOKEN], with_kubeadm, "RunKubeadm Wait"),
             (&[LAPSED_TOKEN], with_kubeadm, "Join Wait"),
             (&[TOKEN, KUBEADM_HAS_RUN], with_kubeadm, "Wait"),

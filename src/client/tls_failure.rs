@@ -9,13 +9,13 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{AlertDescription, ClientConfig, ClientConnection, DigitallySignedStruct, Error, SignatureScheme};
 
 use crate::pki::{self, Certificate};
-use crate::text::{causes, printable};
+use crate::text::{causes, printable, variant_in_words};
 use crate::wire::HttpsUrl;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// `trust` says where the trusted CAs came from, such as `--ca-file ca.crt`.
-pub fn explain(error: &ureq::Error, url: &HttpsUrl, trust: &str) -> String {
+pub fn explain(error: &ureq::Error, url: &HttpsUrl, roots: &[Certificate], trust: &str) -> String {
     let tls = match error {
         ureq::Error::Rustls(error) => Some(error),
         ureq::Error::Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()),
@@ -23,7 +23,7 @@ pub fn explain(error: &ureq::Error, url: &HttpsUrl, trust: &str) -> String {
     };
     match tls {
         Some(error @ Error::InvalidCertificate(_)) => {
-            let why = pki::explain_chain_error(&certificates_of(url).unwrap_or_default(), error);
+            let why = pki::explain_chain_error(&certificates_of(url).unwrap_or_default(), roots, error);
             format!("its certificate {why} (the trusted CAs are from {trust})")
         }
         Some(Error::AlertReceived(AlertDescription::DecodeError)) => {
@@ -38,8 +38,9 @@ pub fn explain(error: &ureq::Error, url: &HttpsUrl, trust: &str) -> String {
             "it requires a client certificate; give --tls-cert and --tls-key".to_owned()
         }
         Some(Error::AlertReceived(alert)) => format!(
-            "it refused the TLS handshake ({alert:?}); check that the URL is this server's, and that any balancer passes \
-             TCP through"
+            "it refused the TLS handshake ({}); check that the URL is this server's, and that any balancer passes TCP \
+             through",
+            variant_in_words(&format!("{alert:?}"))
         ),
         Some(Error::InvalidMessage(_)) => "it does not speak TLS; check the port".to_owned(),
         _ => printable(causes(error).trim_start_matches("io: ")),

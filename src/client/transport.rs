@@ -183,7 +183,7 @@ impl Server<'_> {
     ) -> Result<T, AttemptError> {
         let url = self.url;
         let unreachable = |error: ureq::Error| {
-            AttemptError::retry(format!("{url}: {}", tls_failure::explain(&error, url, &self.trust)))
+            AttemptError::retry(format!("{url}: {}", tls_failure::explain(&error, url, &self.roots, &self.trust)))
         };
         let mut response = response.map_err(unreachable)?;
         let text = response.body_mut().with_config().limit(LARGEST_REPLY).read_to_string().map_err(unreachable)?;

@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::pki::sha256_hex;
 use crate::pki::{self, Certificate};
 use crate::system::files;
+use crate::text::odd_space;
 
 #[derive(Debug, clap::Args)]
 #[group(required = true, multiple = false)]
@@ -99,8 +100,11 @@ impl FromStr for Pin {
 
 /// The CA of the current context's cluster, or of the only cluster.
 fn from_kubeconfig(path: &Path) -> Result<Vec<Certificate>> {
-    // Drop the parser's error, because it could quote a credential.
-    let config: Value = serde_saphyr::from_str(&files::read_text(path)?).ok().context("it is not YAML")?;
+    let text = files::read_text(path)?;
+    let advice = |otherwise: &str| odd_space(&text).unwrap_or_else(|| otherwise.to_owned());
+    // Drop the parser's error, because it could quote a credential. As for kubectl, only the first document counts.
+    let documents: Vec<Value> = serde_saphyr::from_multiple(&text).ok().with_context(|| advice("it is not YAML"))?;
+    let config = documents.into_iter().find(|document| !document.is_null()).unwrap_or_default();
     let list = |key: &str| config.get(key).and_then(Value::as_array).map(Vec::as_slice).unwrap_or_default();
     let named =
         |key: &str, name: Option<&Value>| list(key).iter().find(|entry| name.is_some() && entry.get("name") == name);
@@ -108,7 +112,7 @@ fn from_kubeconfig(path: &Path) -> Result<Vec<Certificate>> {
         .and_then(|entry| named("clusters", entry.pointer("/context/cluster")));
     let cluster = match (current, list("clusters")) {
         (Some(cluster), _) | (None, [cluster]) => cluster,
-        _ => bail!("it must be a kubeconfig with one cluster, or with a current context"),
+        _ => bail!(advice("it must be a kubeconfig with one cluster, or with a current context")),
     };
     let field = |name: &str| cluster.get("cluster")?.get(name)?.as_str().filter(|text| !text.is_empty());
     match (field("certificate-authority-data"), field("certificate-authority")) {
@@ -118,6 +122,6 @@ fn from_kubeconfig(path: &Path) -> Result<Vec<Certificate>> {
             pki::certificates(pem)
         }
         (None, Some(file)) => pki::read_certificates(&path.parent().unwrap_or(path).join(file)),
-        (None, None) => bail!("its cluster has no certificate-authority"),
+        (None, None) => bail!(advice("its cluster has no certificate-authority")),
     }
 }

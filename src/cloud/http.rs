@@ -10,6 +10,7 @@ use reqwest::{Certificate, Client, ClientBuilder, RequestBuilder, Response, Stat
 
 use crate::pki;
 use crate::telemetry::metrics::METRICS;
+use crate::wire::is_loopback;
 
 /// Starts to build an HTTP client that honours the proxy variables. It follows no redirect, because we trust an answer
 /// only from the host that we asked.
@@ -33,9 +34,7 @@ pub fn trusting_only(client: ClientBuilder, cas: &[pki::Certificate]) -> Result<
 
 /// Whether keys or facts may be fetched from a URL: it is HTTPS, or never leaves this host.
 pub fn is_trustworthy(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    let is_loopback = host == "localhost" || host.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback());
-    url.scheme() == "https" || (url.scheme() == "http" && is_loopback)
+    url.scheme() == "https" || (url.scheme() == "http" && url.host_str().is_some_and(is_loopback))
 }
 
 /// Makes a call to a cloud's `api`, and counts it in the metrics. The body may have up to `limit` bytes.

@@ -7,10 +7,12 @@ mod origin;
 mod place;
 pub mod schema;
 mod source;
+mod trial;
 mod yaml;
 
 pub use self::file::{Config, Webhook, is_cluster_name};
 pub use self::findings::{Finding, Level, findings};
 pub use self::origin::Origin;
 pub use self::source::{read, read_file};
+pub use self::trial::findings_in_files;
 pub use self::yaml::from_yaml;

@@ -7,7 +7,7 @@ use serde_path_to_error::{Segment, Track};
 use serde_saphyr::{Location, MessageFormatter, UserMessageFormatter};
 
 use crate::settings::SettingProblem;
-use crate::text::{printable, suggest};
+use crate::text::{odd_space, printable, suggest};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -31,10 +31,18 @@ pub fn yaml_options() -> serde_saphyr::Options {
 }
 
 pub fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
-    serde_saphyr::from_str_with_options(text, yaml_options()).map_err(|error| {
-        let message = in_users_terms(&error.render_with_formatter(&UserMessageFormatter));
+    serde_saphyr::from_str_with_options(without_empty_end(text), yaml_options()).map_err(|error| {
+        let mut message = in_users_terms(&error.render_with_formatter(&UserMessageFormatter));
+        message.extend(odd_space(text).map(|odd| format!("; {odd}")));
         anyhow!(YamlError { message, place: error.location().and_then(line_and_column) })
     })
+}
+
+/// Takes off a last `---` that nothing follows, which the parser would count as a second document.
+fn without_empty_end(text: &str) -> &str {
+    let is_blank = |line: &str| line.split('#').next().unwrap_or_default().trim().is_empty();
+    let before = text.rsplit_once("\n---").filter(|(_, after)| after.lines().all(is_blank));
+    before.and_then(|(before, _)| text.get(..=before.len())).unwrap_or(text)
 }
 
 /// Parses a config that was generated as JSON. Its lines mean nothing to the user, so an error has keys in their place.

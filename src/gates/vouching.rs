@@ -113,8 +113,13 @@ impl VouchingGate {
         }
         // An object that is being deleted comes first, so that a pool cannot vouch for a Machine that is on its way out.
         let listing = found.into_iter().min_by_key(|listing| !listing.voucher.is_deleting);
-        listing
-            .ok_or_else(|| self.provisioner.does_not_vouch(format_args!("no object has the provider ID {provider_id}")))
+        listing.ok_or_else(|| {
+            let is_on_azure =
+                self.provisioner == Provisioner::ClusterApi && provider_id.as_str().starts_with("azure://");
+            let hint = "; before 1.25, Cluster API's Azure provider needs disableVMBootstrapExtension: true";
+            let hint = if is_on_azure { hint } else { "" };
+            self.provisioner.does_not_vouch(format_args!("no object has the provider ID {provider_id}{hint}"))
+        })
     }
 }
 

@@ -55,8 +55,7 @@ impl Authority {
             path_ids.extend(pki::ca_id(der));
             expires_at = expires_at.min(pki::validity(&ca).1);
             has_name_constraints |= ca.name_constraints()?.is_some();
-            // Compare signatures and not names, because kubeadm calls every CA "kubernetes", and one of them can sign the next.
-            if !pki::has_signed(&ca, &ca) {
+            if !is_root(&ca) {
                 intermediates.push(der.clone());
             }
         }
@@ -195,8 +194,8 @@ fn path_to_root<'a>(
 ) -> Result<Vec<&'a Certificate>> {
     let mut path = vec![own];
     let mut child = pki::parse(own)?;
-    while path.len() < LONGEST_CHAIN && !pki::has_signed(&child, &child) {
-        let signed_it = |der: &&Certificate| pki::parse(der).is_ok_and(|parent| pki::has_signed(&parent, &child));
+    while path.len() < LONGEST_CHAIN && !is_root(&child) {
+        let signed_it = |der: &&Certificate| pki::parse(der).is_ok_and(|parent| pki::may_have_signed(&parent, &child));
         let Some(parent) =
             last_to_expire(bundle.iter().filter(signed_it)).or_else(|| last_to_expire(others.iter().filter(signed_it)))
         else {
@@ -206,6 +205,12 @@ fn path_to_root<'a>(
         child = pki::parse(parent)?;
     }
     Ok(path)
+}
+
+/// It compares signatures and not only names, because kubeadm calls every CA "kubernetes", and one of them can sign the
+/// next. An old root's own signature may be SHA-1, which nothing checks. The trial certificate shows whether the path works.
+fn is_root(ca: &X509Certificate<'_>) -> bool {
+    pki::may_have_signed(ca, ca)
 }
 
 /// Checks what the API server checks of a root and webpki does not. `below` counts the CAs under this one.

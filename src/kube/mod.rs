@@ -18,4 +18,4 @@ pub use self::access::{Right, certificate_fingerprint};
 pub use self::calls::{CallError, call, create, list_in_pages, list_matching, probe};
 pub use self::clamped::Clamped;
 pub use self::client::{client, connect_with, server_config, user_config};
-pub use self::kubeconfig::read as read_kubeconfig;
+pub use self::kubeconfig::{current_cluster, read as read_kubeconfig};

@@ -61,10 +61,13 @@ async fn from_static_pods(client: &Client) -> Result<BTreeMap<String, Timestamp>
         let started_at = container.state.and_then(|state| state.running?.started_at);
         Some((pod.spec?.node_name?, started_at.map_or(Timestamp::UNIX_EPOCH, |time| time.0)))
     };
-    // Any kubelet can make a mirror pod, but it cannot give its Node this label.
-    let params = ListParams::default().labels("node-role.kubernetes.io/control-plane");
-    let nodes = Api::<Clamped<Node>>::all(client.clone());
-    let nodes = list_matching("list the control-plane Nodes", &nodes, params, |node| Some(node.name_any())).await?;
+    // Any kubelet can make a mirror pod, but it cannot give its Node these labels.
+    let api = Api::<Clamped<Node>>::all(client.clone());
+    let mut nodes = Vec::new();
+    for role in ["control-plane", "api-server"] {
+        let params = ListParams::default().labels(&format!("node-role.kubernetes.io/{role}"));
+        nodes.extend(list_matching("list the control-plane Nodes", &api, params, |node| Some(node.name_any())).await?);
+    }
     let pods = Api::namespaced(client.clone(), "kube-system");
     let mut found = BTreeMap::new();
     for node in nodes {

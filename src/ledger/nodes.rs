@@ -12,7 +12,9 @@ use super::state::NodeSummary;
 use super::store::StoreError;
 use crate::kube::{Clamped, call, list_in_pages};
 
-pub const CONTROL_PLANE_LABELS: [&str; 2] = ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
+/// kops gives the last to nodes that run only an API server.
+pub const CONTROL_PLANE_LABELS: [&str; 3] =
+    ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master", "node-role.kubernetes.io/api-server"];
 
 #[derive(Clone)]
 pub struct Nodes(Api<Clamped<Node>>);

@@ -47,6 +47,8 @@ pub struct Key {
     pub example: &'static str,
     /// The value that is required if a rule leaves the key out.
     pub default: Option<&'static str>,
+    /// The key whose value says why a machine lacks this one.
+    pub explained_by: Option<&'static str>,
 }
 
 impl FactSchema {
@@ -109,6 +111,7 @@ impl Key {
             is_possible: |_| true,
             example,
             default: None,
+            explained_by: None,
         }
     }
 }

@@ -83,6 +83,11 @@ pub trait Verifier: Send + Sync {
         Ok(())
     }
 
+    /// What the admin should know of the files that it was built from, though they do not stop the server.
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Called when a valid proof is for a machine that is not ours. A verifier that pays a cloud call for each proof
     /// can then slow the caller down.
     fn penalize_source(&self, _caller: IpAddr) {}

@@ -21,7 +21,7 @@ pub fn ca_ids(cas: &[Certificate]) -> BTreeSet<String> {
 #[cfg(feature = "server")]
 pub fn issuer_id(chain: &[Certificate], cas: &[Certificate]) -> Option<String> {
     chain.iter().filter_map(|der| parse(der).ok()).find_map(|child| {
-        ca_id(cas.iter().find(|ca| parse(ca).is_ok_and(|parent| super::certificates::has_signed(&parent, &child)))?)
+        ca_id(cas.iter().find(|ca| parse(ca).is_ok_and(|parent| super::signatures::has_signed(&parent, &child)))?)
     })
 }
 

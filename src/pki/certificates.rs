@@ -7,19 +7,15 @@ use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
 use rustls::RootCertStore;
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo, X509Certificate, X509Name, X509Version};
 
-use crate::text::printable;
+use super::signatures::{key_problem, provider, signature_problem};
+use crate::text::{printable, without_type_names};
 
 pub type Certificate = CertificateDer<'static>;
-
-pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
-}
 
 /// Generates a P-256 key, as a kubelet does. rcgen's default is P-384, which costs several times as much.
 pub fn new_key() -> Result<rcgen::KeyPair> {
@@ -116,20 +112,24 @@ fn roots(certificates: &[Certificate]) -> Result<Arc<RootCertStore>> {
 }
 
 /// A set of CAs that vouch for TLS clients.
-pub struct ClientTrust(Arc<dyn ClientCertVerifier>);
+pub struct ClientTrust {
+    verifier: Arc<dyn ClientCertVerifier>,
+    authorities: Vec<Certificate>,
+}
 
 impl ClientTrust {
     pub fn new(authorities: &[Certificate]) -> Result<Self> {
-        Ok(Self(WebPkiClientVerifier::builder_with_provider(roots(authorities)?, provider()).build()?))
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots(authorities)?, provider()).build()?;
+        Ok(Self { verifier, authorities: authorities.to_vec() })
     }
 
     /// Checks that `chain`, leaf first, leads to one of the CAs and is good for client authentication.
     pub fn verify(&self, chain: &[Certificate], at: Timestamp) -> Result<(), ChainError> {
         use rustls::CertificateError::{BadSignature, NotValidYet, NotValidYetContext, UnknownIssuer};
         let verified = (chain.split_first().ok_or(rustls::Error::NoCertificatesPresented))
-            .and_then(|(leaf, intermediates)| self.0.verify_client_cert(leaf, intermediates, unix_time(at)));
+            .and_then(|(leaf, intermediates)| self.verifier.verify_client_cert(leaf, intermediates, unix_time(at)));
         verified.map(drop).map_err(|error| ChainError {
-            why: explain_chain_error(chain, &error),
+            why: explain_chain_error(chain, &self.authorities, &error),
             is_from_another_ca: matches!(error, rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature)),
             is_not_valid_yet: matches!(
                 error,
@@ -159,17 +159,11 @@ pub fn verify_server(chain: &[Certificate], authorities: &[Certificate], at: Tim
         .and_then(|leaf| {
             verify_server_cert_signed_by_trust_anchor(&leaf, &roots, intermediates, unix_time(at), algorithms)
         })
-        .map_err(|error| anyhow!("the certificate {}", explain_chain_error(chain, &error)))
-}
-
-/// Whether `child` names `parent` as its issuer, and is signed with `parent`'s key.
-#[cfg(feature = "server")]
-pub fn has_signed(parent: &X509Certificate<'_>, child: &X509Certificate<'_>) -> bool {
-    parent.subject().as_raw() == child.issuer().as_raw() && child.verify_signature(Some(parent.public_key())).is_ok()
+        .map_err(|error| anyhow!("the certificate {}", explain_chain_error(chain, authorities, &error)))
 }
 
 /// Says why a chain was not trusted, as the end of a sentence about its first certificate.
-pub fn explain_chain_error(chain: &[Certificate], error: &rustls::Error) -> String {
+pub fn explain_chain_error(chain: &[Certificate], authorities: &[Certificate], error: &rustls::Error) -> String {
     use rustls::CertificateError as Error;
     let leaf = chain.first().and_then(|leaf| parse(leaf).ok());
     let (Some(leaf), rustls::Error::InvalidCertificate(error)) = (leaf, error) else {
@@ -188,7 +182,13 @@ pub fn explain_chain_error(chain: &[Certificate], error: &rustls::Error) -> Stri
         }
         _ if leaf.version() != X509Version::V3 => "is not X.509 version 3; issue it with an extension".to_owned(),
         Error::UnknownIssuer => format!("was issued by \"{issuer}\", which is not trusted or was not sent with it"),
-        Error::BadSignature => format!("was issued by another CA than the trusted one, although both are \"{issuer}\""),
+        Error::BadSignature
+        | Error::UnsupportedSignatureAlgorithmContext { .. }
+        | Error::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => match algorithm_problem(chain, authorities)
+        {
+            Some(problem) => format!("cannot be verified, because {problem}"),
+            None => format!("was issued by another CA than the trusted one, although both are \"{issuer}\""),
+        },
         Error::InvalidPurpose | Error::InvalidPurposeContext { .. } => {
             "has an extended key usage that does not allow this use (clientAuth or serverAuth)".to_owned()
         }
@@ -201,13 +201,22 @@ pub fn explain_chain_error(chain: &[Certificate], error: &rustls::Error) -> Stri
         Error::Expired | Error::ExpiredContext { .. } | Error::NotValidYet | Error::NotValidYetContext { .. } => {
             format!("has a CA in its chain that is not valid now, when this machine's clock says {now:.0}")
         }
-        Error::UnsupportedSignatureAlgorithmContext { .. }
-        | Error::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => {
-            "has a signature or a key in its chain that is not accepted, such as SHA-1 or RSA under 2048 bits"
-                .to_owned()
+        other => {
+            let rule = without_type_names(&rustls::Error::from(other.clone()).to_string());
+            format!("breaks a rule of X.509 ({rule}); `openssl verify -x509_strict` can say more")
         }
-        other => format!("breaks a rule of X.509; `openssl verify -x509_strict` can say which ({other})"),
     }
+}
+
+/// The first signature in the chain, or key of one of its issuers, that is of a kind which is not accepted.
+fn algorithm_problem(chain: &[Certificate], authorities: &[Certificate]) -> Option<String> {
+    let all: Vec<_> = chain.iter().chain(authorities).filter_map(|der| parse(der).ok()).collect();
+    // A root's signature on itself is never checked.
+    let mut signed = all.iter().take(chain.len()).filter(|it| it.subject() != it.issuer() || !it.is_ca());
+    signed.find_map(|child| {
+        let mut issuers = all.iter().filter(|ca| ca.subject() == child.issuer());
+        signature_problem(child).or_else(|| issuers.find_map(key_problem))
+    })
 }
 
 fn unix_time(at: Timestamp) -> UnixTime {

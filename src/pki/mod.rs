@@ -6,6 +6,7 @@ mod certificates;
 pub mod cms;
 mod digest;
 mod pem_files;
+mod signatures;
 
 pub use self::ca_ids::*;
 pub use self::certificates::*;
@@ -13,3 +14,4 @@ pub use self::certificates::*;
 pub use self::digest::sha256;
 pub use self::digest::{random, sha256_hex};
 pub use self::pem_files::*;
+pub use self::signatures::*;

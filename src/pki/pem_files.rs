@@ -9,7 +9,8 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::CertifiedKey;
 use x509_parser::prelude::X509Version;
 
-use super::certificates::{Certificate, parse, provider};
+use super::certificates::{Certificate, parse};
+use super::signatures::provider;
 use crate::system::files;
 
 /// The public web's whole list of CAs has about 200 KiB.
@@ -58,12 +59,7 @@ pub fn read_private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
 pub fn read_identity(cert_file: &Path, key_file: &Path) -> Result<CertifiedKey> {
     let chain = read_certificates(cert_file)?;
     let key = read_private_key(key_file)?;
-    let is_v3 = |leaf: &Certificate| parse(leaf).is_ok_and(|leaf| leaf.version() == X509Version::V3);
-    ensure!(
-        chain.first().is_some_and(is_v3),
-        "{}: it is not X.509 version 3; issue it with an extension",
-        cert_file.display()
-    );
+    check_version(&chain).with_context(|| cert_file.display().to_string())?;
     let pair_with = |chain: &[Certificate]| CertifiedKey::from_der(chain.to_vec(), key.clone_key(), &provider());
     let why = match pair_with(&chain) {
         Ok(identity) => return Ok(identity),
@@ -74,6 +70,16 @@ pub fn read_identity(cert_file: &Path, key_file: &Path) -> Result<CertifiedKey> 
         Err(_) => "it must be RSA of at least 2048 bits, ECDSA P-256, P-384 or P-521, or Ed25519",
     };
     bail!("{} is not a usable key for {}: {why}", key_file.display(), cert_file.display())
+}
+
+/// Refuses a chain whose first certificate rustls would, with no word of the cause.
+pub fn check_version(chain: &[Certificate]) -> Result<()> {
+    ensure!(
+        chain.first().is_some_and(|leaf| parse(leaf).is_ok_and(|leaf| leaf.version() == X509Version::V3)),
+        "it is not X.509 version 3, as `openssl x509 -req` makes it by default; issue it again with an extension, such as \
+         `-extfile <(echo basicConstraints=CA:FALSE)`"
+    );
+    Ok(())
 }
 
 pub fn to_pem<'a>(certificates: impl IntoIterator<Item = &'a Certificate>) -> String {

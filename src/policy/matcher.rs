@@ -100,7 +100,7 @@ impl Matcher {
 
     /// A condition that fails on the facts that are known so far.
     pub fn contradiction(&self, facts: &Facts) -> Option<String> {
-        self.0.iter().find_map(|condition| condition.failure(condition.seen(facts)?))
+        self.0.iter().find_map(|condition| condition.failure(condition.seen(facts)?, facts))
     }
 
     pub fn checks(&self, facts: &Facts) -> Vec<Check> {
@@ -108,7 +108,7 @@ impl Matcher {
             let seen = condition.seen(facts).unwrap_or_default();
             let fact = condition.to_string();
             let expected = condition.allowed.join(" or ");
-            let holds = condition.failure(seen).is_none();
+            let holds = condition.failure(seen, facts).is_none();
             Check { fact, expected, holds, seen: if seen.is_empty() { "nothing".to_owned() } else { seen.join(", ") } }
         };
         self.0.iter().map(check).collect()
@@ -164,7 +164,7 @@ impl Matcher {
         let mut verdict = Verdict::Match;
         for condition in &self.0 {
             let seen = condition.seen(facts).unwrap_or_default();
-            match condition.failure(seen) {
+            match condition.failure(seen, facts) {
                 None => {}
                 Some(why) if seen.is_empty() && condition.key.arrives_late => verdict = Verdict::Missing(why),
                 Some(why) => return Verdict::Mismatch(why),
@@ -199,11 +199,14 @@ impl Condition {
         }
     }
 
-    fn failure(&self, seen: &[String]) -> Option<String> {
+    fn failure(&self, seen: &[String], facts: &Facts) -> Option<String> {
         if seen.iter().any(|value| self.allowed.contains(value)) {
             return None;
         }
-        let seen = seen.first().map_or_else(|| "missing".to_owned(), |value| quoted(value));
+        let explanation =
+            self.key.explained_by.and_then(|key| Some(format!(" ({key} is {})", facts.values.get(key)?.first()?)));
+        let seen =
+            seen.first().map_or_else(|| format!("missing{}", explanation.unwrap_or_default()), |value| quoted(value));
         Some(format!("{self} is {seen}, and must be one of {:?}", self.allowed))
     }
 }

@@ -58,15 +58,16 @@ impl Pipeline<'_> {
         Ok(issued.relayed_reply.unwrap_or_default())
     }
 
-    /// Runs `work` if the machine could join now. It gets no credential and claims no name.
-    pub async fn check_then<T>(
+    /// Runs `work` if the machine could join now. It gets no credential and claims no name. See [`Admission::check`] for
+    /// `excused`, and for what `work` is given.
+    pub async fn check_then<T, Work: Future<Output = Result<T, Refusal>>>(
         &mut self,
         evidence: &Evidence,
-        work: impl Future<Output = Result<T, Refusal>>,
+        excused: &[Reason],
+        work: impl FnOnce(Option<Refusal>) -> Work,
     ) -> Result<T, Refusal> {
         within(self.timeout, &self.peer.activity, async {
-            self.admission.check(evidence, self.trace).await?;
-            work.await
+            work(self.admission.check(evidence, excused, self.trace).await?).await
         })
         .await
     }

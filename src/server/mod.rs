@@ -7,6 +7,7 @@ mod app;
 mod ca_reports;
 mod downloads;
 mod join;
+mod kubelet_failures;
 mod node_routes;
 mod port;
 mod problem;

@@ -17,8 +17,8 @@ use crate::telemetry::metrics::METRICS;
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// How long after a failure unchanged files are loaded again. Each load may log in to Vault, which locks a role out
-/// after five refused logins that are less than 15 minutes apart.
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_mins(16);
+/// after five refused logins that are less than 15 minutes apart, whichever of up to four replicas made them.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_mins(61);
 
 /// `started_with` is the config that the process began with.
 pub async fn follow(origin: &Origin, started_with: &Config, apps: &watch::Sender<Arc<App>>) {

@@ -12,11 +12,13 @@ use jiff::Timestamp;
 
 use super::app::{App, Live};
 use super::problem::problem;
-use super::{ca_reports, downloads, join, node_routes, webhook};
+use super::{ca_reports, downloads, join, kubelet_failures, node_routes, webhook};
 use crate::net::Peer;
 use crate::telemetry::audit::request_id;
 use crate::telemetry::metrics::{METRICS, set_count};
-use crate::wire::{BIND_PATH, CAS_PATH, DOWNLOAD_PATH, INFO_PATH, Info, KUBELET_PATH, Reason, Refusal};
+use crate::wire::{
+    BIND_PATH, CAS_PATH, DOWNLOAD_PATH, INFO_PATH, Info, KUBELET_FAILURE_PATH, KUBELET_PATH, Reason, Refusal,
+};
 
 /// The routes of the main port. `has_own_routes` is false for a config that was generated from flags.
 pub fn api(live: &Live, has_own_routes: bool) -> Router {
@@ -32,6 +34,7 @@ pub fn api(live: &Live, has_own_routes: bool) -> Router {
             .route(BIND_PATH, post(node_routes::bind))
             .route(CAS_PATH, post(ca_reports::report))
             .route(KUBELET_PATH, get(node_routes::kubelet))
+            .route(KUBELET_FAILURE_PATH, post(kubelet_failures::report))
             .route(INFO_PATH, get(info))
             .route(&format!("{DOWNLOAD_PATH}/{{arch}}"), get(downloads::node_join))
             .fallback(refuse(Reason::NotFound, "There is no such route. Nodes join at POST /v1/join."));

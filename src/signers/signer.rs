@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use rcgen::PublicKeyData;
 
 use crate::kube::Right;
-use crate::pki::Certificate;
+use crate::pki::{self, Certificate};
 use crate::settings::{ConfigPath, Folder, SettingProblem};
 
 /// Implemented by the type of a signer's block in the config file.
@@ -16,6 +16,11 @@ use crate::settings::{ConfigPath, Folder, SettingProblem};
 pub trait SignerSettings: Sync {
     /// `client` is absent when standalone. Nothing may be sent yet, so that an outage cannot stop the server.
     async fn build(&self, folder: &Folder, client: Option<&kube::Client>) -> Result<Signer>;
+
+    /// Finds errors without asking any service. Returns the CA if its key is in a file.
+    fn check(&self, folder: &Folder) -> Result<Option<OwnCa>> {
+        self.cert_file().map(|file| pki::read_certificates(&file.at(folder))).transpose().map(|_| None)
+    }
 
     /// The file with the CA's certificate. It is absent for a signer that makes the certificates itself.
     fn cert_file(&self) -> Option<&ConfigPath>;

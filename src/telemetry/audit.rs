@@ -4,12 +4,12 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use super::decision_log::{LogEntry, REQUEST_DENIED, RecentDecisions};
+use super::decision_log::{KUBELET_FAILED, LogEntry, REQUEST_DENIED, RecentDecisions};
 use super::join_trace::JoinTrace;
 use super::metrics::METRICS;
 use crate::limits::RateLimiter;
 use crate::pki::random;
-use crate::text::printable;
+use crate::text::{printable, without_type_names};
 use crate::wire::{CredentialKind, NodeName, Reason, Refusal};
 
 /// What the protocol knows of a request by the time it ends. Only the audit log reads it.
@@ -37,6 +37,7 @@ pub struct AuditLog {
     /// Limit the webhooks' refusals in the decision log and in the audit log. A node can cause any number of them.
     denial_entries: RateLimiter,
     denial_lines: RateLimiter,
+    failure_reports: RateLimiter,
 }
 
 impl AuditFields {
@@ -63,6 +64,7 @@ impl AuditLog {
             protocol_warnings: RateLimiter::new(1, 1),
             denial_entries: RateLimiter::new(20, 200),
             denial_lines: RateLimiter::new(1, 100),
+            failure_reports: RateLimiter::new(2, 200),
         }
     }
 
@@ -177,8 +179,29 @@ impl AuditLog {
         });
     }
 
+    /// Lets `why` explain a machine that has joined, and whose kubelet does not run. `cause` is the machine's own text.
+    pub fn record_kubelet_failure(&self, caller: IpAddr, node: &NodeName, machine: &str, cause: &str) {
+        METRICS.kubelet_failures.inc();
+        if !self.failure_reports.take(Instant::now()) {
+            return;
+        }
+        let cause = printable(cause);
+        tracing::warn!(node = node.as_str(), machine, cause, "a machine has joined, but its kubelet does not run");
+        self.decisions.add(LogEntry {
+            caller: caller.to_string(),
+            machine: machine.to_owned(),
+            node: node.to_string(),
+            outcome: "retry".to_owned(),
+            reason: KUBELET_FAILED.to_owned(),
+            detail: "It has joined, but reports that its kubelet does not run.".to_owned(),
+            cause,
+            ..LogEntry::default()
+        });
+    }
+
     /// Lets `why` explain a machine that never got as far as a request.
     pub fn record_failed_handshake(&self, caller: IpAddr, cause: &str, is_not_tls: bool) {
+        let cause = &without_type_names(cause);
         // Scanners and health checks fail handshakes all day, but another protocol means that a balancer is set up wrongly.
         if is_not_tls && self.protocol_warnings.take(Instant::now()) {
             tracing::warn!(%caller, cause, "a connection was not TLS");

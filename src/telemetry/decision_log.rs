@@ -28,6 +28,9 @@ const KEPT_REQUEST_IDS: usize = 8;
 /// The reason in the entry for a node's request to an API server, which a webhook has refused.
 pub const REQUEST_DENIED: &str = "request-denied";
 
+/// The reason in the entry for a machine's report that its kubelet does not run.
+pub const KUBELET_FAILED: &str = "kubelet-failed";
+
 /// A log is written at least this often, which shows that its replica is running.
 const HEARTBEAT: Duration = Duration::from_secs(60);
 

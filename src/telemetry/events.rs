@@ -10,7 +10,7 @@ use kube::{Api, Client};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::time::Instant;
 
-use super::decision_log::{LogEntry, RecentDecisions};
+use super::decision_log::{KUBELET_FAILED, LogEntry, RecentDecisions};
 use crate::kube::call;
 use crate::text::printable;
 
@@ -52,10 +52,12 @@ fn event(decision: LogEntry) -> Event {
     let (kind, title, message) = match (reason.is_empty(), is_check_only) {
         (true, false) => ("Normal", "JoinAdmitted", format!("{machine} joined.")),
         (true, true) => ("Normal", "JoinChecked", format!("{machine}: {detail}")),
+        _ if reason == KUBELET_FAILED => ("Warning", "KubeletFailed", format!("{machine}: {detail}")),
         (false, _) => ("Warning", "JoinRefused", format!("{machine}: {reason}: {detail}")),
     };
     // A machine that no rule matched has no name yet.
     let name = if node.is_empty() { printable(machine.rsplit([':', '/']).next().unwrap_or_default()) } else { node };
+    let request = (!request_ids.is_empty()).then(|| format!(" (request {})", request_ids.join(" ")));
     Event {
         metadata: ObjectMeta { generate_name: Some("node-authorizer-".to_owned()), ..ObjectMeta::default() },
         involved_object: ObjectReference {
@@ -66,7 +68,7 @@ fn event(decision: LogEntry) -> Event {
         },
         type_: Some(kind.to_owned()),
         reason: Some(title.to_owned()),
-        message: Some(format!("{} (request {})", printable(&message), request_ids.join(" "))),
+        message: Some(printable(&message) + &request.unwrap_or_default()),
         source: Some(EventSource { component: Some("node-authorizer".to_owned()), host: None }),
         first_timestamp: Some(Time(at)),
         last_timestamp: Some(Time(at)),

@@ -33,9 +33,10 @@ impl LogWriter {
         let is_stuck = Arc::new(AtomicBool::new(false));
         let writer = Self { lines, is_stuck: Arc::clone(&is_stuck) };
         std::thread::Builder::new().name("log".to_owned()).spawn(move || {
+            let mut rest = Vec::new();
             while let Ok(first) = waiting.recv() {
                 for line in [first].into_iter().chain(waiting.try_iter()) {
-                    if target.write_all(&line.bytes).is_err() {
+                    if !write_whole(&mut target, &line.bytes, &mut rest) {
                         METRICS.lost_log_lines.inc();
                     }
                 }
@@ -44,6 +45,31 @@ impl LogWriter {
         })?;
         Ok(Arc::new(writer))
     }
+}
+
+/// Returns false if the line is lost. A full disk can take part of a line. The `rest` of it is then kept, and goes before
+/// any later line, so that each line is whole once there is room again.
+fn write_whole(target: &mut impl Write, line: &[u8], rest: &mut Vec<u8>) -> bool {
+    let mut write_some = |mut bytes: &[u8]| {
+        while !bytes.is_empty() {
+            match target.write(bytes) {
+                Ok(count @ 1..) => bytes = bytes.get(count..).unwrap_or_default(),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Ok(0) | Err(_) => break,
+            }
+        }
+        bytes.to_vec()
+    };
+    *rest = write_some(rest);
+    if !rest.is_empty() {
+        return false;
+    }
+    let unwritten = write_some(line);
+    let has_begun = unwritten.len() < line.len();
+    if has_begun {
+        *rest = unwritten;
+    }
+    has_begun
 }
 
 /// Each write is one whole line.
@@ -63,5 +89,20 @@ impl Write for &LogWriter {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_line_is_whole_after_a_disk_has_been_full() {
+        let (mut full, mut freed, mut rest) = ([0; 6], Vec::new(), Vec::new());
+        let mut disk = full.as_mut_slice();
+        let kept = [b"one\n", b"two\n", b"six\n"].map(|line| write_whole(&mut disk, line, &mut rest));
+        assert_eq!(kept, [true, true, false]);
+        assert!(write_whole(&mut freed, b"ten\n", &mut rest));
+        assert_eq!([full.as_slice(), &freed].concat(), b"one\ntwo\nten\n");
     }
 }

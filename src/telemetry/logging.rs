@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -70,36 +70,48 @@ impl Options {
     }
 }
 
-/// A log file that is rotated, so that there are at most two files of `limit` bytes. Each write is one whole line.
+/// A log file that is rotated, so that there are at most two files of `limit` bytes. It is rotated only between lines.
 struct BoundedFile {
     path: PathBuf,
     file: File,
     length: u64,
     limit: u64,
+    is_mid_line: bool,
 }
 
 impl BoundedFile {
     fn open(path: PathBuf, limit: u64) -> Result<Self> {
         let open = || -> io::Result<(u64, File)> {
-            let file = OpenOptions::new().create(true).append(true).mode(0o600).open(&path)?;
-            Ok((file.metadata()?.len(), file))
+            let mut file = OpenOptions::new().create(true).append(true).mode(0o600).open(&path)?;
+            let length = file.metadata()?.len();
+            // An earlier run may have ended in the middle of a line. If the disk is still full, the server starts anyway.
+            let mut last = [b'\n'];
+            if length > 0
+                && File::open(&path).and_then(|it| it.read_at(&mut last, length - 1)).is_ok()
+                && last != *b"\n"
+            {
+                let _ = file.write_all(b"\n");
+            }
+            Ok((length, file))
         };
         let (length, file) = open().with_context(|| format!("cannot write the log {}", path.display()))?;
-        Ok(Self { path, file, length, limit })
+        Ok(Self { path, file, length, limit, is_mid_line: false })
     }
 }
 
 impl Write for BoundedFile {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if self.length > 0 && self.length + line.len() as u64 > self.limit {
+        if !self.is_mid_line && self.length > 0 && self.length + line.len() as u64 > self.limit {
             // A file that is mounted by itself cannot be renamed, and starts again instead.
             if std::fs::rename(&self.path, self.path.with_added_extension("1")).is_err() {
                 self.file.set_len(0)?;
             }
             *self = Self::open(self.path.clone(), self.limit).map_err(io::Error::other)?;
         }
-        self.length += line.len() as u64;
-        self.file.write_all(line).map(|()| line.len())
+        let count = self.file.write(line)?;
+        self.length += count as u64;
+        self.is_mid_line = count < line.len();
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {

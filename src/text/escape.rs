@@ -1,7 +1,6 @@
 //! Escapes and shortens untrusted text, so that it is safe in a log, a terminal or a shell.
 
 use std::borrow::Cow;
-use std::error::Error;
 
 /// Quotes and escapes a value for a message, cut to a length that cannot flood a log.
 pub fn quoted(text: &str) -> String {
@@ -34,17 +33,6 @@ pub fn shell_word(text: &str) -> String {
         return text.to_owned();
     }
     format!("'{}'", text.replace('\'', r"'\''"))
-}
-
-/// An error with its causes, leaving out those that the text so far repeats.
-pub fn causes(error: &(dyn Error + 'static)) -> String {
-    let mut text = error.to_string();
-    for cause in std::iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string) {
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    text
 }
 
 /// Returns `; did you mean "x"?` with the known word that is most like `wrong`, or nothing if none is close.

@@ -17,6 +17,7 @@ pub const JOIN_PATH: &str = "/v1/join";
 pub const BIND_PATH: &str = "/v1/bind";
 pub const CAS_PATH: &str = "/v1/cas";
 pub const KUBELET_PATH: &str = "/v1/kubelet";
+pub const KUBELET_FAILURE_PATH: &str = "/v1/kubelet-failure";
 pub const INFO_PATH: &str = "/v1/info";
 
 /// The signers that a CSR names, for a kubelet's client certificate and for its serving certificate.
@@ -120,6 +121,15 @@ pub struct CaReport {
 pub struct CaReply {
     pub replace_client: bool,
     pub replace_serving: bool,
+}
+
+/// Why a machine that has joined has no running kubelet.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct KubeletFailure {
+    pub node_name: String,
+    pub join_secret: Secret,
+    pub cause: String,
 }
 
 /// A verifier's request for a second round. Both parts are opaque to everyone but that authorizer.

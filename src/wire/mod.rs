@@ -15,11 +15,12 @@ pub use self::fingerprint::Fingerprint;
 pub use self::kubelet::Kubelet;
 pub use self::messages::{
     BIND_PATH, BindReply, CAS_PATH, CLIENT_SIGNER, CaReply, CaReport, Challenge, CredentialKind, ExpectedCsr,
-    INFO_PATH, Info, JOIN_PATH, JoinReply, JoinRequest, KUBELET_PATH, LONGEST_WAIT, Problem, SERVING_SIGNER,
+    INFO_PATH, Info, JOIN_PATH, JoinReply, JoinRequest, KUBELET_FAILURE_PATH, KUBELET_PATH, KubeletFailure,
+    LONGEST_WAIT, Problem, SERVING_SIGNER,
 };
 pub use self::names::{NodeName, ProviderId};
 pub use self::reason::{Outcome, Reason};
 pub use self::secret::{JoinSecret, Secret};
 pub use self::url::HttpsUrl;
 #[cfg(feature = "server")]
-pub use self::{kubelet::Taint, messages::DOWNLOAD_PATH, refusal::Refusal};
+pub use self::{kubelet::Taint, messages::DOWNLOAD_PATH, refusal::Refusal, url::is_loopback};

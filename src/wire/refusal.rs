@@ -7,6 +7,7 @@ use jiff::Timestamp;
 
 use super::messages::{Challenge, ExpectedCsr};
 use super::reason::{Outcome, Reason};
+use crate::text::without_type_names;
 
 /// Any answer but "allow".
 #[derive(Clone, Debug)]
@@ -91,7 +92,7 @@ impl Refusal {
     }
 
     pub fn because(self, cause: impl Display) -> Self {
-        Self { cause: Some(format!("{cause:#}")), ..self }
+        Self { cause: Some(without_type_names(&format!("{cause:#}"))), ..self }
     }
 
     pub fn after(self, wait: Duration) -> Self {

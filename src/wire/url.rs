@@ -58,6 +58,14 @@ impl fmt::Display for HttpsUrl {
     }
 }
 
+/// Whether a URL's host is this machine itself.
+#[cfg(feature = "server")]
+pub fn is_loopback(host: &str) -> bool {
+    let host = host.trim_matches(['[', ']']);
+    host.eq_ignore_ascii_case("localhost")
+        || host.parse().is_ok_and(|address: std::net::IpAddr| address.to_canonical().is_loopback())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

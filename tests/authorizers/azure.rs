@@ -218,6 +218,38 @@ mod cluster {
         let _server = world.start();
         assert_eq!(world.cluster().rotate(&pair, "b"), Err("NoLongerAdmitted".into()));
     }
+
+    #[test]
+    #[ignore = "needs a control plane: use tests/run"]
+    fn a_kubelet_may_ask_for_its_public_address_and_a_join_does_not_need_the_right_to_read_it() {
+        let mut world = World::in_own_cluster("127.0.0.1");
+        let azure = Azure::serve(&mut world);
+        let vm = azure.create("virtualMachines/a", json!({}));
+        let public = format!("{}/Microsoft.Network/publicIPAddresses/a", azure::GROUP);
+        azure.put(&public, json!({"properties": {"ipAddress": "203.0.113.7"}}));
+        for resource in azure.state().resources.values_mut() {
+            if let Some(primary) = resource.pointer_mut("/properties/ipConfigurations/0/properties") {
+                primary["publicIPAddress"] = json!({"id": public});
+            }
+        }
+        azure
+            .state()
+            .overrides
+            .insert("publicipaddresses".into(), (403, json!({"error": {"code": "AuthorizationFailed"}})));
+        let server = world.start();
+        let pair = format!("{}{}", text(&azure.join(&server, &vm).send().ok()["clientCertificate"]), pki::ANY_CSR.key);
+        azure.state().overrides.clear();
+        let ask = |address: &str| {
+            let csr = pki::csr(
+                pki::P256,
+                "/O=system:nodes/CN=system:node:a",
+                &format!("-addext subjectAltName=DNS:a,IP:{address}"),
+            );
+            world.cluster().verdict(&world.cluster().file_as(&pair, &csr.pem, "server"))
+        };
+        ask("203.0.113.7").unwrap();
+        ask("203.0.113.8").unwrap_err();
+    }
 }
 
 mod recorded {

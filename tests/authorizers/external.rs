@@ -239,6 +239,7 @@ mod hetzner {
     fn listed(id: u32, name: &str, network: u32, address: &str) -> Value {
         json!({
             "id": id, "name": name, "status": "running", "created": minutes_ago(1), "labels": {"pool": "web"},
+            "public_net": {"ipv4": {"ip": "203.0.113.7"}, "ipv6": {"ip": "2001:db8:1::/64"}},
             "server_type": {"name": "cx23"}, "private_net": [{"network": network, "ip": address, "alias_ips": ["127.0.0.9"]}],
         })
     }
@@ -297,7 +298,10 @@ mod hetzner {
             server.node_join("node", "").args(["--proof-command", "echo 100"]).run().exits(0),
             "joined as web-1"
         );
-        assert_has!(world.admin("explain web-1 --config admin.yaml -o json").ok(), "\"serverType\": \"cx23\"");
+        let explained = world.admin("explain web-1 --config admin.yaml -o json").ok();
+        for part in ["\"serverType\": \"cx23\"", "203.0.113.7", "2001:db8:1::1"] {
+            assert_has!(explained, part);
+        }
 
         *cloud.lock().unwrap().0.last_mut().unwrap() = listed(101, "web-1", 4711, "127.0.0.2");
         let reply =

@@ -47,7 +47,12 @@ fn joins_with_the_low_range_rsa_key_and_the_high_range_ecc_key_whether_or_not_th
     let tpm = Swtpm::manufactured();
     let mut world = World::standalone();
     world.only("tpm", json!({"caFile": tpm.path("ca/issuercert.pem")}), json!({"ca": "swtpm-localca"}));
+    // swtpm's CA certifies as makers do, and is on no list of them.
     let server = world.start();
+    assert_has!(join(&server, "node", &tpm, "").exits(3), "no-rule-matched");
+    assert_has!(server.audit().last().unwrap()["cause"], "certificate is maker-profile");
+    drop(server);
+    let server = world.configure(json!({"authorizers": {"tpm": {"caUsesMakerProfile": true}}})).start();
     for (handle, then) in [("0x81010001", REMOVE_RSA_CERTIFICATE), ("0x81010016", "true")] {
         let hash = hash_by_tools(&tpm, handle);
         assert_eq!(tpm.hash(""), hash);
@@ -190,6 +195,44 @@ fn the_operators_ca_admits_only_a_current_endorsement_certificate_and_only_while
         world.rule(0, json!({"match": {"ca": "Acme"}})).admin("doctor --config admin.yaml").stdout,
         "no CA in caFile has that common name"
     );
+}
+
+#[test]
+#[ignore = "needs swtpm: use tests/run"]
+fn a_ca_on_any_curve_that_tls_takes_is_verified() {
+    for curve in ["P-256", "P-384", "P-521"] {
+        let tpm = Swtpm::blank();
+        let mut world = World::standalone();
+        let key = &format!("ec -pkeyopt ec_paramgen_curve:{curve}");
+        let ca = Pair::root(&world.path(""), pki::Spec { key, ..spec("/CN=Acme TPM CA", CA) });
+        let flag = tpm.certify_with("ecc", &ca, ENDORSEMENT_USAGE, "-days 1 -sha512");
+        let server = world.only("tpm", json!({"caFile": ca.cert}), json!({"ca": "Acme TPM CA"})).start();
+        join(&server, "node", &tpm, &flag).exits(0);
+    }
+}
+
+#[test]
+#[ignore = "needs swtpm: use tests/run"]
+fn an_index_that_cannot_be_read_or_a_template_that_cannot_be_used_stops_nothing() {
+    let tpm = Swtpm::manufactured();
+    let hash = tpm.hash("");
+    let define = |index: &str, flags: &str, contents: &str| {
+        format!("tpm2_nvdefine -C platform {index} {flags}; {contents} | tpm2_nvwrite -C platform -i - {index}\n")
+    };
+    // A chain that needs a password, a chain for the platform alone, and a template for RSA of 7 bits.
+    let template = "0001000B000300B20000000600800043001000070000000000 00";
+    let script = [
+        define("0x01c00100", "-s 4 -p secret -a 'ppwrite|authread|no_da|platformcreate'", "printf abcd"),
+        define("0x01c00101", "-s 4 -a 'ppwrite|ppread|platformcreate'", "printf abcd"),
+        define(
+            "0x01c00004",
+            "-s 26 -a 'ppwrite|authread|platformcreate'",
+            &format!("echo {template} | basenc -di --base16"),
+        ),
+        "tpm2_evictcontrol -c 0x81010001".to_owned(),
+    ];
+    tpm.shell(&script.concat()).run().ok();
+    assert_eq!(tpm.hash(""), hash);
 }
 
 #[test]

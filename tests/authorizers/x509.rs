@@ -67,8 +67,23 @@ fn a_refusal_says_what_is_wrong_with_the_certificate() {
         (ca.issue(Spec { valid: (-9 * DAY, -DAY), ..spec("/CN=a", CLIENT) }), "is valid until"),
         (ca.issue(spec("/CN=Rack 1", CA)).issue(spec("/CN=a", CLIENT)), "issued by \"CN=Rack 1\""),
         (namesake.issue(spec("/CN=a", CLIENT)), "another CA than the trusted one"),
+        (ca.issue(spec("/", "subjectAltName=critical,DNS:a")), "its subject is empty"),
     ] {
         assert_has!(text(&server.refuses(join(&server, &device, SECRET), "403 invalid-proof")["detail"]), cause);
+    }
+}
+
+#[test]
+fn a_ca_whose_key_cannot_be_used_is_named_by_the_check_and_in_each_refusal() {
+    let explicit = &format!("{} -pkeyopt ec_param_enc:explicit", pki::P256);
+    for (key, cause) in [(explicit.as_str(), "explicit curve parameters"), ("rsa:1024", "fewer than 2048 bits")] {
+        let mut world = World::standalone();
+        let ca = Pair::root(&world.path(""), Spec { key, ..spec("/CN=Devices", CA) });
+        world.only("x509", json!({"caFile": ca.cert}), json!({"commonName": "a"}));
+        assert_has!(world.admin("config check admin.yaml").ok(), cause);
+        let server = world.start();
+        let device = ca.issue(spec("/CN=a", CLIENT));
+        assert_has!(server.refuses(join(&server, &device, SECRET), "403 invalid-proof")["detail"], cause);
     }
 }
 
@@ -171,6 +186,15 @@ fn refuses_a_device_ca_that_also_vouches_for_others() {
         json!({"authorizers": {"x509": {"caFile": world.ca.issue(spec("/CN=Devices", CA)).cert}}}),
     ] {
         assert_has!(world.start_error(change), "for devices alone");
+    }
+    // The first can be verified, and the others cannot.
+    for key in ["ec -pkeyopt ec_paramgen_curve:P-521", "ec -pkeyopt ec_paramgen_curve:secp256k1", "rsa:1024"] {
+        let above = Pair::root(&world.path(""), Spec { key, ..spec("/CN=Above", CA) });
+        let below = above.issue(spec("/CN=Devices", CA));
+        let change = json!({"tls": {"clientCaFile": above.cert}, "authorizers": {"x509": {"caFile": below.cert}}});
+        assert_has!(world.start_error(change.clone()), "for devices alone");
+        let file = world.config_file(&with(&world.config, change).to_string());
+        assert_has!(world.admin(&format!("config check {}", file.display())).stdout, "for devices alone");
     }
 }
 

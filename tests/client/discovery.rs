@@ -56,8 +56,12 @@ fn by_a_discovery_file() {
         format!("apiVersion: v1\nkind: Config\nclusters:\n- cluster:\n    certificate-authority-data: {data}\n  name: \"\"\ncontexts: null\n"),
         "current-context: b\ncontexts: [{name: b, context: {cluster: b}}]\nclusters: [{name: a}, {name: b, cluster: {certificate-authority: ca.crt}}]".into(),
     ] {
-        write(world.path("pki/discovery.conf"), text);
-        join(&world, &server.url, "--discovery-file pki/discovery.conf").exits(0);
+        for end in ["", "\n---\n"] {
+            write(world.path("pki/discovery.conf"), format!("{text}{end}"));
+            join(&world, &server.url, "--discovery-file pki/discovery.conf").exits(0);
+        }
+        write(world.path("pki/discovery.conf"), text.replace("cluster:", "cluster:\u{a0}"));
+        assert_has!(join(&world, &server.url, "--discovery-file pki/discovery.conf").exits(1), "a no-break space");
     }
     write(world.path("pki/discovery.conf"), "clusters: [{cluster: {insecure-skip-tls-verify: true}}]");
     assert_has!(join(&world, &server.url, "--discovery-file pki/discovery.conf").exits(1), "no certificate-authority");

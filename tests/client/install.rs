@@ -10,6 +10,7 @@ const URL: &str = "https://join.test:10443";
 const UNITS: &str = "node/etc/systemd/system";
 const STATE: &str = "node/var/lib/node-authorizer";
 const DROP_IN: &str = "node/etc/systemd/system/kubelet.service.d/20-node-join.conf";
+const KUBELET_CONFIG: &str = "node/etc/systemd/system/kubelet.service.d/kubelet.yaml";
 
 fn install(world: &World, flags: &str) -> Finished {
     node_join(world, URL, "node", &format!("install {flags}")).run()
@@ -88,6 +89,61 @@ fn the_kubelets_config_gets_the_real_resolver_and_is_never_replaced() {
 }
 
 #[test]
+fn pods_get_the_servers_behind_any_stub_resolver_or_the_cause_is_named() {
+    let behind = "node/run/NetworkManager/no-stub-resolv.conf";
+    for (servers, has_file, expected) in [
+        ("nameserver 127.0.0.53\noptions edns0\n", false, Ok(json!("/run/systemd/resolve/resolv.conf"))),
+        ("# nameserver 127.0.0.53\nnameserver\t10.0.0.2\n", true, Ok(Value::Null)),
+        ("nameserver ::1\nnameserver 10.0.0.2\n", true, Ok(json!("/run/NetworkManager/no-stub-resolv.conf"))),
+        ("nameserver 127.0.1.1\n", false, Err("names 127.0.1.1, which pods cannot reach")),
+    ] {
+        let world = World::standalone();
+        write(world.path("node/etc/resolv.conf"), servers);
+        write(world.path(behind), if has_file { "nameserver 10.0.0.2\n" } else { "" });
+        let warnings = install(&world, "").exits(0);
+        let config: Value = serde_saphyr::from_str(&read(world.path(KUBELET_CONFIG))).unwrap();
+        match expected {
+            Ok(path) => assert_eq!(config["resolvConf"], path, "{servers}"),
+            Err(cause) => assert_has!(warnings, cause),
+        }
+    }
+}
+
+#[test]
+fn the_kubelet_is_the_one_that_its_unit_names_and_calls_cri_o_if_the_image_has_that() {
+    let world = World::standalone();
+    ["node/usr/bin/crio", "node/usr/bin/kubelet", "node/home/k8s/kubelet"]
+        .iter()
+        .for_each(|it| write(world.path(it), ""));
+    write(
+        world.path("node/usr/lib/systemd/system/kubelet.service"),
+        "[Service]\nExecStart=/home/k8s/kubelet \\\n  $FLAGS\n",
+    );
+    install(&world, "--cgroup-driver systemd").exits(0);
+    assert_has!(read(world.path(DROP_IN)), "ExecStart=/home/k8s/kubelet ");
+    assert_has!(read(world.path(KUBELET_CONFIG)), "containerRuntimeEndpoint: unix:///run/crio/crio.sock");
+}
+
+#[test]
+fn no_link_in_an_image_leads_out_of_it() {
+    let world = World::standalone();
+    let outside = world.path("outside");
+    std::fs::create_dir_all(&outside).unwrap();
+    std::fs::create_dir_all(world.path("node/usr")).unwrap();
+    std::fs::create_dir_all(world.path("node/var/lib")).unwrap();
+    for (link, target) in
+        [("usr/local", outside.clone()), ("etc", "../outside".into()), ("var/lib/node-authorizer", outside.clone())]
+    {
+        std::os::unix::fs::symlink(target, world.path("node").join(link)).unwrap();
+    }
+    install(&world, "").exits(0);
+    world.start().node_join("node", "--authorizer alwaysallow --node-name a").run().exits(0);
+    assert_eq!(outside.read_dir().unwrap().count(), 0);
+    assert!(world.path(&format!("node{}/bin/node-join", outside.display())).exists());
+    assert!(world.path("node/outside/systemd/system/node-join.service").exists());
+}
+
+#[test]
 fn saves_paths_as_the_machine_will_see_them() {
     let world = World::standalone();
     let device = world.ca.issue(pki::spec("/CN=metal-1", pki::CLIENT));
@@ -124,6 +180,8 @@ fn refuses_what_would_fail_at_every_boot_and_writes_nothing() {
         (&outside, "under --root"),
         ("--kubeadm-arg=--v=5", "for --layout kubeadm-join"),
         ("--layout kubeadm-join --kubeadm-arg=$(id)", "cannot be saved"),
+        ("--layout kubeadm-join --kubeadm-arg=--control-plane", "workers only"),
+        ("--layout kubeadm-join --kubeadm-arg=--discovery-token=a", "gives kubeadm that itself"),
         ("--bin-dir bin", "absolute path"),
         ("--kubelet-arg=--node-labels=a=$(id)", "no space, quote"),
         ("--kubelet-arg=--config-dir=/a", "sets the kubelet's --config-dir itself"),
@@ -196,7 +254,16 @@ mod kubelet {
     #[ignore = "needs containerd: use tests/run"]
     fn a_new_node_gets_containerds_cgroup_driver_and_a_running_one_keeps_its_own() {
         let runc = "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.runc.options]";
-        for (setting, driver) in [("SystemdCgroup=true", "systemd"), ("# SystemdCgroup = true", "cgroupfs")] {
+        let other = "[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.crun.options]\nSystemdCgroup = true";
+        let as_default =
+            format!("{other}\n[plugins.\"io.containerd.grpc.v1.cri\".containerd]\ndefault_runtime_name = \"crun\"");
+        for (setting, driver) in [
+            ("SystemdCgroup=true", "systemd"),
+            ("systemdCgroup = true", "systemd"),
+            ("# SystemdCgroup = true", "cgroupfs"),
+            (other, "cgroupfs"),
+            (&as_default, "systemd"),
+        ] {
             let world = World::standalone();
             let drop_in = world.path(STATE).join("kubelet.conf.d/40-cgroup-driver.conf");
             write(world.path("node/etc/containerd/config.toml"), format!("{runc}\n{setting}\n"));
@@ -208,6 +275,18 @@ mod kubelet {
             install(&world, "--keep-kubelet-unit").exits(0);
             assert!(!drop_in.exists());
         }
+    }
+
+    #[test]
+    #[ignore = "needs containerd: use tests/run"]
+    fn dockers_own_containerd_is_not_taken_for_the_runtime() {
+        let world = World::standalone();
+        write(world.path("node/etc/containerd/config.toml"), "disabled_plugins = [\"cri\"]\n");
+        assert_has!(install(&world, "").exits(0), "has the CRI plug-in among disabled_plugins");
+        std::fs::remove_file(world.path(KUBELET_CONFIG)).unwrap();
+        write(world.path("node/usr/local/bin/cri-dockerd"), "");
+        assert_has!(install(&world, "").exits(0), "Docker can be asked only while it runs");
+        assert_has!(read(world.path(KUBELET_CONFIG)), "containerRuntimeEndpoint: unix:///run/cri-dockerd.sock");
     }
 }
 
@@ -275,7 +354,7 @@ mod cluster {
         write(&config, read(&config).replace("/var/lib/node-authorizer", world.path(STATE).to_str().unwrap()));
         command("kubeadm").words("config validate --config").arg(&config).run().ok();
 
-        // The unknown flag stops kubeadm before it touches this machine. It would refuse an earlier attempt's files.
+        // The unknown flag stops kubeadm before it touches this machine. It would refuse an earlier attempt's bootstrap file.
         let left =
             ["node/etc/kubernetes/pki/ca.crt", "node/etc/kubernetes/bootstrap-kubelet.conf"].map(|it| world.path(it));
         let finish =
@@ -284,10 +363,8 @@ mod cluster {
         let error = finish().exits(1);
         assert_has!(error, "unknown flag: --unheard-of");
         assert_has!(error, "`kubeadm join` ended with exit status");
-        assert!(left.iter().all(|path| !path.exists()));
-        write(&left[0], &aws::OTHER_KEY.certificate);
-        finish().exits(1);
-        assert!(left[0].exists());
+        assert_eq!(left.each_ref().map(|path| path.exists()), [true, false]);
+        until("the report", || world.admin(&format!("why {name}")).ok().contains("unknown flag: --unheard-of"));
     }
 }
 
@@ -303,6 +380,38 @@ mod mounts {
         let mut unshare = command("unshare");
         unshare.args(["--mount", "--map-root-user", "sh", "-ec", script, vendor, NODE_JOIN]).args(join.get_args());
         unshare.env("AWS_EC2_METADATA_SERVICE_ENDPOINT", &imds.double.url).run()
+    }
+
+    #[test]
+    #[ignore = "needs a mount namespace: use tests/run"]
+    fn a_kubelet_that_does_not_stay_up_is_reported_on_the_console_and_in_why() {
+        super::super::machine::with_machine(7, |machine| {
+            machine.install("").unwrap();
+            let log = r#"E1215 01:35:15.919309 8470 run.go:72] "command failed" err="failed to run Kubelet: running with swap on is not supported""#;
+            write(
+                machine.path("run/bin/journalctl"),
+                format!("#!/bin/sh\necho '{log}'\necho 'kubelet.service: Failed'\n"),
+            );
+            command("chmod").arg("+x").arg(machine.path("run/bin/journalctl")).run().ok();
+            for (unit, cause) in [
+                (
+                    "SubState=auto-restart\nExecMainStatus=1\n",
+                    "failed to run Kubelet: running with swap on is not supported",
+                ),
+                ("SubState=auto-restart\nExecMainStatus=203\n", "systemd cannot run the program"),
+                ("LoadState=not-found\nSubState=dead\n", "this machine has no kubelet.service"),
+            ] {
+                write(machine.path("run/kubelet-unit"), unit);
+                let expected = format!("the kubelet does not run: {cause}");
+                assert_has!(machine.node_join("finish").unwrap().exits(1), expected);
+                let why =
+                    machine.server.world.admin(&format!("why {} --config admin.yaml", machine.name.borrow())).ok();
+                assert_has!(why.lines().next().unwrap(), expected);
+            }
+            let forged = json!({"nodeName": *machine.name.borrow(), "joinSecret": OTHER_SECRET, "cause": "forged"});
+            machine.server.call("/v1/kubelet-failure").json(&forged).send().problem("403 untrusted-client");
+            machine.server.shows("kubelet_failures_total 3");
+        });
     }
 
     #[test]

@@ -32,6 +32,8 @@ daemon-reload) cat etc/systemd/system/kubelet.service.d/20-node-join.conf >run/u
         kubelet/kubeconfig kubelet/pki/kubelet-client-current.pem kubelet/pki/kubelet.crt >../../run/kubelet 2>&1 ;;
 *"start --no-block node-join.service"*) : >run/join-job ;;
 *--no-block*) ;;
+show*kubelet.service) cat run/kubelet-unit 2>/dev/null || echo SubState=running ;;
+show*) ;;
 *) echo "$*" >>run/blocking-jobs ;;
 esac
 exit 0

@@ -51,6 +51,23 @@ lifecycle:
 }
 
 #[test]
+fn a_space_that_is_none_is_named_and_a_last_separator_is_ignored() {
+    let world = World::standalone();
+    let rule = "- name: a\n  authorizer: aws\n  match: {account: '111122223333', vpc: vpc-0a}\n";
+    for (from, to) in
+        [("authorizer: ", "authorizer:\u{a0}"), ("  match", "\u{a0}\u{a0}match"), ("- name", "-\u{2009}name")]
+    {
+        assert_has!(
+            check(&world, &yaml(&world, &rule.replace(from, to))).stdout,
+            "which YAML does not take for a space"
+        );
+    }
+    let values = "dns: {zone: a.test}\nconfig:\n  cluster: {name: a, apiServer: 'https://a'}\n  authorizers: {aws: {}}\n  rules:\n";
+    let rule = rule.lines().map(|line| format!("  {line}\n")).collect::<String>();
+    check(&world, &format!("{values}{rule}---\n")).ok();
+}
+
+#[test]
 fn labels_that_could_be_misread_are_refused() {
     let world = World::standalone();
     for (labels, cause) in [(json!([{"name": "pool", "value": "web"}]), "write labels as"), (json!("a=b,a=c"), "twice")]

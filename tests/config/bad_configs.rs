@@ -47,7 +47,16 @@ fn names_the_setting_that_is_wrong() {
         (json!({"rules": []}), "there is none"),
         (json!({"rules": [rule, rule]}), "two are named"),
     ] {
-        assert_has!(world.start_error(change), cause);
+        assert_has!(world.start_error(change.clone()), cause);
+        // The rest depend on the machine on which the server runs.
+        if !["absent", "outside a pod", "cannot listen", "trust aws"].iter().any(|part| cause.contains(part)) {
+            let check = world.admin(&format!(
+                "config check {}",
+                world.config_file(&with(&world.config, change).to_string()).display()
+            ));
+            assert_has!(check.stdout, cause);
+            check.exits(1);
+        }
     }
 }
 

@@ -34,6 +34,7 @@ tests:
   - {series: 'node_authorizer_api_servers{layer="policy", state="unknown"}', values: 0+0x40 1+0x20}
   - {series: node_authorizer_revocations_without_record, values: 0+0x60}
   - {series: node_authorizer_settings_rejected_total, values: 3+0x60}
+  - {series: node_authorizer_kubelet_failures_total, values: 0+0x20 1+0x40}
   - {series: node_authorizer_log_lines_lost_total, values: 3+0x60}
   - {series: node_authorizer_nodes_renewal_overdue, values: 0+0x40 1+0x10 0+0x8}
   - {series: node_authorizer_nodes_without_renewal, values: 0+0x40 1+0x10 0+0x8}
@@ -74,6 +75,7 @@ tests:
   - {series: 'node_authorizer_webhook_calls_total{instance="a"}', values: 0+9x60}
   - {series: 'node_authorizer_webhook_calls_total{instance="b"}', values: 0+0x60}
   - {series: node_authorizer_settings_rejected_total, values: 0+0x20 1+0x40}
+  - {series: node_authorizer_kubelet_failures_total, values: 0+1x70}
   - {series: node_authorizer_log_lines_lost_total, values: 0+0x20 0+9x40}
   - {series: node_authorizer_nodes_renewal_overdue, values: 1+0x60}
   - {series: node_authorizer_nodes_without_renewal, values: 1+0x60}
@@ -108,6 +110,7 @@ tests:
     - {labels: '{alertname="NodeAuthorizerRevocationsLost"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerWebhookNotAsked"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerSettingsRejected"}', value: 1}
+    - {labels: '{alertname="NodeAuthorizerKubeletsFailing"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerLogLinesLost"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerRenewalOverdue"}', value: 1}
     - {labels: '{alertname="NodeAuthorizerNodesWithoutRenewal"}', value: 1}

@@ -57,3 +57,23 @@ fn the_units_pass_systemd_analyze() {
     );
     assert_eq!(run(&script), "");
 }
+
+#[test]
+#[ignore = "needs musl-gcc: use tests/run"]
+fn the_static_programs_c_file_links_against_musl_as_well() {
+    let folder = tempfile::tempdir().unwrap();
+    let out = folder.path().display();
+    // For a musl target, rustc compiles it with the host's compiler and headers.
+    run(&format!(
+        "cc -c -o {out}/lookup.o .cargo/host-lookup.c
+         echo 'int main(void) {{ return 0; }}' | musl-gcc -static -o {out}/program {out}/lookup.o -x c -
+         {out}/program"
+    ));
+}
+
+#[test]
+fn a_release_takes_only_the_tag_of_its_version() {
+    let check = |tag: &str| command(concat!(env!("CARGO_MANIFEST_DIR"), "/.ci/release")).args(["check", tag]).run();
+    check(concat!("v", env!("CARGO_PKG_VERSION"))).ok();
+    assert_has!(check("v0.0.1").exits(1), "The tag is v0.0.1");
+}

@@ -98,6 +98,9 @@ mod moto {
         tofu.run(&folder, "plan -detailed-exitcode");
         assert!(!read(folder.join("terraform.tfstate")).contains("control-plane-secret"));
 
+        let workers = tofu.output(&world.path("control-plane"), "worker_security_group_id");
+        assert_eq!(tofu.output(&folder, "worker_security_group_ids"), json!([workers]));
+        assert_eq!(tofu.output(&folder, "cluster_tag"), "prod-x7");
         let rule = tofu.output(&folder, "rule");
         assert_passes_strictly(&world, &folder, &rule);
         let values: Value = serde_saphyr::from_str(&read(folder.join("values.yaml"))).unwrap();

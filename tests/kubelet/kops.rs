@@ -162,6 +162,8 @@ fn the_manual_puts_us_in_front_of_kops_controller_and_takes_us_out_again() {
         "10011\n"
     );
 
+    // As kops applies its addons.
+    admin(world, "kubectl apply --server-side --force-conflicts --field-manager kops --filename prod/addon.yaml");
     admin(world, "sed -i '/shadow: true/d' prod/values.yaml");
     install(world);
     until("the rules to be enforced", || ask(ports[0], &stranger) != 200);

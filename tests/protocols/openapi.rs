@@ -44,6 +44,12 @@ mod moto {
                 ("/v1/node-join/{arch}", "/v1/node-join/s390x", None, 404),
                 ("/v1/bind", "", Some(json!({"joinSecret": SECRET})), 200),
                 ("/v1/cas", "", Some(json!({"trusts": ["0123456789ab"]})), 200),
+                (
+                    "/v1/kubelet-failure",
+                    "",
+                    Some(json!({"nodeName": instance.dns_name, "joinSecret": SECRET, "cause": "a"})),
+                    200,
+                ),
                 ("/v1/webhook/authorize", "", Some(json!({"spec": {"user": "a"}})), 200),
                 ("/authorize/{hostname}", &format!("/authorize/{}", unique("node")), Some(json!({})), 200),
             ];

@@ -179,7 +179,7 @@ fn arm(state: &State, path: &str, query: &BTreeMap<String, String>) -> (u16, Val
         return reply.clone();
     }
     let (parent, kind) = path.rsplit_once('/').unwrap();
-    if !["virtualmachines", "virtualmachinescalesets", "networkinterfaces"].contains(&kind) {
+    if !["virtualmachines", "virtualmachinescalesets", "networkinterfaces", "publicipaddresses"].contains(&kind) {
         let missing = (404, json!({"error": {"code": "ResourceNotFound"}}));
         return state.resources.get(path).map_or(missing, |resource| (200, resource.clone()));
     }

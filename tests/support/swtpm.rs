@@ -77,11 +77,15 @@ impl Swtpm {
 
     /// Has `ca` certify the low-range key of this algorithm, and returns the flag that gives the certificate.
     pub fn certify(&self, algorithm: &str, ca: &Pair, extensions: &str, days: i32) -> String {
+        self.certify_with(algorithm, ca, extensions, &format!("-days {days}"))
+    }
+
+    pub fn certify_with(&self, algorithm: &str, ca: &Pair, extensions: &str, flags: &str) -> String {
         let file = self.path(&super::unique("certificate"));
         write(self.path("extensions"), extensions);
         let script = format!(
             "tpm2_createek -G {algorithm} -c ek.ctx -f pem -u ek.pem
-             openssl x509 -new -subj /CN=ek -force_pubkey ek.pem -CA {} -CAkey {} -days {days} -extfile extensions",
+             openssl x509 -new -subj /CN=ek -force_pubkey ek.pem -CA {} -CAkey {} {flags} -extfile extensions",
             ca.cert.display(),
             ca.key.display()
         );

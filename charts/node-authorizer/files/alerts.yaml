@@ -142,6 +142,12 @@ groups:
     expr: sum(increase(node_authorizer_settings_rejected_total[2h])) > 0
     labels: {severity: warning}
     annotations: {summary: "Kubelets have died on kubelet.config and gone back to earlier settings. The server's log names them."}
+  - alert: NodeAuthorizerKubeletsFailing
+    # A machine reports again every two minutes, so one slow start does not fire this.
+    expr: sum(increase(node_authorizer_kubelet_failures_total[5m])) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations: {summary: "Machines have joined, but their kubelets do not run. `node-authorizer why` has each one's cause."}
   - alert: NodeAuthorizerLogLinesLost
     expr: increase(node_authorizer_log_lines_lost_total[15m]) > 0
     labels: {severity: warning}

@@ -114,6 +114,11 @@ impl CloudSetup for Aws {
         let addresses = Some(&choices.control_plane.addresses).filter(|addresses| !addresses.is_empty());
         let description = "The control-plane instances' private IPv4 addresses, such as [\"10.0.1.10\"].";
         call.set_or_ask("control_plane_addresses", addresses.map(|it| json!(it)), "list(string)", description);
+        // With a cloud controller, the module finds the workers by their tag, which does not go stale as addresses do.
+        if !choices.has_cloud_controller {
+            call.set("worker_addresses", json!(choices.control_plane.worker_addresses));
+        }
+        call.outputs = vec!["cluster_tag", "worker_security_group_ids"];
         call.set("vpc_id", json!(rule.first("vpc")));
         call.set("subnet_ids", json!(rule.all("subnet")));
         let identity = self.identity(choices);

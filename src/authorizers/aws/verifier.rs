@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use anyhow::ensure;
+use anyhow::Context;
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -48,12 +48,10 @@ impl AuthorizerSettings for Settings {
         let needs_dsa = context.proof_formats.contains(&Form::Dsa.served_as());
         // A server that replaces the kops one starts even without the folder, so that it can report each missing
         // certificate.
-        ensure!(
-            folder.is_dir() || needs_dsa,
-            "certificates: {} is not a folder; {}",
-            folder.display(),
-            advice(Form::Rsa2048)
-        );
+        if !needs_dsa {
+            let why = || format!("certificates: {} is not a folder ({})", folder.display(), advice(Form::Rsa2048));
+            folder.read_dir().with_context(why)?;
+        }
         let mut rsa = RegionKeys::open(Form::Rsa2048, &folder)?;
         let mut dsa = needs_dsa.then(|| RegionKeys::open(Form::Dsa, &folder)).transpose()?;
         let needed = dsa.as_mut().unwrap_or(&mut rsa);

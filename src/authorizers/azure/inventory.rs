@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use super::arm::{Arm, COMPUTE_VERSION, NETWORK_VERSION, SET_NETWORK_VERSION};
 use super::listings::Listings;
 use super::resource::{Group, VmPath};
-use super::vm::{Interface, Priority, ScaleSet, Vm};
+use super::vm::{Interface, Priority, PublicAddress, ScaleSet, Vm};
 use crate::machine::{Facts, HostName, Inventory, Presence, RuleValues};
 use crate::wire::{ProviderId, Reason, Refusal};
 
@@ -19,6 +19,7 @@ pub struct Resources {
     sets: Listings<ScaleSet>,
     vms: Listings<Vm>,
     interfaces: Listings<Interface>,
+    public_addresses: Listings<PublicAddress>,
 }
 
 /// What is known before ARM is asked. The path is only a hint until ARM has this `vm_id` there.
@@ -33,7 +34,13 @@ pub fn proven_facts(path: &VmPath, vm_id: &str) -> Option<Facts> {
 impl Resources {
     pub fn new(arm: Arm) -> Self {
         let arm = Arc::new(arm);
-        Self { sets: Listings::new(&arm), vms: Listings::new(&arm), interfaces: Listings::new(&arm), arm }
+        Self {
+            sets: Listings::new(&arm),
+            vms: Listings::new(&arm),
+            interfaces: Listings::new(&arm),
+            public_addresses: Listings::new(&arm),
+            arm,
+        }
     }
 
     /// Makes each kind of call that a join in this group would, and returns whether the group exists.
@@ -60,8 +67,9 @@ impl Resources {
         Ok(self.vms.find(&list, COMPUTE_VERSION, &path.to_string(), is_complete).await?.map(|vm| (vm, set)))
     }
 
-    async fn addresses(&self, path: &VmPath, vm: &Vm) -> Result<Vec<IpAddr>, Refusal> {
-        let mut addresses = Vec::new();
+    /// The VM's private addresses, and its public ones.
+    async fn addresses(&self, path: &VmPath, vm: &Vm) -> Result<(Vec<IpAddr>, Vec<IpAddr>), Refusal> {
+        let (mut private, mut public) = (Vec::new(), Vec::new());
         for reference in &vm.properties.network_profile.network_interfaces {
             // An interface may be in another group than its VM.
             let Some((group, _)) = Group::of_resource(&reference.id) else { continue };
@@ -72,9 +80,25 @@ impl Resources {
             let has_address = |interface: &Interface| !interface.own_addresses().is_empty();
             let interface = self.interfaces.find(&list, version, &reference.id, has_address).await?;
             let own = interface.filter(|interface| has_address(interface));
-            addresses.extend(own.ok_or_else(|| Refusal::not_ready("ARM gives no address for it"))?.own_addresses());
+            let own = own.ok_or_else(|| Refusal::not_ready("ARM gives no address for it"))?;
+            private.extend(own.own_addresses());
+            for id in own.public_address_ids() {
+                public.extend(self.public_address(path, &id).await);
+            }
         }
-        Ok(addresses)
+        Ok((private, public))
+    }
+
+    /// Only a serving certificate needs a public address, so one that cannot be read does not stop a join.
+    async fn public_address(&self, path: &VmPath, id: &str) -> Option<IpAddr> {
+        let (group, _) = Group::of_resource(id)?;
+        let (list, version) = match &path.uniform_set {
+            Some(set) => (format!("{}/{set}/publicIPAddresses", group.scale_sets()), SET_NETWORK_VERSION),
+            None => (group.path_of("Microsoft.Network/publicIPAddresses"), NETWORK_VERSION),
+        };
+        let found = self.public_addresses.find(&list, version, id, |it| it.properties.ip_address.is_some()).await;
+        let found = found.inspect_err(|error| tracing::warn!(id, %error, "cannot read a VM's public address"));
+        found.ok()??.properties.ip_address.as_ref()?.parse().ok()
     }
 }
 
@@ -93,7 +117,7 @@ impl Inventory for Resources {
         }
         let created_at =
             properties.time_created.ok_or_else(|| Refusal::not_ready("ARM gives no time of creation for it"))?;
-        let addresses = self.addresses(&path, &vm).await?;
+        let (addresses, public_addresses) = self.addresses(&path, &vm).await?;
 
         // The provider ID takes ARM's spelling of the names, and not the caller's.
         let name = if set.is_some() { path.name } else { vm.name.clone() };
@@ -115,6 +139,7 @@ impl Inventory for Resources {
         facts.set_lifecycle(priority == Priority::Spot);
         facts.maps.insert("tags".to_owned(), vm.tags.clone().unwrap_or_default());
         facts.serving_names = addresses.iter().copied().map(HostName::Address).collect();
+        facts.movable_names = public_addresses.into_iter().map(HostName::Address).collect();
         facts.addresses = addresses;
         Ok(facts)
     }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use reqwest::Client;
@@ -92,6 +92,10 @@ impl Issuers {
         let mut fetched: Vec<Certificate> = Vec::new();
         while let Err(chain_error) = self.check(leaf, &fetched, now) {
             let file = issuers_file(fetched.last().unwrap_or(leaf)).filter(|_| fetched.len() < LONGEST_PATH);
+            let chain_error = anyhow!(
+                "{chain_error}; a CA that is not published at {PUBLISHED_AT}, such as Azure China's, must be in \
+                 authorizers.azure.caFile"
+            );
             let url = format!("{}/{}", self.folder, file.ok_or(chain_error)?);
             fetched.push(self.fetch(&url).await.with_context(|| format!("cannot fetch {}", printable(&url)))?);
         }

@@ -107,7 +107,21 @@ struct IpConfiguration {
 struct IpProperties {
     #[serde(rename = "privateIPAddress")]
     private_ip_address: Option<String>,
+    #[serde(rename = "publicIPAddress")]
+    public_ip_address: Option<Reference>,
     primary: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct PublicAddress {
+    pub properties: PublicAddressProperties,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PublicAddressProperties {
+    pub ip_address: Option<String>,
 }
 
 impl Vm {
@@ -117,14 +131,22 @@ impl Vm {
 }
 
 impl Interface {
+    pub fn own_addresses(&self) -> Vec<IpAddr> {
+        self.own().map(|(address, _)| address).collect()
+    }
+
+    /// The IDs of the public addresses that lead to its own addresses.
+    pub fn public_address_ids(&self) -> Vec<String> {
+        self.own().filter_map(|(_, properties)| Some(properties.public_ip_address.as_ref()?.id.clone())).collect()
+    }
+
     /// The primary address, and any IPv6 one, which Azure never counts as primary. The other IPv4 addresses belong to
     /// pods under Azure's CNI, and a pod must not pass for its node.
-    pub fn own_addresses(&self) -> Vec<IpAddr> {
+    fn own(&self) -> impl Iterator<Item = (IpAddr, &IpProperties)> {
         let all = &self.properties.ip_configurations;
-        let own = |configuration: &IpConfiguration| {
-            let address: IpAddr = configuration.properties.private_ip_address.as_ref()?.parse().ok()?;
-            (configuration.properties.primary || address.is_ipv6() || all.len() == 1).then_some(address)
-        };
-        all.iter().filter_map(own).collect()
+        all.iter().filter_map(move |IpConfiguration { properties }| {
+            let address: IpAddr = properties.private_ip_address.as_ref()?.parse().ok()?;
+            (properties.primary || address.is_ipv6() || all.len() == 1).then_some((address, properties))
+        })
     }
 }

@@ -75,6 +75,12 @@ impl CloudSetup for Google {
         call.set("zone", json!(rule.first("zone")));
         call.set("network", json!(rule.first("network")));
         call.set("labels", rule.first_entries("labels").collect());
+        if !choices.control_plane.worker_addresses.is_empty() {
+            call.warnings.push("if the workers that exist have a service account of their own, put it in worker_service_accounts in main.tf");
+        }
+        if choices.has_pool && choices.has_cloud_controller && !rule.has("zone") {
+            call.warnings.push("the pool spans three zones, so the cloud controller's config needs multizone = true");
+        }
         format!("provider \"google\" {{\n  project = {}\n}}\n", hcl(&json!(rule.first("project"))))
     }
 }

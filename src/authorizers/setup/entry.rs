@@ -54,6 +54,7 @@ pub struct Choices<'a> {
     pub is_kops_proxy: bool,
     /// Whether `main.tf` makes a node pool.
     pub has_pool: bool,
+    pub has_cloud_controller: bool,
 }
 
 #[derive(Default)]
@@ -61,6 +62,8 @@ pub struct ControlPlane {
     pub names: Vec<String>,
     pub addresses: Vec<IpAddr>,
     pub provider_ids: Vec<String>,
+    /// Those of some of the workers that the cluster has already.
+    pub worker_addresses: Vec<IpAddr>,
 }
 
 /// What an authorizer adds to the user data, and to the steps that `init` prints.

@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 pub struct ModuleCall {
     pub arguments: Vec<(&'static str, String)>,
     pub variables: Vec<String>,
+    /// The cloud's own outputs, which the admin should check in a plan.
+    pub outputs: Vec<&'static str>,
     /// What the admin must see to, for the pool to fit the rule.
     pub warnings: Vec<&'static str>,
 }

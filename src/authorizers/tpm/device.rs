@@ -17,6 +17,7 @@ use crate::pki::random;
 const NO_SESSIONS: u16 = 0x8001;
 const SESSIONS: u16 = 0x8002;
 
+const OWNER_HIERARCHY: u32 = 0x4000_0001;
 const NULL_HANDLE: u32 = 0x4000_0007;
 const PASSWORD_SESSION: u32 = 0x4000_0009;
 const ENDORSEMENT_HIERARCHY: u32 = 0x4000_000b;
@@ -65,6 +66,17 @@ impl CommandError {
         [0x8e, 0xa2].contains(&self.kind())
     }
 
+    /// TPM_RC_AUTH_UNAVAILABLE, TPM_RC_NV_LOCKED or TPM_RC_NV_AUTHORIZATION, or a password that we do not have. Unlike a
+    /// TPM that is busy or failing, these are the same at every try.
+    fn is_forbidden(&self) -> bool {
+        [0x12f, 0x148, 0x149].contains(&self.kind()) || self.is_wrong_password()
+    }
+
+    /// Whether it is about one of the command's parameters, as for a template of a kind that this TPM lacks.
+    pub fn is_bad_parameter(&self) -> bool {
+        self.code & 0xc0 == 0xc0
+    }
+
     /// TPM_RC_HANDLE.
     fn is_absent(&self) -> bool {
         self.kind() == 0x8b
@@ -100,21 +112,27 @@ impl Tpm {
         Ok(Self { channel, password, loaded: Vec::new() })
     }
 
-    /// The contents of an NV index, if it exists and has been written.
+    /// The contents of an NV index, if it exists, has been written, and may be read. No index is needed for a join.
     pub fn read_index(&mut self, index: u32) -> Result<Option<Vec<u8>>> {
+        const READABLE_BY_ITSELF: u32 = 1 << 18;
         const WRITTEN: u32 = 1 << 29;
         let Some(reply) = if_present(self.call(Command::NvReadPublic, &[index], &[], &[]))? else { return Ok(None) };
         let mut public = Reader(Reader(&reply).sized()?);
         let _index_and_hash = public.bytes(6)?;
-        if public.u32()? & WRITTEN == 0 {
+        let attributes = public.u32()?;
+        if attributes & WRITTEN == 0 {
             return Ok(None);
         }
+        let reader = if attributes & READABLE_BY_ITSELF == 0 { OWNER_HIERARCHY } else { index };
         let _policy = public.sized()?;
         let size = public.u16()?;
         let mut contents = Vec::new();
         for offset in (0..size).step_by(NV_PIECE.into()) {
             let range = u16s(&[NV_PIECE.min(size - offset), offset]);
-            let reply = self.call(Command::NvRead, &[index, index], &[password(&[])], &range)?;
+            let reply = match self.call(Command::NvRead, &[reader, index], &[password(&[])], &range) {
+                Err(error) if error.downcast_ref().is_some_and(CommandError::is_forbidden) => return Ok(None),
+                reply => reply?,
+            };
             contents.extend_from_slice(parameters(&reply)?.sized()?);
         }
         Ok(Some(contents))

@@ -5,7 +5,7 @@ use std::mem::discriminant;
 use anyhow::{Context, Result, bail};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::device::{KeyHandle, Tpm};
+use super::device::{CommandError, KeyHandle, Tpm};
 use super::public::{ADMIN_WITH_POLICY, Curve, DECRYPT, Hash, Key, Public, TPM_ONLY, USER_WITH_AUTH};
 use crate::pki::{self, Certificate};
 
@@ -85,7 +85,9 @@ impl Endorsement {
     fn certified_by(tpm: &mut Tpm, kinds: &[Kind], certificates: &[Certificate]) -> Result<Option<Self>> {
         let leaf = pki::parse(certificates.first().context("there is no certificate")?)?;
         let bits = leaf.public_key().parsed().map_or(0, |key| key.key_size());
-        for kind in kinds.iter().filter(|kind| kind.bits() == bits) {
+        // Some makers encode a key so that its size cannot be told, and then every kind is tried.
+        let is_size_known = KINDS.iter().any(|kind| kind.bits() == bits);
+        for kind in kinds.iter().filter(|kind| kind.bits() == bits || !is_size_known) {
             if let Some((source, public)) =
                 kind.first(tpm, |public| public.to_der().is_ok_and(|der| pki::is_for_key(&leaf, &der)))?
             {
@@ -120,7 +122,10 @@ impl Kind {
         for source in
             handles.map(Source::Persistent).into_iter().chain(self.templates(tpm)?.into_iter().map(Source::Template))
         {
-            let public = source.load(tpm)?.map(|loaded| loaded.public);
+            let public = match source.load(tpm) {
+                Err(error) if error.downcast_ref().is_some_and(CommandError::is_bad_parameter) => None,
+                loaded => loaded?.map(|loaded| loaded.public),
+            };
             tpm.flush();
             // Other software may have put a key of its own at one of these handles.
             let is_of_kind = |public: &Public| {

@@ -25,7 +25,7 @@ use crate::system::files;
 use crate::text::quoted;
 use crate::wire::{NodeName, Refusal};
 
-const CERTIFICATE_STATES: [&str; 5] = ["trusted", "none", "untrusted", "expired", "wrong-usage"];
+const CERTIFICATE_STATES: [&str; 6] = ["trusted", "none", "untrusted", "expired", "wrong-usage", "maker-profile"];
 
 pub const SETUP: Setup = Setup {
     device_ca: DeviceCaFlag::Optional,
@@ -42,7 +42,10 @@ pub fn schema() -> FactSchema {
         family: "tpm",
         keys: vec![
             Key::new("endorsementKey", is_hash, "the 64 lower-case hex digits that `node-join fingerprint` prints"),
-            Key::new("ca", |name| !name.is_empty(), "\"Acme TPM CA\", the common name of a CA in caFile"),
+            Key {
+                explained_by: Some("certificate"),
+                ..Key::new("ca", |name| !name.is_empty(), "\"Acme TPM CA\", the common name of a CA in caFile")
+            },
             Key::new(
                 "maker",
                 |name| !name.is_empty(),
@@ -51,7 +54,7 @@ pub fn schema() -> FactSchema {
             Key::new(
                 "certificate",
                 |state| CERTIFICATE_STATES.contains(&state),
-                "trusted, none, untrusted, expired or wrong-usage",
+                "trusted, none, untrusted, expired, wrong-usage or maker-profile",
             ),
             Key::approved_by(),
         ],
@@ -71,6 +74,9 @@ pub struct Settings {
     challenge_key_file: Option<ConfigPath>,
     /// The operator's own CAs, whose certificates can admit a TPM.
     ca_file: Option<ConfigPath>,
+    /// Whether those CAs issue certificates that name the TPM's manufacturer, as swtpm's and vSphere's do.
+    #[serde(default)]
+    ca_uses_maker_profile: bool,
     /// TPM makers' CAs, whose certificates only say who made a TPM.
     maker_ca_file: Option<ConfigPath>,
     /// Node names, by the hash of the endorsement key.
@@ -113,7 +119,8 @@ impl AuthorizerSettings for Settings {
             }
             None => context.cache.get_or_build(&(), ChallengeKey::random)?,
         };
-        let authorities = Authorities::new(&read(&self.ca_file)?, &read(&self.maker_ca_file)?)?;
+        let authorities =
+            Authorities::new(&read(&self.ca_file)?, &read(&self.maker_ca_file)?, self.ca_uses_maker_profile)?;
         Ok(AuthorizerParts {
             verifier: Arc::new(Tpms { challenge_key, authorities, names: self.names.clone() }),
             inventory: None,
@@ -159,6 +166,10 @@ impl Verifier for Tpms {
         Ok(())
     }
 
+    fn warnings(&self) -> Vec<String> {
+        self.authorities.warnings.clone()
+    }
+
     fn identify(&self, text: &str) -> Option<Result<Facts, String>> {
         let hash = text.trim().to_ascii_lowercase();
         let advice = || "give the 64 hex digits that `node-join fingerprint` prints".to_owned();
@@ -197,9 +208,9 @@ impl Tpms {
             return Err(Refusal::invalid_proof(format_args!("it has more than {MOST_CERTIFICATES} certificates")));
         }
         let ders: Vec<Vec<u8>> = sent.iter().map(|text| BASE64_STANDARD.decode(text).unwrap_or_default()).collect();
-        let chain: Vec<_> =
-            ders.iter().map(|der| pki::parse(der)).collect::<Result<_>>().map_err(Refusal::invalid_proof)?;
-        let Some((leaf, others)) = chain.split_first() else { return Ok(()) };
+        let Some((leaf, others)) = ders.split_first() else { return Ok(()) };
+        let leaf = &pki::parse(leaf).map_err(Refusal::invalid_proof)?;
+        let others: &Vec<_> = &others.iter().filter_map(|der| pki::parse(der).ok()).collect();
         if !pki::is_for_key(leaf, key) {
             return Err(Refusal::invalid_proof("its first certificate is not for its endorsement key"));
         }
@@ -222,6 +233,7 @@ fn set_authority(facts: &mut Facts, authority: Result<&Authority, CertificatePro
         Err(CertificateProblem::NoCertificate) => "none",
         Err(CertificateProblem::Untrusted | CertificateProblem::NotYetValid) => "untrusted",
         Err(CertificateProblem::WrongUsage) => "wrong-usage",
+        Err(CertificateProblem::MakersProfile) => "maker-profile",
         Err(CertificateProblem::Expired) => "expired",
     };
     facts.set("certificate", [state]);

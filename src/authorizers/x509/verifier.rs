@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use async_trait::async_trait;
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -67,6 +67,7 @@ struct DeviceCas {
     cas: Vec<DeviceCa>,
     /// The cluster's CAs and those for mutual TLS.
     others: Option<ClientTrust>,
+    warnings: Vec<String>,
 }
 
 struct DeviceCa {
@@ -83,6 +84,7 @@ impl AuthorizerSettings for Settings {
 }
 
 fn read_device_cas(settings: &Settings, context: &BuildContext<'_>) -> anyhow::Result<DeviceCas> {
+    let mut warnings = Vec::new();
     let all = pki::read_certificates(&settings.ca_file.at(context.folder))?;
     let mut cas = Vec::new();
     for der in &all {
@@ -90,7 +92,9 @@ fn read_device_cas(settings: &Settings, context: &BuildContext<'_>) -> anyhow::R
         let name = distinguished_name(ca.subject());
         ensure!(ca.is_ca(), "caFile: \"{name}\" is not a CA");
         let overlaps = |other: X509Certificate<'_>| {
-            other.public_key() == ca.public_key() || pki::has_signed(&ca, &other) || pki::has_signed(&other, &ca)
+            pki::is_for_key(&other, ca.public_key().raw)
+                || pki::may_have_signed(&ca, &other)
+                || pki::may_have_signed(&other, &ca)
         };
         ensure!(
             !context.other_cas.iter().any(|other| pki::parse(other).is_ok_and(overlaps)),
@@ -99,10 +103,14 @@ fn read_device_cas(settings: &Settings, context: &BuildContext<'_>) -> anyhow::R
         );
         // Refuse a CA whose parent is also listed, or a machine's identity would depend on how much of its chain it
         // sent.
-        let is_above = |other: X509Certificate<'_>| other.subject() != ca.subject() && pki::has_signed(&other, &ca);
+        let is_above =
+            |other: X509Certificate<'_>| other.subject() != ca.subject() && pki::may_have_signed(&other, &ca);
         ensure!(
             !all.iter().any(|other| pki::parse(other).is_ok_and(is_above)),
             "caFile: it has \"{name}\" and also the CA above it; keep one, and have machines send any CAs in between"
+        );
+        warnings.extend(
+            pki::key_problem(&ca).map(|problem| format!("caFile: no machine can join by one CA, because {problem}")),
         );
         cas.push(DeviceCa {
             name,
@@ -112,7 +120,7 @@ fn read_device_cas(settings: &Settings, context: &BuildContext<'_>) -> anyhow::R
         });
     }
     let others = (!context.other_cas.is_empty()).then(|| ClientTrust::new(context.other_cas)).transpose()?;
-    Ok(DeviceCas { cas, others })
+    Ok(DeviceCas { cas, others, warnings })
 }
 
 #[async_trait]
@@ -134,7 +142,7 @@ impl Verifier for DeviceCas {
                     errors.insert(0, format!("cannot be used, because the CA expired at {expires_at}"))
                 }
                 Ok(()) => {
-                    let facts = facts(ca, leaf).map_err(|error| invalid("it cannot be read").because(error))?;
+                    let facts = facts(ca, leaf).map_err(|error| invalid(&format!("{error:#}")))?;
                     return Ok(Facts { trust_anchor: Some(key_sha256.clone()), ..facts });
                 }
                 Err(error) if error.is_not_valid_yet => {
@@ -161,6 +169,10 @@ impl Verifier for DeviceCas {
         Ok(())
     }
 
+    fn warnings(&self) -> Vec<String> {
+        self.warnings.clone()
+    }
+
     fn reads_client_certificate(&self) -> bool {
         true
     }
@@ -172,9 +184,16 @@ fn facts(ca: &str, der: &[u8]) -> anyhow::Result<Facts> {
     let leaf = pki::parse(der)?;
     let subject = distinguished_name(leaf.subject());
     let common_name = pki::common_name(leaf.subject());
-    ensure!(!subject.is_empty(), "its subject is empty, so it would be the same machine as any other such");
-    let sans =
-        leaf.subject_alternative_name()?.map(|extension| extension.value.general_names.as_slice()).unwrap_or_default();
+    ensure!(
+        !subject.is_empty(),
+        "its subject is empty. A machine is known by its subject, so issue it with a common name"
+    );
+    let sans = leaf
+        .subject_alternative_name()
+        .ok()
+        .context("its subjectAltName cannot be read")?
+        .map(|extension| extension.value.general_names.as_slice())
+        .unwrap_or_default();
     let first_dns_name = sans.iter().find(|name| matches!(name, GeneralName::DNSName(_))).and_then(pki::host_of);
     let mut facts = Facts { id: id_prefix(ca) + &subject, ..Facts::default() };
     facts.names.extend(common_name.map(|name| ("commonName".to_owned(), name.to_owned())));

@@ -26,7 +26,7 @@ pub struct Options {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Find errors, and rules that are too wide or never reached; it needs none of the files that the config names
+    /// Find errors, and rules that are too wide or never reached; it also tries those of the config's files that are here
     Check {
         /// A config file, the chart's values, its manifests, or - for standard input [default: the live ConfigMap]
         file: Option<PathBuf>,
@@ -62,7 +62,7 @@ enum Command {
 
 pub async fn run(Options { command, installation, output }: Options) -> Result<()> {
     match command {
-        Command::Check { file, strict } => check(&installation.read(file.as_deref()).await?, strict, output),
+        Command::Check { file, strict } => check(&installation.read(file.as_deref()).await?, strict, output).await,
         Command::Schema { chart } => {
             say(format_args!("{:#}", if chart { config::schema::of_values()? } else { config::schema::of_config() }));
             Ok(())
@@ -75,8 +75,11 @@ pub async fn run(Options { command, installation, output }: Options) -> Result<(
     }
 }
 
-fn check(source: &config_source::Source, strict: bool, output: Output) -> Result<()> {
-    let findings = config::findings(&source.text);
+async fn check(source: &config_source::Source, strict: bool, output: Output) -> Result<()> {
+    let mut findings = config::findings(&source.text);
+    if let Ok(config) = source.config() {
+        findings.extend(config::findings_in_files(&config, None).await);
+    }
     let line = |finding: &config::Finding| {
         let place =
             finding.line.zip(finding.column).map(|(line, column)| format!(":{line}:{column}")).unwrap_or_default();

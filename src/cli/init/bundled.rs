@@ -19,7 +19,10 @@ pub fn under(folder: &str, sources: &[(&str, &str)]) -> Vec<File> {
     sources.iter().map(|(name, text)| File::new(&format!("{folder}/{name}"), "", (*text).to_owned())).collect()
 }
 
-/// The kubeconfig with which an API server calls the server on its own host, whose certificate has this name.
-pub fn webhook_kubeconfig(server_name: &str) -> String {
-    include_str!("../../../docs/examples/webhook.conf").replace("join.example", &yaml_text(server_name))
+/// The kubeconfig with which an API server calls the server on its own host, whose certificate has this name. `ca`
+/// is the line that gives its CAs.
+pub fn webhook_kubeconfig(server_name: &str, ca: &str) -> String {
+    include_str!("../../../docs/examples/webhook.conf")
+        .replace("join.example", &yaml_text(server_name))
+        .replace("certificate-authority: /etc/kubernetes/pki/ca.crt", ca)
 }

@@ -1,16 +1,17 @@
 //! Finds choices that do not fit each other, before any file is written.
 
-use std::net::IpAddr;
-
 use anyhow::{Result, bail, ensure};
 
 use super::flag_values::Image;
+use super::host;
 use super::options::{Provisioner, authorizers_with};
 use super::plan::Plan;
-use crate::authorizers::setup::Setup;
+use crate::authorizers::setup::{ControlPlane, Setup};
 use crate::cli::output::warn;
 use crate::machine::HostName;
 use crate::pki;
+use crate::text::printable;
+use crate::wire::is_loopback;
 
 pub fn refuse_conflicts(plan: &Plan) -> Result<()> {
     check_rule(plan)?;
@@ -80,13 +81,26 @@ fn check_server_name(plan: &Plan) -> Result<()> {
 }
 
 pub fn print_warnings(plan: &Plan) {
+    warn_of_control_plane(plan);
     // kops itself tells its nodes about the API server, DNS and the cloud.
     if plan.kops.is_some() {
         return;
     }
-    let api_host = plan.api_server.host();
-    if api_host == "localhost" || api_host.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {
+    if is_loopback(plan.api_server.host()) {
         warn(format_args!("other machines cannot reach the API server at {}; give --api-server", plan.api_server));
+    }
+    let ControlPlane { addresses, provider_ids, .. } = &plan.cluster.control_plane;
+    if addresses.len() > 1 && plan.api_server.host().parse().is_ok_and(|host| addresses.contains(&host)) {
+        warn(format_args!(
+            "{} is one control-plane node of several, so new nodes would depend on that one; give a balancer as --api-server",
+            plan.api_server
+        ));
+    }
+    if let Some(url) = plan.cluster.kube_proxy_server.as_ref().filter(|url| is_loopback(url.host())) {
+        warn(format_args!(
+            "kube-proxy calls the API server at {url}, as with Kubespray's proxy on each node. Services will not work on a \
+             new node unless its image has that proxy, or the ConfigMap kube-proxy names a balancer"
+        ));
     }
     if plan.uses_kubeadm() && plan.cluster.uses_kubeadm() == Some(false) {
         warn("this cluster has no kubeadm-config, so `kubeadm join` will fail; --provisioner plain needs none");
@@ -97,7 +111,30 @@ pub fn print_warnings(plan: &Plan) {
     if !plan.uses_kubeadm() && plan.service_cidrs.is_empty() && plan.cluster.dns_servers.is_empty() {
         warn("the service range is not known, so pods on new nodes will have no cluster DNS; give --service-cidr");
     }
-    if plan.schema.has_cloud && plan.cluster.failure.is_some() && plan.kubelet.cloud_provider.is_none() {
-        warn("if the cluster has a cloud controller manager, give --cloud-provider external");
+    if plan.kubelet.cloud_provider.is_none() && (plan.schema.has_cloud || !provider_ids.is_empty()) {
+        warn(
+            "no cloud controller manager was found. If the cluster has one, give --cloud-provider external, and otherwise none",
+        );
+    }
+}
+
+/// Names what would keep the server's pods from running.
+fn warn_of_control_plane(plan: &Plan) {
+    let cluster = &plan.cluster;
+    if cluster.failure.is_some() {
+        let port = host::local_port(plan);
+        warn(format_args!(
+            "if an API server does not listen at 127.0.0.1:{port} on its host, change apiServer.url in values.yaml"
+        ));
+    } else if cluster.control_plane.names.is_empty() {
+        warn("no Node has the label node-role.kubernetes.io/control-plane, so the server's pods would run nowhere");
+    }
+    for (port, key) in [(10443, "listen"), (10444, "metricsListen"), (10446, "webhook.admissionPort")] {
+        if let Some(pod) = cluster.host_ports.get(&port) {
+            warn(format_args!(
+                "the pod {} has port {port} of a control-plane node; change config.{key} in values.yaml",
+                printable(pod)
+            ));
+        }
     }
 }

@@ -1,24 +1,29 @@
 //! What `init` can learn from the cluster of the current kubeconfig. It only reads.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use anyhow::Result;
 use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
-use kube::Client;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::components::Component;
+use super::reader::{Reader, field, items, yaml_in};
 use crate::authorizers::setup::ControlPlane;
 use crate::cli::cluster::Cluster;
-use crate::cli::output::warn;
-use crate::kube::{call, client};
+use crate::kube::{api_servers, client};
+use crate::ledger::CONTROL_PLANE_LABELS;
 use crate::pki::{self, Certificate};
+use crate::text::causes;
 use crate::wire::HttpsUrl;
 
 /// A cloud controller manager counts as running if it has renewed its Lease within this time. One that has been removed
 /// leaves its Lease behind.
 const LIVE_LEASE: SignedDuration = SignedDuration::from_mins(10);
+
+/// What the name of a cloud controller manager's image has in it. Hetzner's and DigitalOcean's take no Lease.
+const CLOUD_CONTROLLER_IMAGES: [&str; 2] = ["cloud-controller-manager", "cloud-provider-vsphere"];
 
 /// The cluster's settings. Each field is empty if it could not be read.
 #[derive(Default)]
@@ -29,6 +34,8 @@ pub struct ClusterFacts {
     pub api_server: Option<HttpsUrl>,
     /// The port at which an API server listens on its own host.
     pub local_port: Option<u16>,
+    /// The SANs of the API server's certificate, unless something else answered for it.
+    pub api_server_names: BTreeSet<String>,
     pub ca: Vec<Certificate>,
     pub minor_version: Option<u32>,
     pub service_cidrs: Vec<IpNet>,
@@ -36,8 +43,22 @@ pub struct ClusterFacts {
     pub dns_domain: Option<String>,
     /// kubeadm's ClusterConfiguration.
     pub kubeadm: Option<Value>,
+    /// The KubeletConfiguration that `kubeadm join` gives each node.
+    pub kubelet: Value,
+    /// The API server that kube-proxy calls.
+    pub kube_proxy_server: Option<HttpsUrl>,
+    pub api_servers: Component,
+    pub controller_managers: Component,
+    /// The ports that pods take on the control plane's hosts, each with one such pod.
+    pub host_ports: BTreeMap<u16, String>,
     pub has_cloud_controller: bool,
     pub control_plane: ControlPlane,
+}
+
+pub async fn read(cluster: &Cluster) -> ClusterFacts {
+    let mut facts = ClusterFacts { name: cluster.name(), ..ClusterFacts::default() };
+    facts.failure = facts.fill(cluster).await.err().map(|error| causes(error.as_ref()));
+    facts
 }
 
 impl ClusterFacts {
@@ -45,20 +66,12 @@ impl ClusterFacts {
     pub fn uses_kubeadm(&self) -> Option<bool> {
         self.failure.is_none().then_some(self.kubeadm.is_some())
     }
-}
 
-pub async fn read(cluster: &Cluster) -> ClusterFacts {
-    let mut facts = ClusterFacts { name: cluster.name(), ..ClusterFacts::default() };
-    facts.failure = facts.fill(cluster).await.err().map(|error| format!("{error:#}"));
-    facts
-}
-
-impl ClusterFacts {
     async fn fill(&mut self, cluster: &Cluster) -> Result<()> {
         let connection = cluster.config().await?;
         self.api_server = connection.cluster_url.to_string().parse().ok();
         self.ca = connection.root_cert.iter().flatten().cloned().map(Certificate::from).collect();
-        let api = Reader(client(connection)?);
+        let api = Reader(client(connection.clone())?);
 
         // Read this first, to test the credentials. Unlike the version, it is closed to callers whose credentials have
         // expired or who have no rights.
@@ -75,66 +88,101 @@ impl ClusterFacts {
         if let Some(ca) = field::<String>(&roots, "/data/ca.crt").and_then(|pem| pki::certificates(&pem).ok()) {
             self.ca = ca;
         }
+        let handshake = api_servers::handshake(&connection).await.ok();
+        let own = handshake.filter(|handshake| !handshake.ca_use(&self.ca).issuers.is_empty());
+        self.api_server_names = own.map(|handshake| handshake.names).unwrap_or_default();
 
         // This ConfigMap's presence decides the defaults, so a failure to read it is an error and not an absence.
         let kubeadm = api.get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config").await?.unwrap_or_default();
-        let kubeadm = yaml_in(&kubeadm, "ClusterConfiguration");
-        let ranges = api.optional("/apis/networking.k8s.io/v1/servicecidrs/kubernetes").await;
-        let subnets = field::<String>(&kubeadm, "/networking/serviceSubnet").unwrap_or_default();
-        self.service_cidrs = field(&ranges, "/spec/cidrs")
-            .unwrap_or_else(|| subnets.split(',').filter_map(|range| range.trim().parse().ok()).collect());
-        self.kubeadm = Some(kubeadm).filter(Value::is_object);
+        self.kubeadm = Some(yaml_in(&kubeadm, "ClusterConfiguration")).filter(Value::is_object);
+        self.kubelet = api.yaml("kube-system", "kubelet-config", "kubelet").await;
+        let kube_proxy = api.yaml("kube-system", "kube-proxy", "kubeconfig.conf").await;
+        self.kube_proxy_server = field(&kube_proxy, "/clusters/0/cluster/server");
 
-        let kubelet = api.yaml("kube-system", "kubelet-config", "kubelet").await;
-        let dns = api.optional("/api/v1/namespaces/kube-system/services/kube-dns").await;
-        self.dns_servers =
-            field(&kubelet, "/clusterDNS").or_else(|| field(&dns, "/spec/clusterIPs")).unwrap_or_default();
-        self.dns_domain = field(&kubelet, "/clusterDomain");
-
-        let lease = api.optional("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/cloud-controller-manager");
-        let renewed_at: Option<Timestamp> = field(&lease.await, "/spec/renewTime");
-        self.has_cloud_controller = renewed_at.is_some_and(|at| Timestamp::now().duration_since(at) < LIVE_LEASE);
-
-        let nodes = api.optional("/api/v1/nodes?labelSelector=node-role.kubernetes.io/control-plane").await;
-        for node in field::<Vec<Value>>(&nodes, "/items").unwrap_or_default() {
-            let addresses: Vec<Value> = field(&node, "/status/addresses").unwrap_or_default();
-            let internal = addresses.iter().filter(|it| it.get("type").is_some_and(|kind| kind == "InternalIP"));
-            self.control_plane.addresses.extend(internal.filter_map(|it| field(it, "/address")).find(IpAddr::is_ipv4));
-            self.control_plane.names.extend(field(&node, "/metadata/name"));
-            self.control_plane.provider_ids.extend(field(&node, "/spec/providerID"));
-        }
+        let pods = self.read_nodes(&api).await;
+        self.read_components(&pods);
+        self.read_network(&api).await;
+        self.has_cloud_controller = self.finds_cloud_controller(&api, &pods).await;
         Ok(())
     }
-}
 
-struct Reader(Client);
+    /// Returns the control-plane nodes' pods.
+    async fn read_nodes(&mut self, api: &Reader) -> Vec<Value> {
+        let mut pods = Vec::new();
+        for label in CONTROL_PLANE_LABELS {
+            for node in api.list(&format!("/api/v1/nodes?labelSelector={label}")).await {
+                let name = field::<String>(&node, "/metadata/name");
+                let Some(name) = name.filter(|name| !self.control_plane.names.contains(name)) else { continue };
+                pods.extend(api.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName={name}")).await);
+                self.control_plane.names.push(name);
+                self.control_plane.addresses.extend(private_address(&node));
+                self.control_plane.provider_ids.extend(field(&node, "/spec/providerID"));
+            }
+        }
+        let others = CONTROL_PLANE_LABELS.map(|label| format!("!{label}")).join(",");
+        let workers = api.list(&format!("/api/v1/nodes?labelSelector={others}&limit=100")).await;
+        self.control_plane.worker_addresses = workers.iter().filter_map(private_address).collect();
+        pods
+    }
 
-impl Reader {
-    /// `None` if there is no such object.
-    async fn get(&self, path: &str) -> Result<Option<Value>> {
-        let request = axum::http::Request::get(path).body(Vec::new())?;
-        match call("read the cluster", self.0.request(request)).await {
-            Err(error) if error.is_not_found() => Ok(None),
-            outcome => Ok(Some(outcome?)),
+    fn read_components(&mut self, pods: &[Value]) {
+        let component = |program: &str, section: &str, files: &[(&str, &str)]| {
+            let by_kubeadm = || self.kubeadm.as_ref().map(|config| Component::of_kubeadm(config, section, files));
+            Component::of_pods(pods, program).or_else(by_kubeadm).unwrap_or_default()
+        };
+        let signing = [("cluster-signing-cert-file", "ca.crt"), ("cluster-signing-key-file", "ca.key")];
+        self.api_servers = component("kube-apiserver", "apiServer", &[("client-ca-file", "ca.crt")]);
+        self.controller_managers = component("kube-controller-manager", "controllerManager", &signing);
+        for pod in pods {
+            let name: String = field(pod, "/metadata/name").unwrap_or_default();
+            let ports = items(pod, "/spec/containers").flat_map(|container| items(container, "/ports"));
+            let ports =
+                ports.filter_map(|port| field(port, "/hostPort")).filter(|_| !name.starts_with("node-authorizer"));
+            self.host_ports.extend(ports.map(|port: u16| (port, name.clone())));
         }
     }
 
-    /// Returns the object, or null if it does not exist. If it cannot be read, this warns and returns null too.
-    async fn optional(&self, path: &str) -> Value {
-        self.get(path).await.inspect_err(|error| warn(error)).ok().flatten().unwrap_or_default()
+    async fn read_network(&mut self, api: &Reader) {
+        let kubeadm = self.kubeadm.clone().unwrap_or_default();
+        let ranges = api.optional("/apis/networking.k8s.io/v1/servicecidrs/kubernetes").await;
+        let flag = self.api_servers.values("service-cluster-ip-range").next().map(str::to_owned);
+        let subnets = flag.or_else(|| field(&kubeadm, "/networking/serviceSubnet")).unwrap_or_default();
+        self.service_cidrs = field(&ranges, "/spec/cidrs")
+            .unwrap_or_else(|| subnets.split(',').filter_map(|range| range.trim().parse().ok()).collect());
+
+        // Kubespray calls the Service coredns, and gives it this label too.
+        let services = api.list("/api/v1/namespaces/kube-system/services").await;
+        let named = |name: &str| services.iter().find(|it| it.pointer("/metadata/name").is_some_and(|it| it == name));
+        let labelled =
+            || services.iter().find(|it| it.pointer("/metadata/labels/k8s-app").is_some_and(|it| it == "kube-dns"));
+        let dns = named("kube-dns").or_else(|| named("coredns")).or_else(labelled);
+        self.dns_servers =
+            field(&self.kubelet, "/clusterDNS").or_else(|| field(dns?, "/spec/clusterIPs")).unwrap_or_default();
+        self.dns_domain = field(&self.kubelet, "/clusterDomain").or_else(|| field(&kubeadm, "/networking/dnsDomain"));
     }
 
-    async fn yaml(&self, namespace: &str, name: &str, key: &str) -> Value {
-        yaml_in(&self.optional(&format!("/api/v1/namespaces/{namespace}/configmaps/{name}")).await, key)
+    async fn finds_cloud_controller(&self, api: &Reader, pods: &[Value]) -> bool {
+        let lease = api.optional("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/cloud-controller-manager");
+        let renewed_at: Option<Timestamp> = field(&lease.await, "/spec/renewTime");
+        if renewed_at.is_some_and(|at| Timestamp::now().duration_since(at) < LIVE_LEASE)
+            || self.controller_managers.values("cloud-provider").any(|provider| provider == "external")
+        {
+            return true;
+        }
+        // One that does not run on the control plane is a Deployment.
+        let deployments = api.list("/apis/apps/v1/namespaces/kube-system/deployments").await;
+        let wanted = deployments.iter().filter(|it| field::<u32>(it, "/spec/replicas") != Some(0));
+        let containers = wanted
+            .filter_map(|it| it.pointer("/spec/template"))
+            .chain(pods)
+            .flat_map(|pod| items(pod, "/spec/containers"));
+        let mut images = containers.filter_map(|container| container.get("image")?.as_str());
+        images.any(|image| CLOUD_CONTROLLER_IMAGES.iter().any(|name| image.contains(name)))
     }
 }
 
-/// The YAML document under one key of a ConfigMap.
-fn yaml_in(config_map: &Value, key: &str) -> Value {
-    let text: String = field(config_map, &format!("/data/{key}")).unwrap_or_default();
-    serde_saphyr::from_str(&text).unwrap_or_default()
-}
-
-fn field<T: DeserializeOwned>(object: &Value, pointer: &str) -> Option<T> {
-    T::deserialize(object.pointer(pointer)?).ok()
+fn private_address(node: &Value) -> Option<IpAddr> {
+    let internal =
+        items(node, "/status/addresses").filter(|it| it.get("type").is_some_and(|kind| kind == "InternalIP"));
+    internal.filter_map(|it| field(it, "/address")).find(IpAddr::is_ipv4)
 }

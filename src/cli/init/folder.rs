@@ -12,10 +12,20 @@ pub const CLUSTER_API_FILE: &str = "kubeadm-config-template.yaml";
 pub const KARPENTER_FILE: &str = "karpenter.yaml";
 pub const KOPS_SPEC_FILE: &str = "kops-spec.yaml";
 pub const KOPS_WEBHOOK_FILE: &str = "kops-webhook.yaml";
+pub const AUTHORIZATION_FILE: &str = "webhook/authorization-config.yaml";
+pub const PATCH_FILE: &str = "kubeadm-patch.yaml";
 
 /// The files that only some runs write.
-const OPTIONAL: [&str; 6] =
-    ["main.tf", "user-data.yaml", CLUSTER_API_FILE, KARPENTER_FILE, KOPS_SPEC_FILE, KOPS_WEBHOOK_FILE];
+const OPTIONAL: [&str; 8] = [
+    "main.tf",
+    "user-data.yaml",
+    CLUSTER_API_FILE,
+    KARPENTER_FILE,
+    KOPS_SPEC_FILE,
+    KOPS_WEBHOOK_FILE,
+    AUTHORIZATION_FILE,
+    PATCH_FILE,
+];
 
 pub struct File {
     pub name: String,

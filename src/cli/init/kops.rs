@@ -41,7 +41,7 @@ impl Kops {
 spec:
   hooks:
   - name: node-authorizer-redirect.service
-    roles: [ControlPlane]
+    roles: [ControlPlane, APIServer]
     useRawManifest: true
     manifest: |
 {unit}
@@ -56,7 +56,7 @@ spec:
     }
 
     pub fn webhook(&self) -> File {
-        let connection = webhook_kubeconfig(&self.server_name()).replace("/etc/kubernetes/pki/ca.crt", CA_FILE);
+        let connection = webhook_kubeconfig(&self.server_name(), &format!("certificate-authority: {CA_FILE}"));
         let text = format!(
             "# Add these to the cluster's spec to enforce revocations. Read step 7 of docs/start/kops.md first.
 spec:
@@ -67,7 +67,7 @@ spec:
   fileAssets:
   - name: node-authorizer-webhook
     path: {API_SERVER_FOLDER}/node-authorizer.conf
-    roles: [ControlPlane]
+    roles: [ControlPlane, APIServer]
     content: |
 {}
 ",
@@ -77,19 +77,27 @@ spec:
     }
 
     /// `render` is the `helm` command that prints the manifests, and `path` spells a file of the folder for a shell.
-    pub fn commands(&self, render: &str, path: impl Fn(&str) -> String) -> Vec<String> {
+    pub fn commands(&self, render: &str, is_running: bool, path: impl Fn(&str) -> String) -> Vec<String> {
         let addon = path("addon.yaml");
         let name = shell_word(&self.cluster_name);
         let copy = if self.state.starts_with("s3://") { "aws s3 cp" } else { "gcloud storage cp" };
         let kops = |command: &str| format!("kops {command} {name} --state {}", self.state);
+        let render = format!("{render} --include-crds >{addon}");
+        let copy = format!("{copy} {addon} {}", self.addon_url());
+        let edit = format!("{}   # add the entries of {}", kops("edit cluster"), path(KOPS_SPEC_FILE));
+        let update = format!("{} --yes", kops("update cluster"));
+        if !is_running {
+            // kubectl would act on whichever other cluster is current.
+            return vec![render, copy, edit, update];
+        }
         vec![
-            format!("{render} --include-crds >{addon}"),
-            format!("kubectl apply --server-side --filename {addon}"),
+            render,
+            format!("kubectl apply --server-side --force-conflicts --field-manager kops --filename {addon}"),
             "kubectl --namespace kube-system rollout status daemonset/node-authorizer".to_owned(),
-            format!("{copy} {addon} {}", self.addon_url()),
-            format!("{}   # add the entries of {}", kops("edit cluster"), path(KOPS_SPEC_FILE)),
-            format!("{} --yes", kops("update cluster")),
-            format!("{} --instance-group-roles control-plane --yes", kops("rolling-update cluster")),
+            copy,
+            edit,
+            update,
+            format!("{} --instance-group-roles control-plane,apiserver --yes", kops("rolling-update cluster")),
             "node-authorizer nodes adopt --all".to_owned(),
         ]
     }

@@ -3,8 +3,10 @@
 mod bundled;
 mod checks;
 mod cluster;
+mod components;
 mod flag_values;
 mod folder;
+mod host;
 mod kops;
 mod next_steps;
 mod options;
@@ -12,12 +14,15 @@ mod plan;
 mod plugin;
 mod provisioners;
 mod questions;
+mod reader;
 mod rule;
 mod terraform;
 mod user_data;
 mod values;
 mod webhook;
 mod yaml;
+
+use std::path::Path;
 
 use anyhow::{Result, bail};
 
@@ -27,7 +32,8 @@ use self::options::Provisioner;
 use self::plan::Plan;
 use self::questions::Questions;
 use super::output::{say, warn};
-use crate::config;
+use crate::config::{self, Config};
+use crate::pki;
 
 pub async fn run(options: Options) -> Result<()> {
     let facts = cluster::read(&options.cluster).await;
@@ -37,7 +43,11 @@ pub async fn run(options: Options) -> Result<()> {
     checks::print_warnings(&plan);
 
     let values = values::render(&plan);
-    for finding in config::findings(&values) {
+    let mut findings = config::findings(&values);
+    if let Ok(config) = Config::from_any_form(&values, Path::new("")) {
+        findings.extend(config::findings_in_files(&config, Some(pki::certificates(&plan.ca_pem)?)).await);
+    }
+    for finding in findings {
         if finding.level == config::Level::Error {
             bail!("these settings would not work: {}", finding.message);
         }

@@ -48,7 +48,7 @@ fn commands(plan: &Plan) -> Vec<String> {
         helm.push_str(" --set image.repository=\"${IMAGE:?}\"");
     }
     if let Some(kops) = &plan.kops {
-        return kops.commands(&helm, path);
+        return kops.commands(&helm, plan.cluster.failure.is_none(), path);
     }
     let Additions { mut commands, helm_flags, .. } = plan.additions();
     if plan.has_module() {
@@ -68,7 +68,11 @@ fn commands(plan: &Plan) -> Vec<String> {
 
 /// The notes on what the user must do by hand.
 fn afterwards(plan: &Plan) -> String {
-    if plan.kops.is_some() {
+    if plan.kops.is_some() && plan.cluster.failure.is_some() {
+        return "These steps are for a cluster that kops has yet to start. For one that runs, follow docs/start/kops.md \
+                from its step 2. The server starts in shadow mode, in which it refuses no new machine."
+            .to_owned();
+    } else if plan.kops.is_some() {
         return "The server starts in shadow mode, in which it refuses no new machine. Add a node, and check that \
                 `node-authorizer why` lists no refusal. Then enforce the rule, as docs/start/kops.md shows."
             .to_owned();
@@ -95,6 +99,10 @@ fn afterwards(plan: &Plan) -> String {
             for (what, _) in unnamed.into_iter().filter(|(_, is_unnamed)| *is_unnamed) {
                 notes.push(format!("Tag {what} for new nodes with karpenter.sh/discovery={}.", plan.cluster_name));
             }
+            if plan.node_image.is_none() {
+                notes.push(format!("If the AMI's root device is not {}, give --root-device.", plan.root_device));
+            }
+            notes.push("Karpenter's clusterName must be the cluster_tag that `tofu apply` prints.".to_owned());
         }
         Provisioner::Kops => {
             notes.push("The machines that kops manages still join through kops-controller.".to_owned());

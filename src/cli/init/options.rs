@@ -45,6 +45,10 @@ pub struct Options {
     #[arg(long, value_name = "IMAGE")]
     pub node_image: Option<String>,
 
+    /// With --provisioner karpenter: the AMI's root device, which Karpenter does not look up
+    #[arg(long, value_name = "DEVICE", default_value = "/dev/sda1")]
+    pub root_device: String,
+
     /// With x509 or tpm: your CA for the machines' own certificates
     #[arg(long, value_name = "FILE")]
     pub device_ca: Option<PathBuf>,

@@ -13,11 +13,13 @@ use super::kops::Kops;
 use super::options::{Options, Provisioner, authorizers_with};
 use super::plugin::Plugin;
 use super::questions::Questions;
+use super::reader::field;
 use super::rule;
 use crate::authorizers::setup::{Additions, Choices, DeviceCaFlag, RuleDraft, Setup};
 use crate::authorizers::{self, SETUPS};
 use crate::cli::output::warn;
-use crate::client::kubelet_flags::{CloudProvider, KubeletFlags};
+use crate::client::files::KUBEADM_CA;
+use crate::client::kubelet_flags::{CloudProvider, KubeletArg, KubeletFlags};
 use crate::machine::{FactSchema, HostName};
 use crate::pki;
 use crate::text::printable;
@@ -46,6 +48,7 @@ pub struct Plan {
     pub service_cidrs: Vec<IpNet>,
     pub image: Option<Image>,
     pub node_image: Option<String>,
+    pub root_device: String,
     pub kubelet: KubeletFlags,
     pub download: Download,
     pub cluster: ClusterFacts,
@@ -138,7 +141,7 @@ impl Plan {
         let mut kubelet = options.kubelet;
         kubelet.cloud_provider =
             kubelet.cloud_provider.or(cluster.has_cloud_controller.then_some(CloudProvider::External));
-        Ok(Self {
+        let mut plan = Self {
             out,
             force: options.force,
             authorizer,
@@ -159,10 +162,23 @@ impl Plan {
                 .filter(|ranges| !ranges.is_empty())
                 .unwrap_or_else(|| cluster.service_cidrs.clone()),
             image,
+            root_device: options.root_device,
             kubelet,
             download: options.download,
             cluster,
-        })
+        };
+        plan.use_own_client_cas();
+        Ok(plan)
+    }
+
+    /// `kubeadm join` writes the CAs to its usual place, but gives the kubelet the cluster's config. With another
+    /// `certificatesDir`, that names a file which a new node lacks.
+    fn use_own_client_cas(&mut self) {
+        let configured = field::<String>(&self.cluster.kubelet, "/authentication/x509/clientCAFile");
+        let is_given = self.kubelet.kubelet_args.iter().any(|argument| argument.name == "client-ca-file");
+        if self.uses_kubeadm() && !is_given && configured.is_some_and(|path| path != KUBEADM_CA) {
+            self.kubelet.kubelet_args.push(KubeletArg::new("client-ca-file", KUBEADM_CA));
+        }
     }
 
     /// Whether `main.tf` is written, which takes a Terraform module for the authorizer's cloud.
@@ -184,6 +200,7 @@ impl Plan {
             has_device_ca: self.device_ca_pem.is_some(),
             is_kops_proxy: self.kops.is_some(),
             has_pool: self.has_pool(),
+            has_cloud_controller: self.kubelet.cloud_provider == Some(CloudProvider::External),
         }
     }
 

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::folder::{CLUSTER_API_FILE, File, KARPENTER_FILE};
 use super::plan::Plan;
+use super::reader::field;
 use super::user_data;
 use super::yaml::{indent, yaml_text};
 use crate::authorizers::setup::label;
@@ -101,6 +102,13 @@ spec:
   # Not `role`, for which Karpenter makes a profile with a random name that no rule could match.
   instanceProfile: {profile}
   tags: {{{tags}}}
+  # Karpenter schedules by these two. deviceName must be the AMI's root device, or this adds a second disk.
+  blockDeviceMappings:
+  - deviceName: {root_device}
+    rootVolume: true
+    ebs: {{volumeSize: 50Gi, volumeType: gp3, encrypted: true, deleteOnTermination: true}}
+  # This does not reach the kubelet. If you change it, set maxPods in the rule's kubelet.config too.
+  kubelet: {{maxPods: {max_pods}}}
   # With one hop, pods that are not on the host's network cannot read the instance's identity.
   metadataOptions: {{httpEndpoint: enabled, httpTokens: required, httpPutResponseHopLimit: 1}}
   userData: |
@@ -122,11 +130,21 @@ spec:
         images = by_id_or_tag(plan.node_image.as_slice()),
         subnets = by_id_or_tag(plan.rule.all("subnet")),
         profile = yaml_text(&plan.identity().unwrap_or_default()),
+        root_device = yaml_text(&plan.root_device),
+        max_pods = max_pods(plan),
         tags = tags.collect::<Vec<_>>().join(", "),
         user_data = indent(&user_data::cloud_config(plan), 4),
         requirements = indent(&requirements.join("\n"), 6),
     );
     File::new(KARPENTER_FILE, "An EC2NodeClass with the user data, and a NodePool", text)
+}
+
+/// How many pods the kubelet will take. A flag overrides the cluster's kubelet config, which only kubeadm applies.
+fn max_pods(plan: &Plan) -> u32 {
+    const KUBELETS_DEFAULT: u32 = 110;
+    let flag = plan.kubelet.kubelet_args.iter().rfind(|flag| flag.name == "max-pods");
+    let configured = field(&plan.cluster.kubelet, "/maxPods").filter(|count| *count > 0 && plan.uses_kubeadm());
+    flag.and_then(|flag| flag.value.parse().ok()).or(configured).unwrap_or(KUBELETS_DEFAULT)
 }
 
 /// Karpenter sets these tags itself, and refuses them in an EC2NodeClass.

@@ -3,8 +3,9 @@
 use serde_json::json;
 
 use super::folder::File;
+use super::options::Provisioner;
 use super::plan::Plan;
-use super::{bundled, values};
+use super::{bundled, host};
 use crate::authorizers::setup::ModuleCall;
 use crate::cli::output::warn;
 
@@ -15,7 +16,7 @@ pub fn files(plan: &Plan) -> Vec<File> {
     let mut call = ModuleCall::default();
     call.set("cluster_name", json!(plan.cluster_name));
     call.set("server_name", json!(plan.server_name.to_string()));
-    call.set("api_server_port", json!(values::local_port(plan)));
+    call.set("api_server_port", json!(host::local_port(plan)));
     let provider = setup.call_module(&plan.choices(), &mut call);
     call.warnings.iter().for_each(warn);
     if plan.has_pool() {
@@ -23,6 +24,12 @@ pub fn files(plan: &Plan) -> Vec<File> {
         let description = "The image of new nodes, with cloud-init, containerd, the kubelet and kubeadm.";
         call.set_or_ask("node_image", plan.node_image.as_ref().map(|image| json!(image)), "string", description);
     }
+    if let (Provisioner::Karpenter, Some(image)) = (plan.provisioner, &plan.node_image) {
+        call.set("node_image", json!(image));
+        call.set("node_root_device", json!(plan.root_device));
+    }
+    let output = |name: &&str| format!("\noutput \"{name}\" {{\n  value = module.node_authorizer.{name}\n}}\n");
+    let outputs: String = ["server_url", "rule"].iter().chain(&call.outputs).map(output).collect();
     let width = call.arguments.iter().map(|(name, _)| name.len()).max().unwrap_or_default();
     let arguments: String = call.arguments.iter().map(|(name, value)| format!("  {name:width$} = {value}\n")).collect();
     let text = format!(
@@ -32,15 +39,7 @@ pub fn files(plan: &Plan) -> Vec<File> {
   source = \"./modules/{cloud}\"
 
 {arguments}}}
-
-output \"server_url\" {{
-  value = module.node_authorizer.server_url
-}}
-
-output \"rule\" {{
-  value = module.node_authorizer.rule
-}}
-",
+{outputs}",
         variables = call.variables.concat(),
     );
     let pool = if plan.has_pool() { "a node pool" } else { "the nodes' identity" };

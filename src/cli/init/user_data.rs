@@ -9,6 +9,9 @@ use crate::wire::DOWNLOAD_PATH;
 
 pub const CA_FILE: &str = "/etc/node-authorizer/ca.crt";
 
+/// For a host whose `/usr` is read-only, such as Flatcar.
+const SECOND_BIN_DIR: &str = "/opt/bin";
+
 pub fn cloud_config(plan: &Plan) -> String {
     let install = format!("{} {}", node_join(plan, "install"), kubelet_flags(plan).join(" "));
     format!(
@@ -31,7 +34,7 @@ pub fn yaml_commands(commands: impl IntoIterator<Item = String>) -> String {
 /// does so in a shell loop, which works with every version of curl.
 pub fn download(plan: &Plan) -> Option<String> {
     let Download { client_url, checksums, client_preinstalled } = &plan.download;
-    let program = program();
+    let program = program(plan);
     let curl = format!("curl --fail --silent --show-error --max-time 300 --create-dirs --output {program}");
     let attempt = match client_url {
         _ if *client_preinstalled => return None,
@@ -47,7 +50,8 @@ pub fn download(plan: &Plan) -> Option<String> {
         ),
     };
     Some(format!(
-        "until {attempt}\ndo echo \"No node-join for $(uname -m) yet\" >&2; sleep 5; done; chmod 755 {program}"
+        "bin={BIN_DIR}; mkdir -p $bin 2>/dev/null; [ -w $bin ] || bin={SECOND_BIN_DIR}\n\
+         until {attempt}\ndo echo \"Cannot download {program} for $(uname -m); trying again\" >&2; sleep 5; done; chmod 755 {program}"
     ))
 }
 
@@ -60,8 +64,9 @@ pub fn node_join(plan: &Plan, action: &str) -> String {
         flags.push("--layout kubeadm-join --credential certificate".to_owned());
     }
     flags.extend(plan.kubelet.cgroup_driver.map(|driver| format!("--cgroup-driver {}", driver.as_str())));
+    flags.extend((action == "install" && !plan.download.client_preinstalled).then(|| "--bin-dir $bin".to_owned()));
     let server = shell_word(&plan.server_url());
-    format!("{} {action} --server {server} --ca-file {CA_FILE} \\\n  {}", program(), flags.join(" "))
+    format!("{} {action} --server {server} --ca-file {CA_FILE} \\\n  {}", program(plan), flags.join(" "))
 }
 
 fn kubelet_flags(plan: &Plan) -> Vec<String> {
@@ -72,6 +77,7 @@ fn kubelet_flags(plan: &Plan) -> Vec<String> {
     plan.kubelet.arguments().iter().map(flag).collect()
 }
 
-fn program() -> String {
-    format!("{BIN_DIR}/node-join")
+/// cloud-init runs all commands in one shell, so the later ones see the folder that the download has chosen.
+fn program(plan: &Plan) -> String {
+    format!("{}/node-join", if plan.download.client_preinstalled { BIN_DIR } else { "$bin" })
 }

@@ -1,6 +1,7 @@
 //! `values.yaml`, for the chart.
 
 use super::flag_values::Image;
+use super::host;
 use super::options::Provisioner;
 use super::plan::Plan;
 use super::rule::to_yaml;
@@ -16,14 +17,7 @@ pub fn render(plan: &Plan) -> String {
         lines.extend(tag.iter().map(|tag| format!("  tag: {}", yaml_text(tag))));
         lines.extend(digest.iter().map(|digest| format!("  digest: {}", yaml_text(digest))));
     }
-    let keys_on_host = "Where each control-plane node has the cluster's CA and its key.";
-    let (comment, source) = match plan.provisioner {
-        _ if plan.kops.is_some() => ("kops-controller signs, so the server has no CA key.", "kops-controller"),
-        Provisioner::Kops => (keys_on_host, "kops"),
-        _ => (keys_on_host, "kubeadm"),
-    };
-    lines.push(format!("# {comment}\nca:\n  from: {source}"));
-    lines.push(format!("apiServer:\n  url: https://127.0.0.1:{}", local_port(plan)));
+    lines.extend([host::ca_values(plan), host::api_server_values(plan)]);
     if plan.uses_kubeadm() {
         lines.push("kubeadm:\n  enabled: true".to_owned());
     }
@@ -31,11 +25,6 @@ pub fn render(plan: &Plan) -> String {
     lines.extend(plan.device_ca_pem.iter().map(|pem| format!("files:\n  device-ca.crt: |\n{}", indent(pem, 4))));
     lines.push(format!("config:\n{}\n", indent(&config(plan), 2)));
     lines.join("\n")
-}
-
-/// The port at which an API server listens on its own host.
-pub fn local_port(plan: &Plan) -> u16 {
-    plan.cluster.local_port.unwrap_or(if plan.provisioner == Provisioner::Kops { 443 } else { 6443 })
 }
 
 fn config(plan: &Plan) -> String {

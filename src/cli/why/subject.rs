@@ -18,7 +18,7 @@ use crate::issuer::Csr;
 use crate::kube::call;
 use crate::kube::csr::{self, Request};
 use crate::ledger::NodeJoin;
-use crate::telemetry::decision_log::{Log, LogEntry};
+use crate::telemetry::decision_log::{KUBELET_FAILED, Log, LogEntry};
 use crate::text::printable;
 use crate::wire::NodeName;
 
@@ -136,6 +136,9 @@ fn answer(subject: &str, latest: Option<&LogEntry>, logs: &[(String, Log)], is_o
     printable(&match (latest, since) {
         (Some(it), _) if it.outcome == "allow" => {
             format!("It was admitted as {} by the rule {}, at {:.0}.", it.node, it.rule, it.at)
+        }
+        (Some(it), _) if it.reason == KUBELET_FAILED => {
+            format!("It has joined as {}, but reported at {:.0} that {}", it.node, it.at, it.cause)
         }
         (Some(it), _) => format!("Its latest attempt, at {:.0}, got {}: {}", it.at, it.reason, it.detail),
         (None, _) if subject.len() == 16 && hex::decode(subject).is_ok() => {

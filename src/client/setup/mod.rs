@@ -1,6 +1,7 @@
 //! `node-join install` and `uninstall`: the program, its systemd units and their flags.
 
-mod containerd;
+mod resolver;
+mod runtime;
 mod saved_flags;
 mod units;
 
@@ -9,10 +10,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use self::runtime::Runtime;
 use self::saved_flags::{COPIED_CA, ENVIRONMENT_FILE};
 use self::units::{FINISH, JOIN, REFRESH, TIMER};
 use super::disk::{DiskState, has_systemd};
 use super::files::*;
+use super::kubelet_flags::CgroupDriver;
 use super::options::{AUTO, Action, Options};
 use super::provers::Provers;
 use super::save_flags;
@@ -30,7 +33,8 @@ pub fn install(options: &Options, disk: &mut DiskState, keeps_kubelet_unit: bool
     let program = format!("{}/node-join", options.bin_dir.trim_end_matches('/'));
     let (from, to) = (std::env::current_exe().context("cannot find this program")?, under(&disk.root, &program));
     let bytes = || fs::read("/proc/self/exe").context("cannot read this program's own file");
-    let is_new_program = from != to && files::update(&to, &bytes()?, PROGRAM)?;
+    let is_new_program = from != to
+        && files::update(&to, &bytes()?, PROGRAM).context("give another folder with --bin-dir, such as /opt/bin")?;
 
     units::save_own(disk, &program);
     if disk.has_systemd && (is_new_program || !disk.staged.is_empty()) {
@@ -123,14 +127,42 @@ fn configure_kubelet(options: &Options, disk: &mut DiskState, keeps_kubelet_unit
     }
     // A kubelet that has run keeps its driver, since a change would orphan its pods' cgroups.
     let is_new = !disk.has(disk.layout.kubeconfig()) && !disk.has(CGROUP_DRIVER);
-    let driver = options.kubelet.cgroup_driver.or_else(|| is_new.then(|| containerd::cgroup_driver(&disk.root))?);
+    let runtime = (is_new || (!keeps_kubelet_unit && disk.layout != Layout::KubeadmJoin && !disk.has(KUBELET_CONFIG)))
+        .then(|| Runtime::find(options, disk))
+        .flatten();
+    let driver = options.kubelet.cgroup_driver.or_else(|| is_new.then(|| ask_for_driver(runtime, disk))?);
     driver.into_iter().for_each(|driver| save_flags::cgroup_driver(disk, driver));
     if disk.layout == Layout::KubeadmJoin {
         disk.remove(&[KUBELET_DROP_IN, KUBELET_CONFIG]);
     } else if !keeps_kubelet_unit {
+        // An existing config may have been edited, or have settings that running pods depend on.
+        if !disk.has(KUBELET_CONFIG) {
+            units::save_kubelet_config(disk, &host_settings(options, disk, runtime));
+        }
         units::save_kubelet_drop_in(disk);
     }
     disk.staged.len() > unread
+}
+
+fn ask_for_driver(runtime: Option<Runtime>, disk: &DiskState) -> Option<CgroupDriver> {
+    let driver = runtime.context("none that is known was found").and_then(|runtime| runtime.cgroup_driver(disk));
+    let warn = |why: &anyhow::Error| {
+        report(format_args!(
+            "node-join: warning: cannot ask the container runtime for its cgroup driver: {why:#}. If it is not systemd, \
+             give --cgroup-driver"
+        ));
+    };
+    driver.inspect_err(warn).ok()
+}
+
+/// The kubelet's settings that differ on this host from its defaults. kubeadm finds the same for the nodes that it joins.
+fn host_settings(options: &Options, disk: &DiskState, runtime: Option<Runtime>) -> Vec<(&'static str, String)> {
+    let has_own_resolver = options.kubelet.kubelet_args.iter().any(|argument| argument.name == "resolv-conf");
+    let resolver = if has_own_resolver { Ok(None) } else { resolver::for_pods(disk) };
+    let resolver = resolver.inspect_err(|why| report(format_args!("node-join: warning: {why}"))).unwrap_or_default();
+    let endpoint = runtime.filter(|it| *it != Runtime::Containerd).map(|it| format!("unix://{}", it.socket()));
+    let all = [("resolvConf", resolver.map(str::to_owned)), ("containerRuntimeEndpoint", endpoint)];
+    all.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }
 
 fn systemctl(arguments: &[&str]) -> Result<()> {

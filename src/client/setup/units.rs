@@ -1,9 +1,12 @@
 //! The systemd units. Their one source is `deploy/systemd`, and only paths are changed here.
 
 use std::fs;
+use std::path::Path;
 
 use crate::client::disk::DiskState;
-use crate::client::files::{BIN_DIR, JOIN_LINK, KUBELET_CONFIG, KUBELET_DROP_IN, Layout, TIMER_LINK, under};
+use crate::client::files::{
+    BIN_DIR, JOIN_LINK, KUBELET_CONFIG, KUBELET_DROP_IN, Layout, TIMER_LINK, find_program, followed, under,
+};
 use crate::client::journal::Edit;
 use crate::system::files::PUBLIC;
 
@@ -19,8 +22,12 @@ const OWN_UNITS: [(&str, &str); 4] = [
     (JOIN, include_str!("../../../deploy/systemd/node-join.service")),
 ];
 
-/// Where packages, image builders and Flatcar put the kubelet. The drop-in names the first.
-const KUBELETS: [&str; 3] = ["/usr/bin/kubelet", "/usr/local/bin/kubelet", "/opt/bin/kubelet"];
+/// The kubelet's program in the drop-in as it is shipped.
+const USUAL_KUBELET: &str = "/usr/bin/kubelet";
+
+/// Where systemd looks for a unit, in order.
+const UNIT_FOLDERS: [&str; 4] =
+    ["/etc/systemd/system", "/usr/local/lib/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
 
 /// Stages our own units, and the links that `systemctl enable` would make, since it cannot be run on every image.
 pub fn save_own(disk: &mut DiskState, program: &str) {
@@ -32,21 +39,24 @@ pub fn save_own(disk: &mut DiskState, program: &str) {
     disk.stage(TIMER_LINK, Edit::Link(path(TIMER)));
 }
 
+pub fn save_kubelet_config(disk: &mut DiskState, settings: &[(&str, String)]) {
+    let text = include_str!("../../../deploy/systemd/kubelet.service.d/kubelet.yaml");
+    let lines: String = settings.iter().map(|(key, value)| format!("{key}: {value}\n")).collect();
+    disk.write(KUBELET_CONFIG, format!("{text}{lines}"), PUBLIC);
+}
+
+/// The program that the kubelet's own unit runs, or else one in a usual folder.
+fn find_kubelet(root: &Path) -> Option<String> {
+    let read = |folder: &&str| fs::read_to_string(followed(root, &format!("{folder}/kubelet.service"))).ok();
+    let unit = UNIT_FOLDERS.iter().find_map(read).unwrap_or_default();
+    let named = unit.lines().rev().find_map(|line| line.trim().strip_prefix("ExecStart=")?.split_whitespace().next());
+    let is_kubelet = |path: &&str| path.starts_with('/') && path.ends_with("/kubelet") && followed(root, path).exists();
+    named.filter(is_kubelet).map(str::to_owned).or_else(|| find_program(root, "kubelet"))
+}
+
 pub fn save_kubelet_drop_in(disk: &mut DiskState) {
-    // An existing config may have been edited, or have another cgroup driver, which running pods depend on.
-    if !disk.has(KUBELET_CONFIG) {
-        // With systemd-resolved, use its upstream resolvers, as kubeadm does. `/etc/resolv.conf` would name a stub on
-        // the host's loopback, which pods cannot reach.
-        let link = fs::read_link(under(&disk.root, "/etc/resolv.conf")).unwrap_or_default();
-        let uses_resolved = link.to_string_lossy().contains("systemd/resolve");
-        let resolver = if uses_resolved { "resolvConf: /run/systemd/resolve/resolv.conf\n" } else { "" };
-        let text = include_str!("../../../deploy/systemd/kubelet.service.d/kubelet.yaml");
-        disk.write(KUBELET_CONFIG, format!("{text}{resolver}"), PUBLIC);
-    }
-    let [usual, ..] = KUBELETS;
-    let kubelet = KUBELETS.into_iter().find(|path| under(&disk.root, path).symlink_metadata().is_ok());
     let text = include_str!("../../../deploy/systemd/kubelet.service.d/20-node-join.conf")
-        .replace(usual, kubelet.unwrap_or(usual))
+        .replace(USUAL_KUBELET, find_kubelet(&disk.root).as_deref().unwrap_or(USUAL_KUBELET))
         .replace(Layout::Kops.kubeconfig(), disk.layout.kubeconfig())
         .replace(Layout::Kops.bootstrap_kubeconfig(), disk.layout.bootstrap_kubeconfig());
     disk.write(KUBELET_DROP_IN, text, PUBLIC);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use axum::http::StatusCode;
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
@@ -119,7 +120,7 @@ impl Protocol for Nodeup {
 impl Exchange<'_> {
     /// Returns the body of the reply.
     async fn admit(&self, pipeline: &mut Pipeline<'_>) -> Result<Vec<u8>, Refusal> {
-        let keys = request::read(self.body)?;
+        let (keys, wants_config) = request::read(self.body)?;
         let scheme = self.authorization.expose().split(' ').next();
         let known = SCHEMES.iter().find(|(known, _)| Some(*known) == scheme);
         let known = known.filter(|(_, authorizer)| pipeline.admission.judge.authorizers.get(authorizer).is_some());
@@ -136,14 +137,30 @@ impl Exchange<'_> {
         if !keys.is_empty() {
             return pipeline.relay(&evidence, &CertificateCall { exchange: self, keys: &keys }).await;
         }
-        pipeline.audit.note = Some("It got its config from kops-controller, and no credential yet.");
-        let config = async {
-            let answer = self.answer().await?;
-            let reply = answer.granted()?;
-            reply::certificates(reply, &keys).map_err(withheld)?;
-            Ok(reply.to_vec())
+        // After a reboot, nodeup mounts the node's volumes between its two calls, so a node that has joined gets its config.
+        // A node with the role APIServer signs its own certificates, asks for nothing, and may have its Node already.
+        let (note, excused): (_, &[Reason]) = if wants_config {
+            ("It got its config from kops-controller, and no credential.", &[Reason::AlreadyRegistered])
+        } else {
+            let excused = &[Reason::AlreadyRegistered, Reason::NameInUse, Reason::JoinWindowClosed];
+            ("It asked for nothing, as a node that signs its own certificates does.", excused)
         };
-        pipeline.check_then(&evidence, config).await
+        pipeline.audit.note = Some(note);
+        let keys = &keys;
+        let pass_on = move |objection: Option<Refusal>| async move {
+            let is_new = objection.is_none() && wants_config;
+            let answer = self.answer().await?;
+            if !is_new && answer.status == StatusCode::CONFLICT {
+                return Err(Refusal::new(
+                    Reason::AlreadyRegistered,
+                    "This machine's Node is Ready, so it needs nothing.",
+                ));
+            }
+            let reply = answer.granted()?;
+            reply::certificates(reply, keys).map_err(withheld)?;
+            if is_new { Ok(reply.to_vec()) } else { reply::without_secrets(reply, wants_config).map_err(withheld) }
+        };
+        pipeline.check_then(&evidence, excused, pass_on).await
     }
 
     async fn answer(&self) -> Result<Arc<Answer>, Refusal> {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use serde::Deserialize;
+use serde_json::{Value, json};
 use x509_parser::prelude::X509Certificate;
 
 use super::request::{CertificateKind, Keys};
@@ -28,6 +29,14 @@ pub fn certificates(reply: &[u8], keys: &Keys) -> Result<BTreeMap<CertificateKin
     let certs = reply.certs.map(|certs| certs.0).unwrap_or_default();
     ensure!(certs.keys().eq(keys.keys()), "it has other certificates than those that were asked for");
     Ok(certs)
+}
+
+/// The reply for a node that has joined: its config if it asked for that, and never its secrets. It has those on its disk,
+/// and any of its pods that can sign as the machine could ask too.
+pub fn without_secrets(reply: &[u8], wants_config: bool) -> Result<Vec<u8>> {
+    let reply: Value = serde_json::from_slice(reply).ok().context("it is not the JSON that nodeup expects")?;
+    let config = reply.pointer("/nodeConfig/nodeupConfig").filter(|_| wants_config);
+    Ok(json!({ "Certs": {}, "nodeConfig": config.map(|it| json!({ "nodeupConfig": it })) }).to_string().into_bytes())
 }
 
 /// Checks each certificate against the offer, and returns what the ledger is to record.

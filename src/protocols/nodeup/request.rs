@@ -23,7 +23,7 @@ pub enum CertificateKind {
     EtcdClientCilium,
 }
 
-/// The public key for each certificate, as a SubjectPublicKeyInfo. It is empty in a call for the config alone.
+/// The public key for each certificate, as a SubjectPublicKeyInfo. It is empty in a call for no certificate.
 pub type Keys = BTreeMap<CertificateKind, Vec<u8>>;
 
 #[derive(Deserialize)]
@@ -40,7 +40,8 @@ struct Body {
     _challenge: (),
 }
 
-pub fn read(text: &str) -> Result<Keys, Refusal> {
+/// Returns the keys, and whether the config is asked for.
+pub fn read(text: &str) -> Result<(Keys, bool), Refusal> {
     let unreadable = |column: usize| {
         Refusal::malformed(format!(
             "The body is not a request that this server knows from nodeup: see column {column}. It must be a JSON \
@@ -56,12 +57,10 @@ pub fn read(text: &str) -> Result<Keys, Refusal> {
         return Err(Refusal::malformed(format!("`apiVersion` must be {API_VERSION}.")));
     }
     let certs = body.certs.map(|certs| certs.0).unwrap_or_default();
-    let is_complete =
-        if certs.is_empty() { body.include_node_config } else { certs.contains_key(&CertificateKind::Kubelet) };
-    if !is_complete {
-        return Err(Refusal::malformed("The body must ask for the config alone, or have `kubelet` among its `certs`."));
+    if !certs.is_empty() && !certs.contains_key(&CertificateKind::Kubelet) {
+        return Err(Refusal::malformed("`certs` must be empty, or have `kubelet`."));
     }
     let keys = certs.into_iter().map(|(kind, pem)| Some((kind, only_block(&pem, "RSA PUBLIC KEY")?)));
-    let keys = keys.collect::<Option<_>>();
+    let keys = keys.collect::<Option<_>>().map(|keys| (keys, body.include_node_config));
     keys.ok_or_else(|| Refusal::malformed("Each of `certs` must be one PEM block, labelled RSA PUBLIC KEY."))
 }

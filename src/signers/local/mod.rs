@@ -26,6 +26,10 @@ impl SignerSettings for Settings {
         read(&self.cert_file.at(folder), &self.key_file.at(folder)).map(Signer::Key)
     }
 
+    fn check(&self, folder: &Folder) -> Result<Option<OwnCa>> {
+        read(&self.cert_file.at(folder), &self.key_file.at(folder)).map(Some)
+    }
+
     fn cert_file(&self) -> Option<&ConfigPath> {
         Some(&self.cert_file)
     }

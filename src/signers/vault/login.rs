@@ -19,7 +19,8 @@ use crate::wire::Secret;
 const PAUSE: Duration = Duration::from_secs(2);
 
 /// By default, Vault locks a role out for every replica after five refused logins that are less than 15 minutes apart.
-const PAUSE_AFTER_REFUSAL: Duration = Duration::from_mins(16);
+/// However the tries of up to four replicas fall within this time, two of them are far enough apart to reset that count.
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_mins(61);
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -83,7 +84,7 @@ async fn attempt(api: Arc<Api>, app_role: Option<(String, String)>, secret: Secr
     let outcome = log_in.await;
     let (pause, advice) = match &outcome {
         Err(error) if error.is::<LoginRefusal>() => {
-            (PAUSE_AFTER_REFUSAL, "; it is tried again in 16 minutes, or once its file changes or the server restarts")
+            (PAUSE_AFTER_REFUSAL, "; it is tried again in an hour, or once its file changes or the server restarts")
         }
         _ => (PAUSE, ""),
     };

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use self::api::{Api, TokenRefusal, VaultPath};
 use self::login::{AppRole, Login};
 use super::remote::{self, KeyService, Scheme};
-use super::signer::{KeyOutage, Signer, SignerSettings};
+use super::signer::{KeyOutage, OwnCa, Signer, SignerSettings};
 use crate::settings::{ConfigPath, Folder};
 use crate::text::printable;
 
@@ -47,9 +47,8 @@ struct TransitKey {
     version: u32,
 }
 
-#[async_trait]
-impl SignerSettings for Settings {
-    async fn build(&self, folder: &Folder, _: Option<&kube::Client>) -> Result<Signer> {
+impl Settings {
+    fn signer(&self, folder: &Folder) -> Result<Signer> {
         let ca_file = self.ca_file.as_ref().map(|file| file.at(folder));
         let key = TransitKey {
             api: Api::new(&self.address, ca_file.as_deref(), self.namespace.clone())?.into(),
@@ -58,6 +57,17 @@ impl SignerSettings for Settings {
             version: self.key_version.map_or(1, NonZeroU32::get),
         };
         remote::signer(&self.cert_file.at(folder), &format!("{}, in version {},", self.key.as_str(), key.version), key)
+    }
+}
+
+#[async_trait]
+impl SignerSettings for Settings {
+    async fn build(&self, folder: &Folder, _: Option<&kube::Client>) -> Result<Signer> {
+        self.signer(folder)
+    }
+
+    fn check(&self, folder: &Folder) -> Result<Option<OwnCa>> {
+        self.signer(folder).map(|_| None)
     }
 
     fn cert_file(&self) -> Option<&ConfigPath> {

@@ -54,3 +54,31 @@ fn answers_from_every_replica_even_one_that_has_stopped() {
     second.daemon.wait();
     assert_has!(why(&last.id)["answer"], "no-rule-matched");
 }
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn a_kubeconfig_works_as_in_kubectl_or_the_cause_is_named_once() {
+    let world = World::in_shared_cluster();
+    world.admin_command("why").env("HTTPS_PROXY", process::NOWHERE).run().ok();
+
+    let csr = pki::csr(pki::P256, "/O=system:masters/CN=admin", "");
+    let sign = format!("x509 -req -CA {} -CAkey {}", world.ca.cert.display(), world.ca.key.display());
+    let certificate = pki::openssl(&sign, &csr.pem);
+    write(world.path("old.pem"), format!("{certificate}{}", csr.key));
+    let user = json!({"client-certificate": "old.pem", "client-key": "old.pem"});
+    world.cluster().write_kubeconfig(&world.path("old.conf"), &world.cluster().url, user);
+    let run = world.admin("why --kubeconfig old.conf");
+    // OpenSSL makes version 3 from its release 3.2.
+    if pki::x509(&certificate, "-text").contains("Version: 1") {
+        assert_eq!(run.exits(1).matches("is not X.509 version 3").count(), 1);
+    } else {
+        run.ok();
+    }
+
+    let other = pki::Pair::root(&world.path(""), pki::spec("/CN=other", pki::CA));
+    let ca = world.ca.cert.to_str().unwrap();
+    world.cluster().write_kubeconfig(&world.path("other.conf"), &world.cluster().url, json!({"token": "a"}));
+    write(world.path("other.conf"), read(world.path("other.conf")).replace(ca, other.cert.to_str().unwrap()));
+    let error = world.admin("why --kubeconfig other.conf").exits(1);
+    assert!(error.ends_with(": invalid peer certificate: unknown issuer\n") && !error.contains("Error"), "{error}");
+}

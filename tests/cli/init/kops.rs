@@ -11,7 +11,13 @@ fn on_aws_it_admits_the_role_that_kops_makes_and_starts_in_shadow_mode() {
     let run = init(&world, &format!("{AWS} {KOPS}"));
     assert_has!(run.stderr, "nodeup.shadow");
     let addon = "s3://state/prod/addons/node-authorizer/addon.yaml";
-    assert_has!(run.ok(), format!("aws s3 cp out/addon.yaml {addon}"));
+    let steps = run.ok();
+    assert_has!(steps, format!("aws s3 cp out/addon.yaml {addon}"));
+    // The cluster was not read, so kubectl's may be another.
+    assert!(!steps.contains("kubectl"));
+    for (file, list) in [("kops-spec.yaml", "hooks"), ("kops-webhook.yaml", "fileAssets")] {
+        assert_eq!(yaml(&world, file)["spec"][list][0]["roles"], json!(["ControlPlane", "APIServer"]));
+    }
     assert_eq!(yaml(&world, "kops-spec.yaml")["spec"]["addons"], json!([{"manifest": addon}]));
     let config = yaml(&world, "values.yaml")["config"].take();
     assert_eq!(config["nodeup"], json!({"serverName": "kops-controller.internal.prod", "shadow": true}));

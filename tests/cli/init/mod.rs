@@ -166,6 +166,12 @@ fn refuses_what_could_not_work_and_writes_nothing() {
     assert_has!(init(&world, "--authorizer gce --match project=a --provisioner karpenter").exits(1), "EC2");
     let same_ca = format!("--authorizer x509 --device-ca {}", world.ca.cert.display());
     assert_has!(init(&world, &same_ca).exits(1), "must not be the cluster's CA");
+    let below =
+        format!("--authorizer x509 --device-ca {}", world.ca.issue(pki::spec("/CN=Devices", pki::CA)).cert.display());
+    assert_has!(init(&world, &below).exits(1), "was signed by a CA in cluster.caFile");
+    let maker = pki::Pair::root(&world.path(""), pki::spec("/O=Microsoft Corporation/CN=TPM Root", pki::CA));
+    let makers = format!("--authorizer tpm --match ca=Root --device-ca {}", maker.cert.display());
+    assert_has!(init(&world, &makers).exits(1), "is a maker's CA");
     write(&world.ca.cert, world.ca.issue(pki::spec("/CN=admin", pki::CLIENT)).pem());
     assert_has!(init(&world, AWS).exits(1), "and no CA's");
     assert!(!world.path("out").exists());
@@ -188,7 +194,7 @@ fn a_download_from_ones_own_url_is_used_only_if_it_has_the_checksum() {
     let replies = std::sync::Mutex::new(vec![(200, program), (200, "#!/bin/sh\necho forged\n"), (503, "")]);
     let site = double::Double::start("127.0.0.1", move |head, _| {
         assert_eq!(head.uri.path(), format!("/node-join-{}", std::env::consts::ARCH));
-        replies.lock().unwrap().pop().unwrap()
+        replies.lock().unwrap().pop().unwrap_or((200, program))
     });
     let checksum = command("sha256sum").feed(program).ok()[..64].to_uppercase();
     let other = "0".repeat(64);
@@ -204,6 +210,12 @@ fn a_download_from_ones_own_url_is_used_only_if_it_has_the_checksum() {
     let run = shell(&world, &commands.replace("sleep 5", "true"));
     assert_has!(run.stderr, "wrong SHA-256");
     assert_eq!(run.stdout, "ran install\n");
+    // Nothing can be written there, even by root.
+    let read_only = commands.replace("./bin", "/proc/bin").replace("/opt/bin", "./opt").replace("sleep 5", "true");
+    assert_eq!(
+        shell(&world, &read_only.replace("$bin/node-join install", "$bin/node-join $bin")).stdout,
+        "ran ./opt\n"
+    );
 
     init(&world, &format!("{AWS} --client-preinstalled --force")).ok();
     assert!(script(&yaml(&world, "user-data.yaml")["runcmd"]).starts_with("/usr/local/bin/node-join install"));
@@ -236,7 +248,8 @@ mod chart {
 
                 // node-join takes the flags, and asks for the kind of credential that the rule gives.
                 let install = text(&yaml(&world, "user-data.yaml")["runcmd"][1])
-                    .replace("/usr/local/bin/node-join", process::NODE_JOIN);
+                    .replace("$bin/node-join", process::NODE_JOIN)
+                    .replace("$bin", "/opt/bin");
                 assert_eq!(
                     install.contains("--layout kubeadm-join --credential certificate"),
                     provisioner == "kubeadm"

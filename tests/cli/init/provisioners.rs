@@ -137,6 +137,8 @@ mod kubelet {
         provisioners::node_claim(cluster, "a", "a", json!({"providerID": scene.instance.provider_id()}));
         let objects: Vec<Value> = serde_saphyr::from_multiple(&read(scene.world.path("out/karpenter.yaml"))).unwrap();
         assert_eq!(objects[0]["spec"]["instanceProfile"], "nodes.prod");
+        let disk = &objects[0]["spec"]["blockDeviceMappings"][0];
+        assert_eq!([&disk["rootVolume"], &disk["ebs"]["encrypted"]], [true, true]);
         let user_data: Value = serde_saphyr::from_str(text(&objects[0]["spec"]["userData"])).unwrap();
         scene.write_files(&user_data["write_files"]);
         scene.shell(&script(&user_data["runcmd"])).run().ok();
@@ -151,7 +153,9 @@ mod kubelet {
         scene.node.start_kubelet(
             "--kubeconfig /var/lib/kubelet/kubeconfig --config-dir /var/lib/node-authorizer/kubelet.conf.d",
         );
-        let taints = scene.ready()["spec"]["taints"].take();
+        let mut node = scene.ready();
+        assert_eq!(node["status"]["capacity"]["pods"], objects[0]["spec"]["kubelet"]["maxPods"].to_string());
+        let taints = node["spec"]["taints"].take();
         assert!(
             taints.as_array().unwrap().contains(&json!({"key": "karpenter.sh/unregistered", "effect": "NoExecute"}))
         );

@@ -89,7 +89,6 @@ fn a_body_that_go_could_read_differently_is_not_passed_on() {
         with_certs(&json!({"kubelet": format!("{}{}", KEYS[0].1, KEYS[1].1)}).to_string()),
         CONFIG_CALL.replace("\"keypairIDs\":null", "\"keypairIDs\":{\"a\":\"1\",\"a\":\"2\"}"),
         CONFIG_CALL.replace("v1alpha1", "v1alpha2"),
-        CONFIG_CALL.replace("true", "false"),
         format!("{CONFIG_CALL}{}", with_certs(&certs)),
         format!("\u{feff}{CONFIG_CALL}"),
         "[\"bootstrap.kops.k8s.io/v1alpha1\",null,null,true]".to_owned(),

@@ -54,16 +54,21 @@ fn a_lost_reply_or_a_warm_pool_may_ask_again_on_any_replica_and_keeps_what_it_ha
 
 #[test]
 #[ignore = "needs a control plane: use tests/run"]
-fn a_reboot_is_told_to_stop_even_if_the_node_is_not_ready_or_has_been_deleted() {
+fn a_reboot_gets_its_config_without_secrets_and_no_certificate_even_if_the_node_has_been_deleted() {
     let mut world = World::in_shared_cluster();
     let kops = KopsOnAws::serve(&mut world);
     let instance = world.launch(|_| {});
     let server = world.start();
     kops.certificate(&server, &instance, 0);
     register_and_stop(&world, &instance.id, &instance);
-    for body in [CONFIG_CALL, &certificate_call(1)] {
-        refuses(&server, kops.call(&server, &instance, body), REGISTERED);
-    }
+    // nodeup mounts the node's volumes between its two calls.
+    assert_eq!(
+        kops.call(&server, &instance, CONFIG_CALL).send().ok()["nodeConfig"],
+        json!({"nodeupConfig": "a: <b>\n"})
+    );
+    refuses(&server, kops.call(&server, &instance, &certificate_call(1)), REGISTERED);
+    report(&world, &instance.id, "True", minutes_ago(0));
+    refuses(&server, kops.call(&server, &instance, CONFIG_CALL), REGISTERED);
     drop(server);
 
     // Each server checks every record as it starts.
@@ -71,7 +76,25 @@ fn a_reboot_is_told_to_stop_even_if_the_node_is_not_ready_or_has_been_deleted() 
     until("the record to note the kubelet", || world.records()[0]["spec"]["mayRepeat"].is_null());
     world.cluster().kubectl().args(["delete", "node", &instance.id]).run().ok();
     refuses(&server, kops.call(&server, &instance, &certificate_call(1)), REGISTERED);
-    assert_eq!(kops.forwarded(), 1);
+    world.nodes(&format!("revoke {}", instance.id));
+    refuses(&server, kops.call(&server, &instance, CONFIG_CALL), "403 revoked");
+    assert_eq!(kops.forwarded(), 3);
+}
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn a_node_with_the_role_api_server_asks_for_nothing_and_is_judged_and_passed_on() {
+    let mut world = World::in_shared_cluster();
+    let kops = KopsOnAws::serve(&mut world);
+    let instance = world.launch(|it| it.launched_at = minutes_ago(10_000));
+    let server = world.start();
+    let empty = &CONFIG_CALL.replace("true", "false");
+    register_and_stop(&world, &instance.id, &instance);
+    assert_eq!(kops.call(&server, &instance, empty).send().ok(), json!({"Certs": {}, "nodeConfig": null}));
+    report(&world, &instance.id, "True", minutes_ago(0));
+    refuses(&server, kops.call(&server, &instance, empty), REGISTERED);
+    refuses(&server, kops.call(&server, &instance, empty).from("127.0.0.9"), "403 wrong-source-address");
+    assert_eq!((kops.forwarded(), world.records().len()), (2, 0));
 }
 
 #[test]
@@ -174,5 +197,5 @@ fn a_node_from_before_the_server_is_told_to_stop_once_it_is_adopted() {
     register_and_stop(&world, &instance.id, &instance);
     refuses(&server, kops.call(&server, &instance, CONFIG_CALL), "403 join-window-closed");
     world.nodes(&format!("adopt {}", instance.id)).ok();
-    refuses(&server, kops.call(&server, &instance, CONFIG_CALL), REGISTERED);
+    refuses(&server, kops.call(&server, &instance, &certificate_call(0)), REGISTERED);
 }

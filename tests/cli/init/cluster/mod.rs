@@ -1,5 +1,7 @@
 //! What `init` reads from a real cluster, and its patch for kubeadm.
 
+mod distributions;
+
 use super::*;
 use crate::support::world::named;
 
@@ -55,7 +57,7 @@ fn reads_the_cluster_with_no_right_to_change_it() {
     cluster.create(leases, &renewed(0));
 
     let reader = "kubectl create serviceaccount reader >&2
-        kubectl create clusterrole reader --verb get,list --resource configmaps,services,nodes,leases,servicecidrs >&2
+        kubectl create clusterrole reader --verb get,list --resource configmaps,services,nodes,pods,deployments,leases,servicecidrs >&2
         kubectl create clusterrolebinding reader --clusterrole reader --serviceaccount default:reader >&2
         kubectl create token reader";
     let token = cluster.shell(reader).ok();
@@ -67,7 +69,7 @@ fn reads_the_cluster_with_no_right_to_change_it() {
     assert_eq!(config["kubelet"]["config"], with(&kubelet, json!({"serverTLSBootstrap": true})));
     assert_has!(
         read(world.path("out/user-data.yaml")),
-        "--layout kubeadm-join --credential certificate --cloud-provider external"
+        "--layout kubeadm-join --credential certificate --bin-dir $bin --cloud-provider external"
     );
     assert_has!(read(world.path("out/main.tf")), "control_plane_addresses = [\"10.0.1.10\"]");
     assert_has!(read(world.path("out/main.tf")), "\"us-west-2\"");
@@ -105,7 +107,7 @@ fn the_patch_makes_kubeadm_write_an_api_server_that_asks_the_webhook() {
     });
     publish_kubeadm(&world, &own);
     world.admin(&format!("init {}", FLAGS.replace("--out out", "--out prod"))).ok();
-    let page = include_str!("../../../docs/tasks/authorization-webhook.md");
+    let page = include_str!("../../../../docs/tasks/authorization-webhook.md");
     let step = |marker: &str| cluster.shell_in(&world.path(""), block(page, marker)).run();
 
     // A flag that was added since `init` ran is not dropped, even if the admin goes on to the next step.
