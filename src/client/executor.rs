@@ -51,7 +51,7 @@ fn run_once(options: &Options, kubeadm: &mut Option<Kubeadm>) -> Result<(String,
     }
     let mut provers = if options.action == Action::Join { Provers::new(options)? } else { Provers::default() };
     let needs_lock = matches!(options.action, Action::Join | Action::Sync);
-    let (mut disk, _lock) = retry::until(&deadline, || match DiskState::open(&options.root, options.layout)? {
+    let (mut disk, lock) = retry::until(&deadline, || match DiskState::open(&options.root, options.layout)? {
         (disk, _) if disk.is_in_use && needs_lock => Err(AttemptError::retry("another node-join is running")),
         opened => Ok(opened),
     })?;
@@ -71,7 +71,11 @@ fn run_once(options: &Options, kubeadm: &mut Option<Kubeadm>) -> Result<(String,
 
     let steps = plan(&disk, options, now);
     let mut executor = Executor { options, disk, provers, deadline, kubeadm, notes: Vec::new() };
-    steps.iter().try_for_each(|step| executor.execute(step))?;
+    // The watch writes nothing. It must not keep `sync` from bringing the settings that would mend the kubelet.
+    let (watches, others): (Vec<_>, Vec<_>) = steps.iter().partition(|step| **step == Step::WatchKubelet);
+    others.into_iter().try_for_each(|step| executor.execute(step))?;
+    drop(lock);
+    watches.into_iter().try_for_each(|step| executor.execute(step))?;
     Ok((executor.notes.join("; "), steps.contains(&Step::Wait)))
 }
 

@@ -29,7 +29,7 @@ struct Unit(BTreeMap<String, String>);
 /// config may have moved. If systemd cannot be asked, nothing is known, and nothing is reported.
 pub fn watch(options: &Options, disk: &DiskState) -> Result<()> {
     let start = Instant::now();
-    while let Some(unit) = Unit::read().filter(|unit| !unit.is_steady()) {
+    while let Some(unit) = Unit::read().filter(|unit| !unit.is_steady() && !unit.is_stopped_on_purpose()) {
         if start.elapsed() > longest_start(options) && unit.get("SubState") != "running" {
             return Err(tell_server(options, disk, &format!("the kubelet does not run: {}", unit.cause())));
         }
@@ -80,6 +80,11 @@ impl Unit {
             uptime.and_then(|text| text.split('.').next()?.parse().ok()).map_or(Duration::MAX, Duration::from_secs);
         let started = Duration::from_micros(self.get("ExecMainStartTimestampMonotonic").parse().unwrap_or(0));
         self.get("SubState") == "running" && uptime.saturating_sub(started) >= STEADY
+    }
+
+    /// Whether it has run and was then stopped, as for maintenance. A kubelet that fails is restarted.
+    fn is_stopped_on_purpose(&self) -> bool {
+        self.get("SubState") == "dead" && !["", "0"].contains(&self.get("ExecMainStartTimestampMonotonic"))
     }
 
     fn cause(&self) -> String {

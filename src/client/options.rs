@@ -127,7 +127,9 @@ impl Options {
         if !uses_kubeadm && (self.run_kubeadm || !self.kubeadm_args.is_empty()) {
             return Err(Failure::Usage("--run-kubeadm and --kubeadm-arg are for --layout kubeadm-join".to_owned()));
         }
-        for flag in self.kubeadm_args.iter().filter_map(|argument| argument.split('=').next()) {
+        for flag in
+            self.kubeadm_args.iter().filter_map(|argument| argument.split('=').next().filter(|it| it.starts_with('-')))
+        {
             let why = match flag.trim_start_matches('-') {
                 "control-plane" | "certificate-key" | "apiserver-advertise-address" | "apiserver-bind-port" => {
                     "node-join sets up workers only; join a control-plane node with kubeadm itself"

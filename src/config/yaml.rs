@@ -33,8 +33,11 @@ pub fn yaml_options() -> serde_saphyr::Options {
 pub fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
     serde_saphyr::from_str_with_options(without_empty_end(text), yaml_options()).map_err(|error| {
         let mut message = in_users_terms(&error.render_with_formatter(&UserMessageFormatter));
-        message.extend(odd_space(text).map(|odd| format!("; {odd}")));
-        anyhow!(YamlError { message, place: error.location().and_then(line_and_column) })
+        let place = error.location().and_then(line_and_column);
+        // What comes after the error's own line, and the one below it, cannot be its cause.
+        let before: String = text.split_inclusive('\n').take(place.map_or(usize::MAX, |(line, _)| line + 1)).collect();
+        message.extend(odd_space(&before).map(|odd| format!("; {odd}")));
+        anyhow!(YamlError { message, place })
     })
 }
 

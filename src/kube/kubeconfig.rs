@@ -93,6 +93,7 @@ fn normalize(config: &mut Kubeconfig) {
     let joined = |base64: &str| base64.split_whitespace().collect::<String>();
     for cluster in config.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
         cluster.certificate_authority_data = cluster.certificate_authority_data.as_deref().map(joined);
+        cluster.proxy_url.take_if(|url| url.is_empty());
         if let Some(server) = cluster.server.as_mut().filter(|server| !server.contains("://")) {
             server.insert_str(0, "https://");
         }

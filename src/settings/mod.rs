@@ -82,6 +82,11 @@ impl Folder {
         self.copies.is_some()
     }
 
+    /// Puts the pod's paths in a message, in place of those of their copies.
+    pub fn as_in_pod(&self, message: &str) -> String {
+        self.copies.iter().fold(message.to_owned(), |message, it| message.replace(&*it.path().to_string_lossy(), ""))
+    }
+
     pub fn has_changed(&self) -> bool {
         self.seen.lock().iter().any(|(path, seen)| digest(path, 2) != *seen)
     }

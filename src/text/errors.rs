@@ -7,7 +7,8 @@ const NOISE: [&str; 5] =
     ["ServiceError: ", "HyperError: ", "client error (Connect): ", "client error (SendRequest): ", "service error: "];
 
 /// After each of these, rustls prints the name of a variant of one of its enums.
-const BEFORE_A_VARIANT: [&str; 5] = [
+const BEFORE_A_VARIANT: [&str; 6] = [
+    "keys may not be consistent: ",
     "invalid peer certificate: ",
     "received fatal alert: ",
     "received corrupt message of type ",
@@ -29,6 +30,11 @@ pub fn causes(error: &(dyn Error + 'static)) -> String {
 /// Puts the Rust names in a library's message into words.
 pub fn without_type_names(message: &str) -> String {
     let message = NOISE.iter().fold(message.to_owned(), |message, noise| message.replace(noise, ""));
+    // kube prints the plug-in's environment and output, and either can hold a credential.
+    let message = match message.split_once("auth exec command '") {
+        Some((before, _)) => format!("{before}the kubeconfig's exec plug-in has failed; `kubectl version` shows why"),
+        None => message.replace("unable to run auth exec", "cannot run the kubeconfig's exec plug-in"),
+    };
     BEFORE_A_VARIANT.iter().fold(message, |message, mark| {
         let Some((before, after)) = message.split_once(mark) else { return message };
         let rest = after.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || "()".contains(c));
@@ -72,6 +78,10 @@ mod tests {
             (
                 "invalid peer certificate: certificate expired: at 5",
                 "invalid peer certificate: certificate expired: at 5",
+            ),
+            (
+                "a: auth exec command 'aws' failed with status 1: Output { stdout: \"token\" }",
+                "a: the kubeconfig's exec plug-in has failed; `kubectl version` shows why",
             ),
             ("a: received fatal alert: BadCertificate", "a: received fatal alert: bad certificate"),
         ] {

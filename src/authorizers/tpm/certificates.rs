@@ -78,7 +78,13 @@ impl Authorities {
         let (mut all, mut warnings) = (Vec::new(), Vec::new());
         for der in own {
             let ca = pki::parse(der)?;
-            let is_known = |name: &str| MAKERS.iter().any(|maker| name.to_lowercase().starts_with(maker));
+            let is_known = |name: &str| {
+                let name = name.to_lowercase();
+                MAKERS
+                    .iter()
+                    .filter_map(|maker| name.strip_prefix(maker))
+                    .any(|rest| !rest.starts_with(char::is_alphabetic))
+            };
             ensure!(
                 !makers.contains(der) && !organization(&ca).or(pki::common_name(ca.subject())).is_some_and(is_known),
                 "caFile: \"{}\" is a maker's CA, which would admit every TPM that it ever sold; put it in makerCaFile",

@@ -119,8 +119,10 @@ impl AuthorizerSettings for Settings {
             }
             None => context.cache.get_or_build(&(), ChallengeKey::random)?,
         };
-        let authorities =
-            Authorities::new(&read(&self.ca_file)?, &read(&self.maker_ca_file)?, self.ca_uses_maker_profile)?;
+        // These are checked by themselves first, so that `config check` does not miss an error for want of the other file.
+        let own = read(&self.ca_file)?;
+        Authorities::new(&own, &[], self.ca_uses_maker_profile)?;
+        let authorities = Authorities::new(&own, &read(&self.maker_ca_file)?, self.ca_uses_maker_profile)?;
         Ok(AuthorizerParts {
             verifier: Arc::new(Tpms { challenge_key, authorities, names: self.names.clone() }),
             inventory: None,

@@ -11,6 +11,7 @@ use serde_json::json;
 use super::config_source::{self, Installation};
 use super::output::{Output, say};
 use crate::config;
+use crate::text::report;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -79,6 +80,9 @@ async fn check(source: &config_source::Source, strict: bool, output: Output) -> 
     let mut findings = config::findings(&source.text);
     if let Ok(config) = source.config() {
         findings.extend(config::findings_in_files(&config, None).await);
+    }
+    for untried in findings.extract_if(.., |finding| finding.level == config::Level::Ok) {
+        report(format_args!("node-authorizer: not checked: {}", untried.message));
     }
     let line = |finding: &config::Finding| {
         let place =

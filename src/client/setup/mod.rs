@@ -8,7 +8,7 @@ mod units;
 use std::fs;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use self::runtime::Runtime;
 use self::saved_flags::{COPIED_CA, ENVIRONMENT_FILE};
@@ -33,8 +33,8 @@ pub fn install(options: &Options, disk: &mut DiskState, keeps_kubelet_unit: bool
     let program = format!("{}/node-join", options.bin_dir.trim_end_matches('/'));
     let (from, to) = (std::env::current_exe().context("cannot find this program")?, under(&disk.root, &program));
     let bytes = || fs::read("/proc/self/exe").context("cannot read this program's own file");
-    let is_new_program = from != to
-        && files::update(&to, &bytes()?, PROGRAM).context("give another folder with --bin-dir, such as /opt/bin")?;
+    let advise = |error| anyhow!("{error:#}; give another folder with --bin-dir, such as /opt/bin");
+    let is_new_program = from != to && files::update(&to, &bytes()?, PROGRAM).map_err(advise)?;
 
     units::save_own(disk, &program);
     if disk.has_systemd && (is_new_program || !disk.staged.is_empty()) {
@@ -145,11 +145,13 @@ fn configure_kubelet(options: &Options, disk: &mut DiskState, keeps_kubelet_unit
 }
 
 fn ask_for_driver(runtime: Option<Runtime>, disk: &DiskState) -> Option<CgroupDriver> {
-    let driver = runtime.context("none that is known was found").and_then(|runtime| runtime.cgroup_driver(disk));
+    let driver = runtime
+        .context("neither containerd, CRI-O nor cri-dockerd was found")
+        .and_then(|runtime| runtime.cgroup_driver(disk));
     let warn = |why: &anyhow::Error| {
         report(format_args!(
-            "node-join: warning: cannot ask the container runtime for its cgroup driver: {why:#}. If it is not systemd, \
-             give --cgroup-driver"
+            "node-join: warning: cannot ask the container runtime for its cgroup driver: {why:#}. Mend that, or if the \
+             driver is not systemd, give --cgroup-driver"
         ));
     };
     driver.inspect_err(warn).ok()

@@ -120,8 +120,25 @@ fn containerd_config(disk: &DiskState) -> Result<Table> {
     let config = config.or_else(usual);
     // The defaults of this machine's containerd say nothing about an image's.
     ensure!(config.is_some() || disk.is_live(), "the image has no {}", CONTAINERD_CONFIGS[0]);
-    let flags = config.into_iter().flat_map(|config| ["--config".into(), config]);
-    parse(&ask(Command::new(path).args(flags).args(["config", "dump"]))?)
+    let flags = config.iter().flat_map(|config| ["--config".into(), config.clone()]);
+    let dump = parse(&ask(Command::new(path).args(flags).args(["config", "dump"]))?)?;
+    if let Some(config) = config.filter(|_| !disk.is_live()) {
+        check_readable_here(&parse(&fs::read_to_string(config)?)?)?;
+    }
+    Ok(dump)
+}
+
+/// Fails if this machine's containerd would take an image's config for another, with no error.
+fn check_readable_here(config: &Table) -> Result<()> {
+    let imports = config.get("imports").and_then(Value::as_array).into_iter().flatten();
+    ensure!(
+        !imports.filter_map(Value::as_str).any(|path| path.starts_with('/')),
+        "the image's config imports files by absolute paths, which would be looked for on this machine"
+    );
+    let version = |config: &Table| config.get("version").and_then(Value::as_integer);
+    let known = parse(&ask(Command::new(program("containerd")).args(["config", "default"]))?)?;
+    ensure!(version(config) <= version(&known), "the image's config is for a later containerd than this machine has");
+    Ok(())
 }
 
 /// The program that `containerd.service` runs, and the config file on its command line.

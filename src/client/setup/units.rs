@@ -9,6 +9,7 @@ use crate::client::files::{
 };
 use crate::client::journal::Edit;
 use crate::system::files::PUBLIC;
+use crate::text::report;
 
 pub const JOIN: &str = "node-join.service";
 pub const FINISH: &str = "node-join-finish.service";
@@ -48,15 +49,27 @@ pub fn save_kubelet_config(disk: &mut DiskState, settings: &[(&str, String)]) {
 /// The program that the kubelet's own unit runs, or else one in a usual folder.
 fn find_kubelet(root: &Path) -> Option<String> {
     let read = |folder: &&str| fs::read_to_string(followed(root, &format!("{folder}/kubelet.service"))).ok();
-    let unit = UNIT_FOLDERS.iter().find_map(read).unwrap_or_default();
+    let mut unit = UNIT_FOLDERS.iter().find_map(read).unwrap_or_default();
+    // systemd applies drop-ins in the order of their names, whichever folder each is in.
+    let folders = UNIT_FOLDERS.iter().flat_map(|it| fs::read_dir(followed(root, &format!("{it}/kubelet.service.d"))));
+    let mut drop_ins: Vec<_> = folders.flatten().flatten().map(|entry| (entry.file_name(), entry.path())).collect();
+    drop_ins.retain(|(name, path)| {
+        path.extension().is_some_and(|it| it == "conf") && !Path::new(KUBELET_DROP_IN).ends_with(name)
+    });
+    drop_ins.sort();
+    unit.extend(drop_ins.iter().filter_map(|(_, path)| Some(format!("\n{}", fs::read_to_string(path).ok()?))));
     let named = unit.lines().rev().find_map(|line| line.trim().strip_prefix("ExecStart=")?.split_whitespace().next());
     let is_kubelet = |path: &&str| path.starts_with('/') && path.ends_with("/kubelet") && followed(root, path).exists();
     named.filter(is_kubelet).map(str::to_owned).or_else(|| find_program(root, "kubelet"))
 }
 
 pub fn save_kubelet_drop_in(disk: &mut DiskState) {
+    let kubelet = find_kubelet(&disk.root);
+    if kubelet.is_none() {
+        report(format_args!("node-join: warning: no kubelet was found, so its unit will run {USUAL_KUBELET}"));
+    }
     let text = include_str!("../../../deploy/systemd/kubelet.service.d/20-node-join.conf")
-        .replace(USUAL_KUBELET, find_kubelet(&disk.root).as_deref().unwrap_or(USUAL_KUBELET))
+        .replace(USUAL_KUBELET, kubelet.as_deref().unwrap_or(USUAL_KUBELET))
         .replace(Layout::Kops.kubeconfig(), disk.layout.kubeconfig())
         .replace(Layout::Kops.bootstrap_kubeconfig(), disk.layout.bootstrap_kubeconfig());
     disk.write(KUBELET_DROP_IN, text, PUBLIC);
