@@ -11,12 +11,13 @@ use crate::issuer::{CredentialRequest, IssuedCredentials, Issuer};
 use crate::judge::lifecycle::{self, Lifecycle};
 use crate::judge::{Judge, permit_for};
 use crate::kube::clocks::Clocks;
-use crate::ledger::{ATTEMPTS, Ledger, StoreError};
+use crate::ledger::{ATTEMPTS, Ledger, Offer, Rejection, StoreError};
 use crate::limits::{ConcurrencyLimiter, Permit};
 use crate::machine::Evidence;
 use crate::pki::CaUse;
 use crate::telemetry::join_trace::JoinTrace;
 use crate::telemetry::metrics::timed;
+use crate::telemetry::observations::Observer;
 use crate::wire::{Reason, Refusal};
 
 /// Gives the [`Admission`] of the latest good config.
@@ -25,6 +26,8 @@ pub type LiveAdmission = tokio::sync::watch::Receiver<Arc<Admission>>;
 /// Everything that a join needs, as one config makes it.
 pub struct Admission {
     pub judge: Judge,
+    /// Set under `mode: observe`, which refuses and changes nothing for running nodes.
+    pub observer: Option<Observer>,
     pub gates: Arc<Gates>,
     pub ledger: Arc<Ledger>,
     pub listed: Arc<ListedNames>,
@@ -50,6 +53,7 @@ impl Admission {
             let may_use_cache = attempt == 0 && !matches!(wanted, CredentialRequest::Relayed(_));
             let offer = self.lifecycle().find_name(&grant, may_use_cache, trace).await?;
             self.listed.check_join(offer.name(), offer.state())?;
+            self.check_may_change(&offer)?;
             let sealed = timed("sign", self.issuer.prepare(&offer, wanted)).await?;
             let cas = self.issuer.cas_given(&sealed);
             if let Some(claim) = timed("claim", self.ledger.claim(offer, sealed.issuance(), cas)).await? {
@@ -93,6 +97,15 @@ impl Admission {
         let permit = permit_for(&self.in_progress, &self.ledger, &identified.facts().id, evidence).await?;
         let candidate = self.judge.decide_join(&self.ledger, identified, evidence, trace).await?;
         Ok((self.gates.check(candidate).await?, permit))
+    }
+
+    /// A server that only observes deletes no Node, so the join must wait for the admin to do that.
+    fn check_may_change(&self, offer: &Offer<'_>) -> Result<(), Refusal> {
+        let Some(observer) = self.observer.as_ref().filter(|_| offer.deletes_node()) else { return Ok(()) };
+        let successor = &offer.grant().machine().facts().id;
+        observer.note(offer.name().as_str(), "would be deleted, since a new machine has their name", successor);
+        let why = "its earlier owner's Node is still there, and the server only observes";
+        Err(Rejection::NodeInTheWay { why }.into_refusal(offer.name()))
     }
 
     pub fn lifecycle(&self) -> Lifecycle<'_> {

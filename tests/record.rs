@@ -30,6 +30,7 @@ const NODES: [&str; 5] =
 
 fn main() {
     let folder = PathBuf::from(std::env::args_os().nth(1).expect("use tests/run --record FOLDER"));
+    write(folder.join("version"), format!("{}\n", env!("CARGO_PKG_VERSION")));
     save_help(&folder, "node-join");
     save_help(&folder, "node-authorizer");
     save_config(&folder);

@@ -6,6 +6,7 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod adoption;
 mod clients;
 mod identities;
 mod measure;
@@ -59,6 +60,7 @@ fn main() {
         // This runs late, since its Secrets keep the cluster's garbage collector busy afterwards.
         ("token", |lab| vec![ours::tokens(lab)]),
         ("twice", |lab| vec![ours::twice(lab)]),
+        ("adoption", |lab| vec![adoption::first_pass(lab)]),
         ("records", |lab| memory::many_records(lab)),
         ("churn", |lab| vec![memory::churn(lab)]),
         ("embedded", |_| vec![ours::embedded(NODES)]),

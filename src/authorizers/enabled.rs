@@ -111,6 +111,11 @@ impl Authorizers {
         self.0.get(name)
     }
 
+    /// The authorizer with which a machine is only its name, if that is on.
+    pub fn self_named(&self) -> Option<&'static str> {
+        self.0.values().find(|authorizer| authorizer.schema.self_named).map(|authorizer| authorizer.name)
+    }
+
     /// Checks a request's proof.
     pub async fn verify_proof<'r>(&self, evidence: &'r Evidence) -> Result<IdentifiedMachine<'_, Proved<'r>>, Refusal> {
         let unknown = || {
@@ -162,6 +167,12 @@ impl Authorizers {
     /// Whether this machine's cloud can be asked about many machines in one call.
     pub fn batches_look_ups(&self, machine: &StoredMachine<'_>) -> bool {
         self.for_record(machine).is_ok_and(|authorizer| authorizer.inventory.iter().any(|it| it.batches_look_ups()))
+    }
+
+    /// Whether the machine with this provider ID costs a call of its own to a cloud.
+    pub fn asks_one_by_one(&self, id: &ProviderId) -> bool {
+        let of_cloud = self.0.values().filter(|it| id.as_str().split(':').next() == Some(it.schema.family));
+        of_cloud.flat_map(|it| &it.inventory).any(|inventory| !inventory.batches_look_ups())
     }
 
     /// The machines that a provider ID may mean, on the admin's word and with no proof.

@@ -62,7 +62,7 @@ pub async fn run(Options { dir, keep }: Options) -> Result<()> {
 
     let log = dir.join("server.log");
     logging::Options::start_in(log.clone())?;
-    let server = Server::prepare(Origin::File(dir.join("config.yaml")), None).await?;
+    let server = Server::prepare(Origin::File(dir.join("config.yaml")), None, None).await?;
     let url = format!("https://{}", server.address()?);
     say(format_args!("2. Started the server at {url}. Its audit log is {}.", log.display()));
     say("   It uses the alwaysallow authorizer, which checks no identity: that is for trials only.");

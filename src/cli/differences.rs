@@ -47,11 +47,15 @@ impl fmt::Display for Difference {
     }
 }
 
-fn flatten(Terms { kubelet, lifetime, has_serving_certificate, .. }: &Terms) -> BTreeMap<String, Value> {
+fn flatten(
+    Terms { kubelet, lifetime, has_serving_certificate, serving_addresses, .. }: &Terms,
+) -> BTreeMap<String, Value> {
     let mut all = BTreeMap::from([
         ("lifetime".to_owned(), json!(duration::show(*lifetime))),
         ("servingCertificate".to_owned(), json!(has_serving_certificate)),
     ]);
+    let ranges: Vec<String> = serving_addresses.iter().map(ToString::to_string).collect();
+    all.extend((!ranges.is_empty()).then(|| ("servingAddresses".to_owned(), json!(ranges))));
     all.extend(kubelet.labels.iter().map(|(key, value)| (format!("label {key}"), json!(value))));
     all.extend(kubelet.taints.iter().map(|it| (format!("taint {}:{}", it.key, it.effect), json!(it.value))));
     add_settings(&mut all, "setting ", &kubelet.config);

@@ -88,7 +88,11 @@ pub async fn run(options: Options) -> Result<()> {
     for rule in &rules {
         let verdict = if rule.matches { "matches" } else { "does not match" };
         let shadow = if rule.shadow { " (shadow)" } else { "" };
-        let action = if rule.denies { " (deny)" } else { "" };
+        let action = match (rule.denies, rule.only_adopts) {
+            (true, _) => " (deny)",
+            (_, true) => " (only adopts)",
+            _ => "",
+        };
         lines.push(format!("Rule {}{action}{shadow}: {verdict}", rule.rule));
         let row = |check: &crate::policy::Check| {
             [

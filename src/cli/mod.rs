@@ -38,7 +38,7 @@ use self::output::say;
 use self::signals::stop_signal;
 use crate::config::Origin;
 use crate::protocols::kops_legacy;
-use crate::server::Server;
+use crate::server::{Server, SharedKey};
 use crate::telemetry::logging;
 use crate::text::{causes, report};
 
@@ -63,7 +63,7 @@ enum Command {
     Status(Box<status::Options>),
     /// Show why a machine did or did not join, or list recent refusals
     Why(Box<why::Options>),
-    /// Check a live installation, and give the fix for each problem
+    /// Check an installation, or a cluster before the install, and give the fix for each problem
     Doctor(Box<doctor::Options>),
     /// Follow a rotation of the cluster's CA
     #[command(subcommand)]
@@ -94,6 +94,10 @@ struct ServerOptions {
     /// Share the ports with a replica that runs on this host, and create FILE once that one may be stopped
     #[arg(long, value_name = "FILE", requires = "config")]
     take_over: Option<PathBuf>,
+
+    /// Fill this empty Secret with a random key, and wait until FILE, where it is mounted, has that key
+    #[arg(long, value_name = "NAMESPACE/NAME=FILE", requires = "config")]
+    shared_key: Option<SharedKey>,
 
     #[command(flatten)]
     log: logging::Options,
@@ -148,12 +152,12 @@ async fn run(command: Command) -> Result<()> {
     match command {
         Command::Init(options) => init::run(*options).await,
         Command::Server(options) => {
-            let ServerOptions { config, take_over, log, kops } = *options;
+            let ServerOptions { config, take_over, shared_key, log, kops } = *options;
             log.start(true)?;
             let mut stop = std::pin::pin!(stop_signal()?);
             let prepare = async {
                 let origin = if let Some(path) = config { Origin::File(path) } else { kops.origin().await? };
-                Server::prepare(origin, take_over).await
+                Server::prepare(origin, take_over, shared_key).await
             };
             tokio::select! {
                 server = prepare => server?.run(stop).await,

@@ -67,7 +67,7 @@ pub fn result(policy: &Policy, machine: Machine<Simulated>, request: RequestFact
         let name = assessment.proposed_name()?;
         let credential = request.credential.unwrap_or_default();
         let is_token = credential == CredentialKind::Token;
-        let hosts = assessment.serving_names(name).filter(|_| !is_token).unwrap_or_default();
+        let hosts = assessment.serving_names(name, &[].into()).filter(|_| !is_token).unwrap_or_default();
         Ok(json!({
             "outcome": "allow",
             "rule": assessment.rule(),

@@ -31,12 +31,16 @@ pub struct Config {
     #[serde(rename = "kind")]
     _kind: Kind,
     pub cluster: Cluster,
+    #[serde(default, deserialize_with = "or_default")]
+    pub mode: Mode,
     #[serde(default = "default_listen")]
     #[schemars(with = "String")]
     pub listen: Listen,
     #[serde(default = "default_metrics_listen")]
     #[schemars(with = "String")]
     pub metrics_listen: Listen,
+    /// It may be left out if no rule admits a join.
+    #[serde(default, deserialize_with = "or_default")]
     pub tls: TlsSettings,
     #[serde(default, deserialize_with = "or_default")]
     pub limits: Limits,
@@ -68,6 +72,15 @@ pub struct Config {
     /// Whether it was made from flags. It then lacks what our own clients must be told, such as the API server's URL.
     #[serde(skip)]
     pub is_generated: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Says what it would refuse or change of running nodes, and does neither.
+    Observe,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -166,17 +179,22 @@ impl Config {
             Arc::new(protocol)
         }
 
+        let nodeup = self.nodeup.clone().map(|settings| settings.shadowed_if(self.mode == Mode::Observe));
         let all = [
             (!self.is_generated).then_some(v1::V1).map(share),
             (!self.is_generated).then_some(kubeconfig::Kubeconfig).map(share),
             self.kops.map(share),
-            self.nodeup.as_ref().map(|settings| nodeup::Nodeup::new(settings, cas)).transpose()?.map(share),
+            nodeup.as_ref().map(|settings| nodeup::Nodeup::new(settings, cas)).transpose()?.map(share),
         ];
         Ok(all.into_iter().flatten().collect())
     }
 
     pub fn signer(&self) -> Result<Option<signers::SelectedSigner<'_>>> {
         self.signer.as_ref().map(signers::Settings::selected).transpose()
+    }
+
+    pub fn admits_joins(&self) -> bool {
+        self.rules.iter().any(RuleSettings::admits_joins)
     }
 
     /// Whether a rule gives nodes their instance's ID as their name.
@@ -213,6 +231,7 @@ impl Config {
             ReservedNames::new(hosts, &cluster.service_cidr),
             &kubelet,
         )?;
+        ensure_at!(self.standalone.is_none() || !policy.adopts(), "rules", "`adopt` needs a cluster, to see its Nodes");
         self.gates(&policy, None).check(self.standalone.is_some())?;
         Ok(policy)
     }
@@ -220,7 +239,10 @@ impl Config {
     /// The protocols' settings that the admin should not leave as they are.
     pub fn protocol_warnings(&self) -> Vec<SettingProblem> {
         let protocols = self.protocols(&[]).unwrap_or_default();
-        let shadows = protocols.iter().filter_map(|protocol| protocol.proxy_port()).filter(|port| port.is_shadow);
+        let shadows = protocols
+            .iter()
+            .filter_map(|protocol| protocol.proxy_port())
+            .filter(|port| port.is_shadow && self.mode == Mode::Enforce);
         let message = "it is on, so machines that we refuse can still join";
         shadows.map(|port| SettingProblem::new(&format!("{}.shadow", port.key), message)).collect()
     }
@@ -282,7 +304,7 @@ impl Config {
         };
         self.protocols(&[])?.iter().try_for_each(|protocol| protocol.check(&setup))?;
         let has_ca_key = self.signer()?.is_some_and(signers::SelectedSigner::has_key);
-        self.tls.check(has_ca_key).at_key("tls")?;
+        self.tls.check(has_ca_key, self.admits_joins()).at_key("tls")?;
         ensure_at!(has_ca_key || self.standalone.is_none(), "signer.kubernetes", "it needs a running cluster");
         authorizers.check(self.standalone.is_none())
     }

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::yaml::from_yaml;
-use crate::settings::{AtKey, SettingProblem};
-use crate::text::{quoted, suggest};
+use crate::settings::{AtKey, SettingProblem, ensure_at};
+use crate::text::{odd_space, quoted, suggest};
 
 /// The name of the chart's ConfigMap. Those with the AWS certificates append `-aws-` and their form to it.
 pub const CONFIG_MAP: &str = "node-authorizer";
@@ -71,7 +71,11 @@ impl HelmConfig {
         let values = Value::Object(values);
         refuse_leading_zeros(from_yaml::<Value>(text)?.get("config"), &config, "config")?;
         refuse_unknown_keys(&values, &serde_json::from_str(VALUES_SCHEMA)?)?;
-        let config = with_defaults(config.as_object().cloned().unwrap_or_default(), &values)?;
+        let config = with_defaults(config.as_object().cloned().unwrap_or_default(), &values);
+        let config = match odd_space(text) {
+            Some(odd) => config.map_err(|error| anyhow::anyhow!("{error:#}; {odd}")),
+            None => config,
+        }?;
         let mut helm = Self { config: format!("{config:#}"), is_generated: true, files: BTreeMap::new() };
         helm.add_files(POD_FOLDER, values.get("files"), "")?;
         for form in AWS_FORMS {
@@ -115,8 +119,12 @@ fn with_defaults(mut config: Map<String, Value>, values: &Value) -> Result<Value
     let local_signer = json!({ "local": { "certFile": "/ca/ca.crt", "keyFile": "/ca/ca.key" } });
     let is_kops_proxy = text("/ca/from") == Some("kops-controller");
     ensure!(!is_kops_proxy || config.contains_key("nodeup"), "ca.from is kops-controller, so set config.nodeup");
-    if !is_kops_proxy {
-        let is_signed_by_cluster = text("/ca/from") == Some("none");
+    let rules = config.get("rules").map(|rules| rules.as_array().map_or(std::slice::from_ref(rules), Vec::as_slice));
+    let admits_joins = rules.into_iter().flatten().any(|rule| {
+        rule.get("action").is_none_or(|action| action != "deny") && rule.get("credentials") != Some(&json!([]))
+    });
+    let is_signed_by_cluster = text("/ca/from") == Some("none");
+    if !is_kops_proxy && (admits_joins || !is_signed_by_cluster) {
         config.entry("signer").or_insert(if is_signed_by_cluster { json!({ "kubernetes": {} }) } else { local_signer });
     }
     let is_scraped = values.pointer("/monitoring/podMonitor") == Some(&Value::Bool(true));
@@ -141,6 +149,7 @@ fn with_defaults(mut config: Map<String, Value>, values: &Value) -> Result<Value
             fill_in(&mut config, &["tls", "certFile"], json!(format!("{folder}/tls.crt")));
             fill_in(&mut config, &["tls", "keyFile"], json!(format!("{folder}/tls.key")));
         }
+        (false, _) if !admits_joins && text("/dns/zone").is_none() => fill_in(&mut config, &["tls"], json!({})),
         (false, _) => {
             let advice = "set dns.zone, config.tls.names or tls.secretName, for the server's certificate";
             let name = format!("node-authorizer-internal.{}", text("/dns/zone").context(advice)?);
@@ -156,6 +165,12 @@ fn with_defaults(mut config: Map<String, Value>, values: &Value) -> Result<Value
     }
     if config.pointer("/authorizers/tpm").is_some() {
         fill_in(&mut config, &["authorizers", "tpm", "challengeKeyFile"], json!("/tpm/challenge.key"));
+        let file = config.pointer("/authorizers/tpm/challengeKeyFile").and_then(Value::as_str).unwrap_or("/");
+        ensure_at!(
+            file.starts_with('/') || values.get("files").is_some_and(|files| files.get(file).is_some()),
+            "authorizers.tpm.challengeKeyFile",
+            "the pod has no such file; leave the key out, and the server makes one"
+        );
     }
     if values.get("plugin").and_then(Value::as_object).is_some_and(|container| !container.is_empty()) {
         ensure!(has(&config, "/authorizers/external"), "plugin needs config.authorizers.external");

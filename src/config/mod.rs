@@ -10,7 +10,7 @@ mod source;
 mod trial;
 mod yaml;
 
-pub use self::file::{Config, Webhook, is_cluster_name};
+pub use self::file::{Config, Mode, Webhook, is_cluster_name};
 pub use self::findings::{Finding, Level, findings};
 pub use self::origin::Origin;
 pub use self::source::{read, read_file};

@@ -15,8 +15,8 @@ const FIRST_MINOR_WITH_FINGERPRINTS: u32 = 32;
 
 #[derive(Default)]
 pub struct Survey {
-    /// How many Nodes have no owner on record.
-    unrecorded: usize,
+    /// The Nodes that have no owner on record.
+    pub unrecorded: Vec<String>,
     /// The Nodes whose renewals neither we nor the controller manager will approve.
     pub unrenewed: Vec<String>,
     /// The running nodes that should have renewed by now.
@@ -27,7 +27,7 @@ pub struct Survey {
 
 pub async fn measure(client: &Client, ledger: &Ledger) -> Result<()> {
     let survey = survey(client, ledger).await?;
-    set_count(&METRICS.unrecorded_nodes, survey.unrecorded);
+    set_count(&METRICS.unrecorded_nodes, survey.unrecorded.len());
     set_count(&METRICS.unrenewed_nodes, survey.unrenewed.len());
     set_count(&METRICS.overdue_nodes, survey.overdue.len());
     METRICS.earliest_node_expiry.set(survey.earliest_expiry.unwrap_or_default().as_second());
@@ -50,7 +50,7 @@ pub async fn survey(client: &Client, ledger: &Ledger) -> Result<Survey> {
         let state = record.as_ref().map(|record| record.state());
         let owner = state.and_then(NameState::owner);
         let has_live_owner = state.and_then(NameState::live_owner).is_some();
-        survey.unrecorded += usize::from(owner.is_none());
+        survey.unrecorded.extend(owner.is_none().then(|| name.clone()));
         let is_ours = can_judge_renewals && has_live_owner;
         let is_cut_off = !has_live_owner && state.is_some_and(|state| state.denies_unknown_certificates(now));
         if !(is_ours || is_cut_off || all_may_renew || may_renew_itself(client, &name).await?) {

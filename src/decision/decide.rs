@@ -16,7 +16,7 @@ pub enum Purpose {
     Renew,
     /// The server works out what a node's next renewal would get.
     Review,
-    /// The admin puts a running node on record.
+    /// The admin, or a rule with `adopt`, puts a running node on record.
     Adopt,
     /// The admin puts a node under the rule that matches it now.
     Move,
@@ -115,6 +115,7 @@ pub fn objections<How>(policy: &Policy, inputs: &Inputs<How>, now: Timestamp) ->
 /// Finds the admitting rule and the objections. The verdict is an error only if a rule waits for its provisioner.
 fn apply_rules<How>(policy: &Policy, inputs: &Inputs<How>, node: Option<&RunningNode>, now: Timestamp) -> Decision {
     let RuleMatches { denied_by, undecided, admission } = match &inputs.machine {
+        Ok(machine) if inputs.is_adopted => policy.search_adopted(machine, &inputs.request, now),
         Ok(machine) => policy.search(machine, &inputs.request, now),
         Err(refusal) => RuleMatches { denied_by: Vec::new(), undecided: None, admission: Err(refusal.clone()) },
     };
@@ -126,7 +127,7 @@ fn apply_rules<How>(policy: &Policy, inputs: &Inputs<How>, node: Option<&Running
         (Some(refusal), ..) if refusal.reason != Reason::PolicyError => (Err(refusal), None),
         (Some(refusal), ..) => (Ok(()), Some(refusal)),
         (None, Err(refusal), _) => (Ok(()), Some(refusal.clone())),
-        (None, Ok(assessment), NameSource::Fixed(name)) if node.is_some() => {
+        (None, Ok(assessment), NameSource::Fixed(name)) if node.is_some_and(|node| !node.is_control_plane) => {
             (Ok(()), assessment.check_name(name).err())
         }
         (None, Ok(_), _) => (Ok(()), None),
@@ -162,7 +163,7 @@ impl Check {
             },
             (Self::Name, NameSource::Fixed(name)) => assessment.check_name(name),
             (Self::Name, NameSource::Rule) => check_first_join(assessment),
-            (Self::Name, NameSource::Ledger) => Ok(()),
+            (Self::Name, NameSource::Ledger | NameSource::ControlPlane) => Ok(()),
         }
     }
 }

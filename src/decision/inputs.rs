@@ -17,6 +17,8 @@ pub struct Inputs<How> {
     pub name: NameSource,
     /// Whether the machine owns a record, whoever is asking in its name.
     pub is_on_record: bool,
+    /// Whether it is judged as a node that joined in another way.
+    pub is_adopted: bool,
     /// Set if the caller is known to be a node on record, by its join secret or its certificate.
     pub node: Option<RunningNode>,
 }
@@ -26,6 +28,8 @@ pub struct Inputs<How> {
 pub enum NameSource {
     /// The node has this name, or the admin gives it.
     Fixed(NodeName),
+    /// A control-plane node has it. It is not checked, since its API server may have the same name.
+    ControlPlane,
     /// The rule proposes it. A preview of a first join assumes that it is free.
     Rule,
     /// The ledger picks it after the decision, and makes the checks of a first join on a fresh read.
@@ -46,7 +50,15 @@ pub struct RunningNode {
 impl<How> Inputs<How> {
     /// The inputs for a preview of a machine's first join.
     pub fn of_new_machine(machine: Machine<How>, request: RequestFacts) -> Self {
-        Self { machine: Ok(machine), distrust: None, request, name: NameSource::Rule, is_on_record: false, node: None }
+        Self {
+            machine: Ok(machine),
+            distrust: None,
+            request,
+            name: NameSource::Rule,
+            is_on_record: false,
+            is_adopted: false,
+            node: None,
+        }
     }
 }
 

@@ -12,17 +12,18 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::admission_policy::PROBE_ANNOTATION;
-use super::denials::{denial, requested_node};
+use super::denials::{denial, is_enforced, requested_node};
 use super::node_patch::{Expected, Node, corrections};
 use super::probe;
 use super::revoked_names::ListedNames;
 use crate::authorizers::Authorizers;
 use crate::judge::{csr_lifetime, terms_of};
 use crate::kube::{certificate_fingerprint, csr};
-use crate::ledger::{CONTROL_PLANE_LABELS, Ledger, NameState, NodeJoin, Owner, Standing};
+use crate::ledger::{Ledger, NameState, NodeJoin, Owner, Standing};
 use crate::limits::RateLimiter;
-use crate::machine::Presence;
+use crate::machine::{Presence, marks_control_plane};
 use crate::policy::Policy;
+use crate::telemetry::observations::Observer;
 use crate::wire::NodeName;
 
 /// How long a read from the API server or the cloud may take. A review seldom makes more than two, and is skipped if it takes three seconds.
@@ -62,6 +63,7 @@ pub struct Reviewer<'a> {
     pub policy: &'a Policy,
     pub authorizers: &'a Authorizers,
     pub listed: &'a ListedNames,
+    pub observer: Option<&'a Observer>,
     /// Limits the reads that refusals cause, so that a revoked node cannot use up our calls to the API server.
     pub second_looks: &'a RateLimiter,
     /// It is false while healthy nodes may have certificates that are on no record. The policy still refuses revoked ones.
@@ -128,11 +130,29 @@ impl Reviewer<'_> {
         let Some(lifetime) = lifetime(!is_worker) else { return Ok(Answer::Allow) };
         let seconds = i32::try_from(lifetime.max(csr::SHORTEST_LIFETIME).as_secs()).unwrap_or(i32::MAX);
         let seconds = seconds.min(filed.spec.expiration_seconds.unwrap_or(i32::MAX));
-        Ok(Answer::Patch(vec![json!({ "op": "add", "path": "/spec/expirationSeconds", "value": seconds })]))
+        let patch = vec![json!({ "op": "add", "path": "/spec/expirationSeconds", "value": seconds })];
+        Ok(self.change(&node, "would have the lifetime in their CSRs set to their rule's", patch))
+    }
+
+    /// `what` describes the patch, for a server that only observes.
+    fn change(&self, node: &str, what: &str, patch: Vec<Value>) -> Answer {
+        match self.observer {
+            _ if patch.is_empty() => Answer::Allow,
+            Some(observer) => {
+                observer.note(node, what, &Value::from(patch).to_string());
+                Answer::Allow
+            }
+            None => Answer::Patch(patch),
+        }
+    }
+
+    async fn refusal(&self, node: &str, sha256: Option<&str>) -> Result<Option<&'static str>> {
+        let why = self.checked_denial(node, sha256).await?;
+        Ok(why.filter(|why| is_enforced(self.ledger, self.observer, node, why)))
     }
 
     /// A refusal is checked against the API server where that can be done in time, since our copy of the record may lag.
-    async fn refusal(&self, node: &str, sha256: Option<&str>) -> Result<Option<&'static str>> {
+    async fn checked_denial(&self, node: &str, sha256: Option<&str>) -> Result<Option<&'static str>> {
         if !self.refuses_nodes {
             return Ok(None);
         }
@@ -154,7 +174,7 @@ impl Reviewer<'_> {
     async fn correct(&self, node: &str, sha256: Option<&str>, request: &Request) -> Result<Answer> {
         let new: Node = parse(request.object.as_deref())?;
         let old: Option<Node> = request.old_object.as_deref().map(|old| parse(Some(old))).transpose()?;
-        if old.as_ref().is_some_and(|old| CONTROL_PLANE_LABELS.iter().any(|it| old.metadata.labels.contains_key(*it))) {
+        if old.as_ref().is_some_and(|old| marks_control_plane(&old.metadata.labels)) {
             return Ok(Answer::Allow);
         }
         // A registration is the only chance to set taints, so it must not miss a record that another replica has just made.
@@ -163,6 +183,10 @@ impl Reviewer<'_> {
         let Some((state, owner)) = state.and_then(|state| Some((state, state.live_owner()?))) else {
             return Ok(Answer::Allow);
         };
+        // The cluster's own tools register such a node, and adoption takes it as they make it.
+        if old.is_none() && owner.is_unmanaged() {
+            return Ok(Answer::Allow);
+        }
         // A certificate that we cannot trace to the owner may be another machine's, which has the name of one that we have not
         // yet seen go. A Node with the dead machine's provider ID would be deleted by the cloud's controller.
         let is_traced =
@@ -177,26 +201,30 @@ impl Reviewer<'_> {
         let expected = Expected {
             provider_id: presence.and(owner.details().provider_id.as_deref()),
             terms: terms_of(self.policy, owner),
-            is_handed_out: &|key, value| self.policy.hands_out(key, value),
+            is_handed_out: &|key, value| !owner.is_unmanaged() && self.policy.hands_out(key, value),
         };
         let patch = corrections(&expected, old.as_ref(), &new);
-        Ok(if patch.is_empty() { Answer::Allow } else { Answer::Patch(patch) })
+        Ok(self.change(node, "would have what their kubelets write to their Nodes corrected", patch))
     }
 
     /// Whether the CSR is one that `controller/csr/` gives a verdict on.
     async fn holds_approval(&self, request: &csr::Request) -> Result<bool> {
         if csr::is_from_other_token(request) {
-            let Some(node) = requested_node(request) else { return Ok(true) };
+            let Some(node) = requested_node(request) else { return Ok(self.observer.is_none()) };
             let Ok(node) = node.parse::<NodeName>() else { return Ok(false) };
             let record = self.latest_record(node.as_str()).await?;
             let state = record.as_deref().map(NodeJoin::state);
-            return Ok(self.listed.check_join(&node, state).is_err()
-                || state.is_some_and(NameState::is_kept_from_other_tokens));
+            let is_kept = |it: &NameState| {
+                it.revocation().is_some() || (self.observer.is_none() && it.is_kept_from_other_tokens())
+            };
+            return Ok(self.listed.check_join(&node, state).is_err() || state.is_some_and(is_kept));
         }
         let Some(node) = node_of(Some(csr::user(request))) else { return Ok(csr::is_from_our_token(request)) };
         let (node, sha256) = (node.as_str(), certificate_fingerprint(request.spec.extra.as_ref()));
         // With no fingerprint, as before Kubernetes 1.32, we judge no renewal.
-        let is_ours = sha256.is_some() && self.ledger.standing(node)?.is_some_and(|it| it.is_held_to_rule(sha256));
+        let is_ours = sha256.is_some()
+            && self.observer.is_none()
+            && self.ledger.standing(node)?.is_some_and(|it| it.is_held_to_rule(sha256));
         Ok(self.refusal(node, sha256).await?.is_some() || (is_ours && !self.is_control_plane(node).await))
     }
 

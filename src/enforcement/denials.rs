@@ -7,6 +7,7 @@ use super::revoked_names::ListedNames;
 use crate::kube::csr::Request;
 use crate::ledger::{Ledger, REVOKED, StoreError};
 use crate::pki;
+use crate::telemetry::observations::Observer;
 
 /// Why the API server should refuse a request that the node made with this certificate. It is an error if we cannot tell.
 pub fn denial(
@@ -26,6 +27,13 @@ pub fn denial(
         }
         standing => Ok(standing?.and_then(|standing| standing.denial(sha256, Timestamp::now()))),
     }
+}
+
+/// Whether a [`denial`] holds. Under `mode: observe` only an admin's does, and any other is noted instead.
+pub fn is_enforced(ledger: &Ledger, observer: Option<&Observer>, node: &str, why: &'static str) -> bool {
+    let is_admins = || why == REVOKED || ledger.standing(node).ok().flatten().is_some_and(|it| it.is_admins_decision());
+    let observer = observer.filter(|_| !is_admins());
+    observer.inspect(|it| it.note(node, "would have their requests to the API server refused", why)).is_none()
 }
 
 /// The node for which the controller manager would sign this request. It accepts weaker requests than we do, so nothing

@@ -12,5 +12,5 @@ pub mod probe;
 mod revoked_names;
 pub mod webhook_config;
 
-pub use self::denials::{denial, requested_node};
+pub use self::denials::{denial, is_enforced, requested_node};
 pub use self::revoked_names::{Edit, ListedNames, Listing, RevokedNames};

@@ -116,8 +116,13 @@ mod tests {
         let labels = json!({"pool": "web", "node-role.kubernetes.io/web": ""});
         let kubelet = json!({"labels": labels, "taints": [{"key": "own", "value": "1", "effect": "NoSchedule"}]});
         let kubelet = serde_json::from_value(kubelet).unwrap();
-        let terms =
-            Terms { kubelet, awaited_labels: vec![], lifetime: Default::default(), has_serving_certificate: true };
+        let terms = Terms {
+            kubelet,
+            awaited_labels: vec![],
+            lifetime: Default::default(),
+            has_serving_certificate: true,
+            serving_addresses: vec![],
+        };
         let is_handed_out =
             &|key: &str, value: &str| [("tier", "gold"), ("kubernetes.io/arch", "arm64")].contains(&(key, value));
         let expected = Expected { provider_id: Some("aws:///a/i-1"), terms: Some(terms), is_handed_out };

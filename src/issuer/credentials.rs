@@ -173,7 +173,7 @@ impl Issuer {
             }
         };
         let ttl = spread(assessment.lifetime(CredentialKind::Certificate), name);
-        let serving = serving.as_ref().zip(assessment.serving_names(name));
+        let serving = serving.as_ref().zip(assessment.serving_names(name, offer.addresses()));
         Ok(SealedCredentials(match self.certificates.as_ref().ok_or_else(|| unavailable("there is no signer"))? {
             CertificateSource::Csr(signer) => Contents::Order(Order::new(signer.as_ref(), name, client, serving, ttl)?),
             CertificateSource::Authority(authority) => {

@@ -141,7 +141,12 @@ impl Judge {
         };
         let running =
             node.map(|(_, owner)| RunningNode { rule: owner.details().rule.clone(), ..RunningNode::default() });
-        let mut inputs = Inputs { machine, distrust, request, name, is_on_record, node: running };
+        let is_adopted = match purpose {
+            Purpose::Join => false,
+            Purpose::Adopt => true,
+            Purpose::Renew | Purpose::Review | Purpose::Move => node.is_some_and(|(_, it)| it.credential().is_none()),
+        };
+        let mut inputs = Inputs { machine, distrust, request, name, is_on_record, is_adopted, node: running };
         let Some((name, _)) = node else { return Ok(inputs) };
 
         let objections = objections(policy, &inputs, Timestamp::now())?;

@@ -33,7 +33,8 @@ impl Judge {
             identified = identified.approved(approval);
             note(trace, identified.facts());
         }
-        trace.may_be_ours = self.policy.screen(&identified).is_ok();
+        let authorizer = identified.authorizer().name;
+        trace.may_be_ours = self.policy.admits_joins_by(authorizer) && self.policy.screen(&identified).is_ok();
         if !trace.may_be_ours {
             identified.authorizer().verifier.penalize_source(evidence.caller);
         }

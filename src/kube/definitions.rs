@@ -11,6 +11,17 @@ const HEADER: &str = "\
 /// Fails if the chart's file is not what the type generates. With `UPDATE_CRDS` set, it rewrites the file first.
 pub fn assert_current<K: CustomResourceExt>(file: &str) {
     let mut definition = serde_json::to_value(K::crd()).unwrap();
+    // Deleting a definition deletes its objects, so neither Helm, Argo CD nor Flux may prune it.
+    definition["metadata"]["annotations"] = json!({
+        "helm.sh/resource-policy": "keep",
+        "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+        "kustomize.toolkit.fluxcd.io/prune": "disabled",
+    });
+    // The API server drops empty lists, which a GitOps tool would then show as drift.
+    for path in ["/spec/names", "/spec/versions/0"] {
+        let fields = definition.pointer_mut(path).unwrap().as_object_mut().unwrap();
+        fields.retain(|_, value| *value != json!([]) && *value != json!({}));
+    }
     loosen(definition.pointer_mut("/spec/versions/0/schema/openAPIV3Schema").unwrap());
     let generated = format!("{HEADER}{}", serde_saphyr::to_string(&definition).unwrap());
     let path = format!("{}/charts/node-authorizer/crds/{file}", env!("CARGO_MANIFEST_DIR"));

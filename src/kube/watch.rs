@@ -23,6 +23,8 @@ use crate::text::{causes, printable};
 
 const PAUSE_AFTER_BREAK: Duration = Duration::from_secs(1);
 
+const FIRST_TRIES: usize = 5;
+
 /// A watch that ends further than this from its time limit was cut off, and did not simply run out.
 const ON_TIME: Duration = Duration::from_secs(5);
 
@@ -102,8 +104,17 @@ struct Page {
 impl<K: DeserializeOwned> Follower<K> {
     /// It never returns. The type is that of the stream in which it runs.
     async fn run(mut self) -> Event<K> {
+        let mut is_first = true;
         loop {
-            if let Err(error) = self.list_and_watch().await {
+            let mut outcome = self.list_and_watch().await;
+            // For a moment after a resource is defined, as just after `helm install`, the API server asks callers to wait.
+            for _ in 0..if std::mem::take(&mut is_first) { FIRST_TRIES } else { 0 } {
+                if matches!(&outcome, Err(kube::Error::Api(status)) if status.message.contains("initializing")) {
+                    tokio::time::sleep(PAUSE_AFTER_BREAK).await;
+                    outcome = self.list_and_watch().await;
+                }
+            }
+            if let Err(error) = outcome {
                 self.is_broken.set(1);
                 let failure = match error {
                     kube::Error::Api(status) => {

@@ -1,6 +1,7 @@
 //! A join's two steps in the ledger: find the machine's name, and then record its credentials under that name.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::object::NodeJoin;
@@ -21,6 +22,8 @@ pub struct Offer<'a> {
     name: NodeName,
     current: Option<Arc<NodeJoin>>,
     node: Option<NodeSummary>,
+    /// What the join would do, as far as that is known before its credentials are made.
+    trial: Option<Box<Transition>>,
 }
 
 /// Proof that a join is on record. Only [`Ledger::claim`] makes one.
@@ -104,15 +107,15 @@ impl Ledger {
         if !is_owner {
             grant.assessment().check_new_name(&name)?;
         }
-        let mut offer = Offer { grant, name, current, node: None };
-        self.apply_join(&offer, placeholder.clone(), CaUse::default())?;
+        let mut offer = Offer { grant, name, current, node: None, trial: None };
+        offer.trial = Some(self.apply_join(&offer, placeholder.clone(), CaUse::default())?.into());
         // These checks cost API calls, so they come after all the others, and only where they matter.
         if !is_owner {
             self.check_not_revoked_elsewhere(grant).await?;
         }
         if !is_owner || (request.join_secret.is_none() && request.credential == CredentialKind::Certificate) {
             offer.node = self.node(offer.name.as_str()).await?;
-            self.apply_join(&offer, placeholder, CaUse::default())?;
+            offer.trial = Some(self.apply_join(&offer, placeholder, CaUse::default())?.into());
         }
         Ok(offer)
     }
@@ -183,6 +186,17 @@ impl Offer<'_> {
 
     pub fn name(&self) -> &NodeName {
         &self.name
+    }
+
+    /// The addresses that will be pinned to the name.
+    pub fn addresses(&self) -> &BTreeSet<IpAddr> {
+        const NONE: &BTreeSet<IpAddr> = &BTreeSet::new();
+        self.trial.as_ref().map_or(NONE, |trial| trial.state().addresses())
+    }
+
+    /// Whether the claim will delete the Node that an earlier owner left.
+    pub fn deletes_node(&self) -> bool {
+        self.trial.iter().flat_map(|trial| trial.effects()).any(|effect| matches!(effect, Effect::DeleteNode { .. }))
     }
 
     /// The name's present state, if it has a record.

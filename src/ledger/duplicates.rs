@@ -10,7 +10,7 @@ use super::records::Ledger;
 use super::state::{Event, apply};
 use super::store::StoreError;
 
-const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Ledger {
     /// Removes the name's record if its machine has an older one. It makes no call unless the index shows such a pair.

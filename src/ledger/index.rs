@@ -1,6 +1,7 @@
 //! The records in memory, by name and by machine.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -38,6 +39,7 @@ pub struct Entry {
     pub record: PackedRecord,
     standing: Arc<Standing>,
     machine: Arc<str>,
+    addresses: Box<[IpAddr]>,
     pub uid: Option<String>,
     generation: Option<i64>,
     is_settled: bool,
@@ -73,6 +75,11 @@ impl Index {
     /// Every name that this name's machine has.
     pub fn names_of_owner(&self, name: &str) -> &[Arc<str>] {
         self.of_name(name).and_then(|entry| self.by_machine.get(&entry.machine)).map_or(&[], Vec::as_slice)
+    }
+
+    /// The names to which this address is pinned. There are two only after a race or an import.
+    pub fn names_at(&self, address: IpAddr) -> impl Iterator<Item = &Arc<str>> {
+        self.by_name.iter().filter(move |(_, slot)| slot.entry.addresses.contains(&address)).map(|(name, _)| name)
     }
 
     /// Whether the write that made this version of the record has reached the index.
@@ -187,6 +194,7 @@ impl Entry {
             record: packed,
             standing: Arc::new(Standing::of(record.state())),
             machine: record.state().machine().unwrap_or_default().into(),
+            addresses: record.state().addresses().iter().copied().collect(),
             uid: record.metadata.uid.clone(),
             generation: record.metadata.generation,
             is_settled: record.is_settled(),

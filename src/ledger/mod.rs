@@ -2,6 +2,7 @@
 //!
 //! `state/` makes every decision, with no I/O and no clock. The rest reads records, and stores what was decided.
 
+mod addresses;
 mod approval_list;
 mod cache;
 mod claim;
@@ -18,14 +19,15 @@ pub mod socket;
 mod state;
 mod store;
 
+pub use self::addresses::PinError;
 pub use self::approval_list::{ApprovalEntry, Approvals, EnqueueResult, MOST_PENDING, PendingEntry};
 pub use self::claim::{Claim, Offer, details_of};
-pub use self::nodes::{CONTROL_PLANE_LABELS, Nodes, summarize};
+pub use self::nodes::{Nodes, summarize};
 pub use self::object::NodeJoin;
 pub use self::packed::Snapshot;
 pub use self::records::{Ledger, RecordChange, RecordError};
 pub use self::state::{
-    Action, CertificateEntry, Change, Details, Event, Eviction, Exposure, Holder, Issuance, Lineage, NameState,
-    NodeSummary, Owner, REVOKED, Rejection, Release, Standing, TokenEntry, TokenUse, Usage, apply,
+    Action, CertificateEntry, Change, Details, Event, Eviction, Exposure, Holder, Issuance, Lineage, MOST_ADDRESSES,
+    NameState, NodeSummary, Owner, REVOKED, Rejection, Release, Standing, TokenEntry, TokenUse, Usage, apply,
 };
 pub use self::store::{ATTEMPTS, StoreError};

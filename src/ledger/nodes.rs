@@ -11,10 +11,7 @@ use kube::{Api, Client, ResourceExt};
 use super::state::NodeSummary;
 use super::store::StoreError;
 use crate::kube::{Clamped, call, list_in_pages};
-
-/// kops gives the last to nodes that run only an API server.
-pub const CONTROL_PLANE_LABELS: [&str; 3] =
-    ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master", "node-role.kubernetes.io/api-server"];
+use crate::machine::marks_control_plane;
 
 #[derive(Clone)]
 pub struct Nodes(Api<Clamped<Node>>);
@@ -83,7 +80,7 @@ pub fn summarize(node: &Node) -> NodeSummary {
         uid: node.uid(),
         created_at: node.creation_timestamp().map(|time| time.0),
         provider_id: node.spec.as_ref().and_then(|spec| spec.provider_id.clone()).filter(|id| !id.is_empty()),
-        is_control_plane: CONTROL_PLANE_LABELS.iter().any(|label| node.labels().contains_key(*label)),
+        is_control_plane: marks_control_plane(node.labels()),
         has_had_kubelet: info.is_some_and(|info| !info.kubelet_version.is_empty()) || heartbeat(node).is_some(),
         heartbeat: heartbeat(node),
     }

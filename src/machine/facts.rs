@@ -141,6 +141,15 @@ pub enum Presence {
     Gone,
 }
 
+/// kops gives the last to nodes that run only an API server.
+pub const CONTROL_PLANE_LABELS: [&str; 3] =
+    ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master", "node-role.kubernetes.io/api-server"];
+
+/// Whether these are a control-plane Node's labels. No kubelet may set such a label for itself.
+pub fn marks_control_plane(labels: &BTreeMap<String, String>) -> bool {
+    CONTROL_PLANE_LABELS.iter().any(|label| labels.contains_key(*label))
+}
+
 /// What the cluster shows of a node, whatever its cloud says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeState {

@@ -11,7 +11,10 @@ mod verifier;
 mod voucher;
 
 pub use self::catalog::Catalog;
-pub use self::facts::{APPROVED_NAME, Approval, Facts, NodeState, Presence, ProvenFacts, StoredMachine};
+pub use self::facts::{
+    APPROVED_NAME, Approval, CONTROL_PLANE_LABELS, Facts, NodeState, Presence, ProvenFacts, StoredMachine,
+    marks_control_plane,
+};
 pub use self::host_name::HostName;
 pub use self::provenance::{Authorizer, IdentifiedMachine, Machine, Proved, Recalled, Simulated};
 pub use self::schema::{FactSchema, Key};

@@ -41,6 +41,9 @@ impl Identity {
         if let Some((cert_file, key_file)) = settings.cert_file.as_ref().zip(settings.key_file.as_ref()) {
             return Self::from_files(&cert_file.at(folder), &key_file.at(folder));
         }
+        if settings.is_self_signed() {
+            return Ok(Self::for_loopback("node-authorizer")?.0);
+        }
         let authority = authority.context("names: the signer cannot issue this certificate")?;
         let ttl = settings.certificate_ttl.map_or(Duration::from_hours(720), |ttl| ttl.0);
         let renewal = Renewal { authority: Arc::clone(authority), hosts: settings.names.to_vec(), ttl };
@@ -104,7 +107,7 @@ impl Identity {
     }
 
     pub fn expires_at(&self) -> Option<Timestamp> {
-        self.current.borrow().as_ref().map(|(_, expiry)| *expiry)
+        self.current.borrow().as_ref().map(|(_, expiry)| *expiry).filter(|expiry| *expiry != Timestamp::MAX)
     }
 
     /// Renews when half of the remaining life has passed, and keeps the old certificate until that works.

@@ -14,7 +14,7 @@ use crate::settings::{ConfigPath, GoDuration, List, ensure_at};
 use crate::text::quoted;
 
 /// The `tls` block of the config file.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 #[schemars(rename = "Tls")]
 pub struct TlsSettings {
@@ -68,8 +68,17 @@ impl Limits {
 }
 
 impl TlsSettings {
+    /// Whether it names no certificate, so that the server makes one of its own.
+    pub fn is_self_signed(&self) -> bool {
+        self.cert_file.is_none() && self.key_file.is_none() && self.names.is_empty()
+    }
+
     /// `has_ca_key` says whether the signer can issue the server's certificate.
-    pub fn check(&self, has_ca_key: bool) -> Result<()> {
+    /// A server that admits no join needs none that anyone trusts.
+    pub fn check(&self, has_ca_key: bool, admits_joins: bool) -> Result<()> {
+        if self.is_self_signed() && !admits_joins {
+            return Ok(());
+        }
         let files = [&self.cert_file, &self.key_file];
         let by_files =
             files.iter().all(|file| file.is_some()) && self.names.is_empty() && self.certificate_ttl.is_none();

@@ -100,15 +100,33 @@ impl Assessment {
         self.check_name(name)
     }
 
-    /// The SANs of the serving certificate, if the rule gives one.
-    pub fn serving_names(&self, name: &NodeName) -> Option<BTreeSet<HostName>> {
-        self.unreserved(name, [], false)
+    /// The SANs of the serving certificate, if the rule gives one. `pinned` are the addresses on the node's record.
+    pub fn serving_names(&self, name: &NodeName, pinned: &BTreeSet<IpAddr>) -> Option<BTreeSet<HostName>> {
+        self.unreserved(name, self.in_ranges(pinned), false)
     }
 
-    /// The SANs that the machine's kubelet may ask for. They include the names and addresses that can move elsewhere.
-    pub fn names_on_request(&self, name: &NodeName, is_control_plane: bool) -> Option<BTreeSet<HostName>> {
+    /// The SANs that the machine's kubelet may ask for. They include the names and addresses that can move elsewhere,
+    /// and those of `asked` that are in the rule's `servingAddresses`. The caller must pin those to the node.
+    pub fn names_on_request(
+        &self,
+        name: &NodeName,
+        asked: &BTreeSet<IpAddr>,
+        is_control_plane: bool,
+    ) -> Option<BTreeSet<HostName>> {
         let movable = self.addresses.iter().copied().map(HostName::Address).chain(self.movable_names.iter().cloned());
-        self.unreserved(name, movable, is_control_plane)
+        self.unreserved(name, movable.chain(self.in_ranges(asked)), is_control_plane)
+    }
+
+    pub fn gives_serving_certificate(&self) -> bool {
+        self.rule.serving_certificate
+    }
+
+    pub fn is_in_serving_addresses(&self, address: &IpAddr) -> bool {
+        self.rule.serving_addresses.iter().any(|range| range.contains(address))
+    }
+
+    fn in_ranges(&self, addresses: &BTreeSet<IpAddr>) -> impl Iterator<Item = HostName> {
+        addresses.iter().copied().filter(|address| self.is_in_serving_addresses(address)).map(HostName::Address)
     }
 
     fn unreserved(
@@ -117,10 +135,13 @@ impl Assessment {
         more: impl IntoIterator<Item = HostName>,
         is_control_plane: bool,
     ) -> Option<BTreeSet<HostName>> {
-        let is_free =
-            |host: &str| !self.reserved.covers(host) && (is_control_plane || !self.reserved.is_of_an_api_server(host));
         let all = self.serving_names.iter().cloned().chain([HostName::Dns(name.clone())]).chain(more);
-        self.rule.serving_certificate.then(|| all.filter(|host| is_free(&host.to_string())).collect())
+        let free = all.filter(|host| self.reserved.is_free(&host.to_string(), is_control_plane));
+        self.rule.serving_certificate.then(|| free.collect())
+    }
+
+    pub fn adopts(&self) -> bool {
+        self.rule.adopts
     }
 
     pub fn allows_new_secret_after_restart(&self) -> bool {

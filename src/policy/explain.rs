@@ -17,6 +17,8 @@ pub struct RuleReport {
     pub rule: String,
     pub shadow: bool,
     pub denies: bool,
+    #[serde(rename = "onlyAdopts")]
+    pub only_adopts: bool,
     pub matches: bool,
     pub checks: Vec<Check>,
 }
@@ -47,6 +49,7 @@ impl Policy {
                 rule: rule.name.clone(),
                 shadow: rule.is_shadow,
                 denies: rule.action == Action::Deny,
+                only_adopts: rule.adopts && !rule.admits_joins(),
                 matches,
                 checks,
             }
@@ -60,6 +63,7 @@ impl Policy {
         for (index, rule) in rules.iter().enumerate() {
             let earlier = rules.get(..index).unwrap_or_default();
             let of_action: Vec<String> = match rule.action {
+                Action::Allow if !rule.admits_joins() => Vec::new(),
                 Action::Allow => too_wide(rule, has_mutual_tls).collect(),
                 Action::Deny => earlier.iter().filter_map(|it| escape(it, rule)).chain(denies_all(rule)).collect(),
             };
@@ -83,12 +87,18 @@ fn never_reached(earlier: &[Arc<Rule>], rule: &Rule) -> Option<String> {
     let first = earlier.iter().find(|earlier| {
         !earlier.is_shadow
             && earlier.when.is_none()
+            && (earlier.action == Action::Deny || serves_all_of(earlier, rule))
             && (!earlier.needs_approval || rule.needs_approval)
             && rule.authorizers.iter().all(|name| earlier.authorizers.contains(name))
             && earlier.matcher.covers(&rule.matcher)
     })?;
     let advice = if first.action == Action::Deny { "narrow that rule" } else { "put it first" };
     Some(format!("it is never reached, since the rule {:?} matches all that it does; {advice}", first.name))
+}
+
+/// Whether the earlier rule is tried wherever the other is: for joins, and for adoptions.
+fn serves_all_of(earlier: &Rule, rule: &Rule) -> bool {
+    (earlier.admits_joins() || (rule.adopts && !rule.admits_joins())) && (earlier.adopts || !rule.adopts)
 }
 
 fn kept_waiting(earlier: &[Arc<Rule>], rule: &Rule) -> Option<String> {

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::labels_and_taints::{Labels, Taints};
+use crate::machine::CONTROL_PLANE_LABELS;
 use crate::settings::{AtKey, List, SettingProblem, ensure_at, or_default};
 use crate::text::quoted;
 use crate::wire::{Kubelet, NodeName, Taint};
@@ -121,6 +122,11 @@ pub(super) fn check(block: &str, key: &str, value: &str) -> Result<()> {
             && text.starts_with(|c: char| c.is_ascii_alphanumeric())
             && text.ends_with(|c: char| c.is_ascii_alphanumeric())
     };
+    ensure_at!(
+        block == "taints" || !CONTROL_PLANE_LABELS.contains(&key),
+        block,
+        "{key} marks a control-plane node, which is never refused, so no rule may give it"
+    );
     let is_key = key
         .split_once('/')
         .map_or_else(|| is_word(key), |(domain, name)| domain.parse::<NodeName>().is_ok() && is_word(name));

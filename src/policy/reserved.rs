@@ -10,6 +10,8 @@ use parking_lot::RwLock;
 const ALWAYS: [&str; 5] = ["kubernetes", "kubernetes.default", "localhost", "127.0.0.1", "::1"];
 
 pub struct ReservedNames {
+    /// Those by which pods and control-plane components call the API server.
+    of_service: HashSet<String>,
     configured: HashSet<String>,
     /// The names in the API servers' certificates. They often include a control-plane node's own name and address.
     of_api_servers: RwLock<HashSet<String>>,
@@ -19,8 +21,8 @@ impl ReservedNames {
     /// `hosts` are DNS names, wildcards as in a certificate, or addresses.
     pub fn new<'a>(hosts: impl IntoIterator<Item = &'a str>, service_cidrs: &[IpNet]) -> Self {
         let services = service_cidrs.iter().filter_map(api_service_address).map(|address| address.to_string());
-        let configured = hosts.into_iter().chain(ALWAYS).map(canonical).chain(services).collect();
-        Self { configured, of_api_servers: RwLock::default() }
+        let of_service = ALWAYS.into_iter().map(canonical).chain(services).collect();
+        Self { of_service, configured: hosts.into_iter().map(canonical).collect(), of_api_servers: RwLock::default() }
     }
 
     /// A wildcard reserves nothing here, since it could cover the name of every node.
@@ -32,11 +34,24 @@ impl ReservedNames {
         self.of_api_servers.read().contains(&canonical(host))
     }
 
+    /// Whether a serving certificate may hold this host. A control-plane node's may hold those of its own API server,
+    /// which is often called at that node's address.
+    pub fn is_free(&self, host: &str, is_control_plane: bool) -> bool {
+        if self.is_of_an_api_server(host) {
+            return is_control_plane && !self.is_of_the_service(&canonical(host));
+        }
+        !self.covers(host)
+    }
+
     pub fn covers(&self, host: &str) -> bool {
         let host = canonical(host);
         self.configured.contains(&host)
-            || host.starts_with("kubernetes.default.")
+            || self.is_of_the_service(&host)
             || host.split_once('.').is_some_and(|(_, domain)| self.configured.contains(&format!("*.{domain}")))
+    }
+
+    fn is_of_the_service(&self, host: &str) -> bool {
+        self.of_service.contains(host) || host.starts_with("kubernetes.default.")
     }
 }
 
@@ -55,6 +70,15 @@ fn canonical(host: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_control_plane_node_may_serve_at_its_api_servers_address() {
+        let reserved = ReservedNames::new(["10.0.0.5", "join.example"], &["10.96.0.0/12".parse().unwrap()]);
+        reserved.add_api_server_names(&["10.0.0.5", "10.96.0.1", "kubernetes.default.svc"].map(str::to_owned));
+        let free = |host| [false, true].map(|is_control_plane| reserved.is_free(host, is_control_plane));
+        assert_eq!([free("10.0.0.5"), free("10.0.0.6")], [[false, true], [true, true]]);
+        assert_eq!(["10.96.0.1", "kubernetes.default.svc", "join.example", "::1"].map(free), [[false; 2]; 4]);
+    }
 
     #[test]
     fn covers_the_control_plane_however_it_is_spelled_and_nothing_else() {

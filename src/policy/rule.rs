@@ -17,7 +17,7 @@ use super::kubelet::{self, KubeletSettings, KubeletTemplate};
 use super::matcher::{MatchSettings, Matcher};
 use super::variables::{RequestFacts, Variables};
 use crate::machine::{Catalog, FactSchema, Machine, Provisioner};
-use crate::settings::{AtKey, GoDuration, List, SettingProblem, ensure_at, given, or_default, with_commas};
+use crate::settings::{AtKey, GoDuration, List, SettingProblem, cidrs, ensure_at, given, or_default, with_commas};
 use crate::text::duration;
 use crate::text::quoted;
 use crate::wire::{CredentialKind, Kubelet, Reason, Refusal};
@@ -57,6 +57,13 @@ pub struct RuleSettings {
     source_address: Option<List<SourceAddress>>,
     #[serde(default, deserialize_with = "given")]
     credentials: Option<List<CredentialKind>>,
+    /// Puts a matching Node on record when it appears, however it joined.
+    #[serde(default)]
+    adopt: bool,
+    /// With no cloud: the ranges of the addresses that a serving certificate may hold. Each address goes to one node.
+    #[serde(default, deserialize_with = "cidrs")]
+    #[schemars(with = "List<String>")]
+    serving_addresses: List<IpNet>,
     #[schemars(with = "Option<String>")]
     join_window: Option<JoinWindow>,
     #[serde(default)]
@@ -95,7 +102,10 @@ pub struct Rule {
     pub naming: &'static str,
     pub source_address: Vec<SourceAddress>,
     pub join_window: Option<Duration>,
+    /// It is empty for a rule that only adopts.
     pub credentials: Vec<CredentialKind>,
+    pub adopts: bool,
+    pub serving_addresses: Vec<IpNet>,
     pub new_secret_after_restart: bool,
     pub new_secret_after_reinstall: bool,
     /// Whether it admits only machines that the admin has approved.
@@ -106,7 +116,17 @@ pub struct Rule {
     pub token_ttl: Duration,
 }
 
+impl RuleSettings {
+    pub fn admits_joins(&self) -> bool {
+        self.action != Some(Action::Deny) && self.credentials.as_ref().is_none_or(|kinds| !kinds.is_empty())
+    }
+}
+
 impl Rule {
+    pub fn admits_joins(&self) -> bool {
+        self.action == Action::Allow && !self.credentials.is_empty()
+    }
+
     /// The `match` keys whose facts it reads.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.matcher.keys().chain(self.expressions().flat_map(|expression| expression.keys.iter().map(String::as_str)))
@@ -190,21 +210,18 @@ impl Rule {
             settings.authorizer
         );
         let (matcher, template) = match action {
-            Action::Allow => (Matcher::for_admitting(&settings.conditions, schema), settings.kubelet.over(kubelet)),
+            Action::Allow => {
+                // The cluster's `kubelet` block is for nodes that join, and must not label those that run already.
+                let base = if settings.admits_joins() { kubelet } else { &KubeletTemplate::default() };
+                (Matcher::for_admitting(&settings.conditions, schema), settings.kubelet.over(base))
+            }
             Action::Deny => (Matcher::exactly(&settings.conditions, schema), Ok(KubeletTemplate::default())),
         };
         let matcher = matcher.at_key("match")?;
         let template = template.at_key("kubelet")?;
 
-        let mut credentials = settings.credentials.as_deref().unwrap_or(offered).to_vec();
-        ensure_at!(!credentials.is_empty(), "credentials", "the list is empty");
-        credentials.retain(|kind| offered.contains(kind));
-        ensure_at!(
-            !credentials.is_empty(),
-            "credentials",
-            "certificates need a `signer`, and a standalone server has no tokens"
-        );
-
+        let credentials = credentials(settings, offered)?;
+        check_adoption(settings, schema)?;
         let certificate_ttl = settings.certificate_ttl.map(|ttl| ttl.0);
         ensure_at!(
             certificate_ttl.is_none_or(|ttl| ttl >= Duration::from_mins(1)),
@@ -243,10 +260,13 @@ impl Rule {
             source_address: source_address(settings, schema, needs_approval)?,
             join_window: join_window(settings, schema)?,
             credentials,
+            adopts: settings.adopt,
+            serving_addresses: settings.serving_addresses.to_vec(),
             new_secret_after_restart: settings.new_secret_after_restart,
             new_secret_after_reinstall: settings.new_secret_after_reinstall,
             needs_approval,
-            serving_certificate: settings.serving_certificate.unwrap_or(!schema.self_named),
+            serving_certificate: (settings.serving_certificate)
+                .unwrap_or(!schema.self_named || !settings.serving_addresses.is_empty()),
             certificate_ttl,
             token_ttl,
         };
@@ -271,6 +291,8 @@ fn check_keys_fit_action(settings: &RuleSettings, action: Action) -> Result<()> 
         ("nodeName", settings.node_name.is_some()),
         ("sourceAddress", settings.source_address.is_some()),
         ("credentials", settings.credentials.is_some()),
+        ("adopt", settings.adopt),
+        ("servingAddresses", !settings.serving_addresses.is_empty()),
         ("joinWindow", settings.join_window.is_some()),
         ("newSecretAfterRestart", settings.new_secret_after_restart),
         ("newSecretAfterReinstall", settings.new_secret_after_reinstall),
@@ -280,6 +302,65 @@ fn check_keys_fit_action(settings: &RuleSettings, action: Action) -> Result<()> 
     ];
     for (key, is_given) in for_admitting {
         ensure_at!(!is_given, key, "a deny rule cannot have it, and picks its machines by `match` and `when` alone");
+    }
+    Ok(())
+}
+
+fn credentials(settings: &RuleSettings, offered: &[CredentialKind]) -> Result<Vec<CredentialKind>> {
+    let mut credentials = settings.credentials.as_deref().unwrap_or(offered).to_vec();
+    if credentials.is_empty() {
+        ensure_at!(settings.adopt, "credentials", "the list is empty, which is for a rule with `adopt: true`");
+        return Ok(credentials);
+    }
+    credentials.retain(|kind| offered.contains(kind));
+    ensure_at!(
+        !credentials.is_empty(),
+        "credentials",
+        "certificates need a `signer`, and a standalone server has no tokens"
+    );
+    Ok(credentials)
+}
+
+/// Checks `adopt` and `servingAddresses`.
+fn check_adoption(settings: &RuleSettings, schema: &FactSchema) -> Result<()> {
+    let authorizer = &settings.authorizer;
+    ensure_at!(
+        !settings.adopt || schema.has_cloud || schema.self_named,
+        "adopt",
+        "a Node does not show its {authorizer} identity; adopt by a rule for alwaysallow that has `credentials: []`"
+    );
+    // Leaving the key out would otherwise let anyone join, in a config that was only meant to adopt.
+    ensure_at!(
+        !(settings.adopt && schema.self_named && settings.credentials.is_none()),
+        "adopt",
+        "{authorizer} checks no identity, so add `credentials: []`, or name those with which anyone may join"
+    );
+    ensure_at!(
+        !settings.adopt || settings.vouched_by.is_none(),
+        "adopt",
+        "no provisioner vouches for a Node that runs already; adopt by a rule of its own, with `credentials: []`"
+    );
+    ensure_at!(
+        settings.admits_joins() || !settings.adopt || settings.source_address.is_none(),
+        "sourceAddress",
+        "this rule admits no join, and an adoption comes from no address"
+    );
+    if !settings.serving_addresses.is_empty() {
+        ensure_at!(
+            !schema.has_cloud,
+            "servingAddresses",
+            "with {authorizer}, the cloud gives each machine's addresses"
+        );
+        ensure_at!(
+            settings.serving_certificate != Some(false),
+            "servingAddresses",
+            "it does nothing with `servingCertificate: false`"
+        );
+        ensure_at!(
+            settings.serving_addresses.iter().all(|range| range.prefix_len() > 0),
+            "servingAddresses",
+            "give the nodes' own ranges, or a node could get a certificate for any host"
+        );
     }
     Ok(())
 }

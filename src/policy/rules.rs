@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ipnet::IpNet;
+
 use super::kubelet::KubeletTemplate;
 use super::reserved::ReservedNames;
 use super::rule::{Action, ComputedLabels, Rule, RuleSettings};
@@ -28,6 +30,7 @@ pub struct Terms {
     pub awaited_labels: Vec<String>,
     pub lifetime: Duration,
     pub has_serving_certificate: bool,
+    pub serving_addresses: Vec<IpNet>,
 }
 
 impl Policy {
@@ -81,6 +84,7 @@ impl Policy {
             awaited_labels: rule.labels_from.keys().filter(|key| !computed.contains_key(*key)).cloned().collect(),
             lifetime: rule.lifetime(credential),
             has_serving_certificate: rule.serving_certificate,
+            serving_addresses: rule.serving_addresses.clone(),
         })
     }
 
@@ -108,6 +112,23 @@ impl Policy {
     /// Keeps these SANs of an API server's certificate from new machines, and out of workers' serving certificates.
     pub fn reserve_api_server_names(&self, hosts: &BTreeSet<String>) {
         self.reserved.add_api_server_names(hosts);
+    }
+
+    /// Whether a worker's serving certificate could never hold this address.
+    pub fn reserves(&self, host: &str) -> bool {
+        !self.reserved.is_free(host, false)
+    }
+
+    pub fn adopts(&self) -> bool {
+        self.rules.iter().any(|rule| rule.adopts)
+    }
+
+    pub fn adopts_by(&self, authorizer: &str) -> bool {
+        self.rules_for(authorizer).any(|rule| rule.adopts)
+    }
+
+    pub fn admits_joins_by(&self, authorizer: &str) -> bool {
+        self.rules_for(authorizer).any(|rule| rule.admits_joins())
     }
 
     pub fn needs_approvals(&self) -> bool {

@@ -54,7 +54,26 @@ impl Policy {
         Assessment::new(rule, &self.reserved, machine, age(machine, now), rule.labels_for(machine, request, now))
     }
 
+    /// The rules for a machine that joins, or has joined. Those that only adopt are left out.
     pub fn search<How>(&self, machine: &Machine<How>, request: &RequestFacts, now: Timestamp) -> RuleMatches {
+        self.search_among(Rule::admits_joins, machine, request, now)
+    }
+
+    /// The rules for a node that joined in another way. One that adopts counts first, so that the order of a rule for
+    /// old nodes and one for new nodes does not matter.
+    pub fn search_adopted<How>(&self, machine: &Machine<How>, request: &RequestFacts, now: Timestamp) -> RuleMatches {
+        let adopting = self.search_among(|rule| rule.adopts, machine, request, now);
+        if adopting.admission.is_ok() { adopting } else { self.search_among(|_| true, machine, request, now) }
+    }
+
+    /// Goes through the deny rules, and the others that `may_admit` picks.
+    fn search_among<How>(
+        &self,
+        may_admit: fn(&Rule) -> bool,
+        machine: &Machine<How>,
+        request: &RequestFacts,
+        now: Timestamp,
+    ) -> RuleMatches {
         let mut denied_by = Vec::new();
         let mut mismatches = Vec::new();
         let mut may_match_later = false;
@@ -63,6 +82,10 @@ impl Policy {
         let mut unapproved = None;
         let assess = |rule: &Arc<Rule>| self.assess(rule, machine, request, now);
         for rule in self.rules_for(machine.authorizer()) {
+            if rule.action == Action::Allow && !may_admit(rule) {
+                mismatches.push(format!("rule {}: it only adopts", rule.name));
+                continue;
+            }
             match (fit(rule, machine, request, now), rule.action) {
                 (Ok(Fit::Yes), Action::Deny) => denied_by.push(rule.name.clone()),
                 // A later rule may admit the machine with no approval.

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -96,6 +96,7 @@ async fn respond(app: Arc<App>, body: Vec<u8>) -> Result<Value> {
     let refusal = |uid: &str, why: &str| json!({ "uid": uid, "allowed": false, "status": { "code": 403, "message": format!("node-authorizer: {why}") } });
     // An error would let the request through, so a node could get past us by padding it. The review's ID comes first.
     if body.len() > LARGEST_REVIEW {
+        ensure!(app.admission.observer.is_none(), "the object is too large to check");
         let start = String::from_utf8_lossy(body.get(..256).unwrap_or_default()).into_owned();
         let uid = start.split_once(r#""uid":""#).and_then(|(_, rest)| rest.split('"').next());
         METRICS.count_admission_review("refused");
@@ -103,12 +104,13 @@ async fn respond(app: Arc<App>, body: Vec<u8>) -> Result<Value> {
     }
     let AdmissionReview { request } = serde_json::from_slice(&body)?;
     drop(body);
-    let Admission { ledger, judge, listed, .. } = &*app.admission;
+    let Admission { ledger, judge, listed, observer, .. } = &*app.admission;
     let reviewer = Reviewer {
         ledger,
         policy: &judge.policy,
         authorizers: &judge.authorizers,
         listed,
+        observer: observer.as_ref(),
         second_looks: &app.process.second_looks,
         refuses_nodes: !app.has_shadow_mode,
     };

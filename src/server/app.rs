@@ -10,13 +10,14 @@ use tokio::sync::watch;
 use super::process::Process;
 use super::proxy_port::Proxy;
 use crate::admission::Admission;
-use crate::config::Config;
+use crate::config::{Config, Mode};
 use crate::gates::Gates;
 use crate::issuer::Issuer;
 use crate::judge::Judge;
 use crate::ledger::Ledger;
 use crate::net::{Identity, MutualTls, tls_acceptor};
 use crate::pki;
+use crate::telemetry::observations::Observer;
 use crate::wire::HttpsUrl;
 
 pub struct App {
@@ -74,12 +75,19 @@ impl App {
         for (rule, warning) in policy.warnings(mutual_tls.is_some()) {
             tracing::warn!(rule, "{warning}");
         }
+        if let Some(name) = authorizers.self_named().filter(|name| policy.admits_joins_by(name)) {
+            tracing::warn!(
+                "INSECURE: the {name} authorizer is on. It checks no identity: whoever can reach this port, and pass \
+                 any mutual TLS and sourceAddress that you set, can become a node under any free name"
+            );
+        }
         config.protocol_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
         let gates = Arc::new(Gates::new(&config.gates(&policy, process.client.as_ref())).await?);
         Ok(Self {
             process: Arc::clone(process),
             admission: Arc::new(Admission {
                 judge: Judge::new(authorizers, policy, Some(Arc::clone(&gates))),
+                observer: (config.mode == Mode::Observe).then(Observer::default),
                 gates,
                 ledger: ledger()?,
                 listed: Arc::clone(&process.listed),

@@ -17,8 +17,10 @@ mod reload;
 pub mod rights;
 mod routes;
 mod run;
+mod shared_key;
 mod status;
 mod takeover;
 mod webhook;
 
 pub use self::run::Server;
+pub use self::shared_key::SharedKey;

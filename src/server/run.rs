@@ -13,6 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::app::{App, Live};
 use super::port::{PortKind, service};
 use super::process::Process;
+use super::shared_key::SharedKey;
 use super::status::Reporter;
 use super::takeover::Takeover;
 use super::{admin, admission_webhook, api_servers, reload, rights, routes};
@@ -49,7 +50,11 @@ struct ProxyListener {
 
 impl Server {
     /// Checks all of the config and binds the ports. An API server or cloud that is down does not stop this.
-    pub async fn prepare(origin: Origin, takeover_file: Option<PathBuf>) -> Result<Self> {
+    pub async fn prepare(
+        origin: Origin,
+        takeover_file: Option<PathBuf>,
+        shared_key: Option<SharedKey>,
+    ) -> Result<Self> {
         let takeover = Takeover::new(takeover_file);
         let config = load_once_tls_files_exist(&origin).await?;
         let kubeconfig =
@@ -63,6 +68,9 @@ impl Server {
         if let Some(connection) = &process.connection {
             // If the API server is down, the probes learn its names once it is back.
             let _ = api_servers::learn_names(&process, connection).await;
+        }
+        if let Some((key, client)) = shared_key.zip(process.client.as_ref()) {
+            key.provide(client).await;
         }
         let ledger = || {
             Ok(Arc::new(match &process.client {

@@ -8,6 +8,7 @@ use super::app::{App, Live};
 use super::process::ReloadState;
 use crate::controller::Reconciler;
 use crate::telemetry::metrics::{METRICS, set_count};
+use crate::telemetry::observations::Observer;
 use crate::telemetry::replica_status::{Notice, NoticeKind, ReplicaStatus};
 use crate::text::printable;
 
@@ -46,6 +47,9 @@ impl Reporter {
         let failures = reconciler.failures();
         set_count(&METRICS.reconcile_failures, failures.len());
         let mut notices = reconciler.notices();
+        let observer = app.admission.observer.as_ref();
+        notices.extend(observer.into_iter().flat_map(Observer::notices));
+        METRICS.observing.set(observer.is_some().into());
         self.log_holds(&notices);
         for kind in NoticeKind::ALL {
             METRICS.set_reviewed(kind.as_str(), notices.iter().filter(|it| it.kind == kind).map(|it| it.count).sum());
@@ -56,6 +60,7 @@ impl Reporter {
         app.process.audit.decisions.set_status(ReplicaStatus {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             is_unready: not_ready_reason.is_some(),
+            is_observing: observer.is_some(),
             problems: not_ready_reason.map(str::to_owned).into_iter().chain(other_problems(app, &failures)).collect(),
             webhook_is_called: self.webhook_called_at.is_some_and(|at| at.elapsed() < WEBHOOK_MEMORY),
             expiries: app.expiries().into_iter().filter_map(|(name, at)| Some((name.to_owned(), at?))).collect(),

@@ -78,12 +78,14 @@ fn denial(app: &App, review: &SubjectAccessReviewSpec) -> Result<Option<Cow<'sta
     let Some(node) = review.user.as_deref().and_then(|user| user.strip_prefix("system:node:")) else {
         return Ok(None);
     };
-    let Admission { ledger, listed, .. } = &*app.admission;
+    let Admission { ledger, listed, observer, .. } = &*app.admission;
     if review.extra.as_ref().is_some_and(|extra| extra.contains_key(probe::EXTRA_KEY)) {
         return Ok(Some(probe::answer(ledger, listed, node)?.into()));
     }
     let sha256 = certificate_fingerprint(review.extra.as_ref());
-    if let Some(why) = enforcement::denial(ledger, listed, node, sha256)? {
+    if let Some(why) = enforcement::denial(ledger, listed, node, sha256)?
+        && enforcement::is_enforced(ledger, observer.as_ref(), node, why)
+    {
         METRICS.webhook_denials.inc();
         let target = review.resource_attributes.iter().flat_map(|it| [it.verb.as_deref(), it.resource.as_deref()]);
         app.process.audit.record_denied_request(
@@ -96,7 +98,8 @@ fn denial(app: &App, review: &SubjectAccessReviewSpec) -> Result<Option<Cow<'sta
     }
     // Denying self-renewal leaves the CSR pending, so that our controller judges it. It cannot do that with no
     // fingerprint, or on a standalone server, so those renewals are left to the controller manager.
-    let can_judge = app.process.client.is_some() && sha256.is_some() && is_about_self_renewal(review);
+    let can_judge =
+        app.process.client.is_some() && observer.is_none() && sha256.is_some() && is_about_self_renewal(review);
     let is_ours = can_judge && ledger.standing(node)?.is_some_and(|standing| standing.is_held_to_rule(sha256));
     Ok(is_ours.then_some("this server decides on the renewals of nodes that it has on record".into()))
 }

@@ -54,6 +54,7 @@ pub struct Metrics {
     pub reload_failed: Gauge,
     pub restart_needed: Gauge,
     pub ledger_ready: Gauge,
+    pub observing: Gauge,
 }
 
 impl Metrics {
@@ -116,6 +117,7 @@ impl Metrics {
             clock_skew: add(all, "clock_skew_seconds", "The most by which this replica's clock is ahead of another"),
             restart_needed: add(all, "restart_needed", "1 while a changed setting waits for a restart"),
             ledger_ready: add(all, "ledger_ready", "1 while the ledger can be used"),
+            observing: add(all, "observing", "1 while the config has mode: observe"),
             registry: registry.into(),
         };
         // These series start at zero, so that an alert sees the first event as an increase.

@@ -7,4 +7,5 @@ pub mod join_trace;
 mod log_writer;
 pub mod logging;
 pub mod metrics;
+pub mod observations;
 pub mod replica_status;

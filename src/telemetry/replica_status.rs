@@ -19,6 +19,9 @@ const MOST_NAMES: usize = 5;
 pub struct ReplicaStatus {
     pub version: String,
     pub is_unready: bool,
+    /// Whether its config has `mode: observe`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_observing: bool,
     /// Whatever keeps it from serving joins as its config says.
     pub problems: Vec<String>,
     /// Whether an API server has called its webhook in the last 15 minutes.
@@ -121,6 +124,10 @@ pub enum NoticeKind {
     Undecided,
     /// A join would give them another rule or label.
     Drifted,
+    /// A rule adopts Nodes, but not these.
+    Unadopted,
+    /// The server would have refused or changed something of theirs, but it only observes.
+    Observed,
     /// A kind that a later release has added.
     #[default]
     #[serde(other)]
@@ -128,7 +135,8 @@ pub enum NoticeKind {
 }
 
 impl NoticeKind {
-    pub const ALL: [Self; 5] = [Self::Held, Self::Denied, Self::Refused, Self::Undecided, Self::Drifted];
+    pub const ALL: [Self; 7] =
+        [Self::Held, Self::Denied, Self::Refused, Self::Undecided, Self::Drifted, Self::Unadopted, Self::Observed];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -137,6 +145,8 @@ impl NoticeKind {
             Self::Refused => "refused",
             Self::Undecided => "undecided",
             Self::Drifted => "drifted",
+            Self::Unadopted => "unadopted",
+            Self::Observed => "observed",
             Self::Other => "other",
         }
     }
@@ -151,6 +161,8 @@ impl NoticeKind {
             Self::Refused => "`node-authorizer config diff` says why. They cannot renew until a rule matches them.",
             Self::Undecided => "`node-authorizer explain NAME` shows which rule, and why.",
             Self::Drifted => "`node-authorizer nodes move --all --dry-run` shows what moving them would change.",
+            Self::Unadopted => "`node-authorizer nodes adopt NAME --dry-run` says more.",
+            Self::Observed => "Nothing was done. If all of this is right, take `mode: observe` out of the config.",
             Self::Other => "",
         }
     }

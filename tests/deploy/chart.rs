@@ -3,9 +3,9 @@
 use crate::support::process::{Finished, command};
 use crate::support::*;
 
-const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/node-authorizer");
+pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/node-authorizer");
 
-fn template(example: &str, flags: &str) -> Finished {
+pub fn template(example: &str, flags: &str) -> Finished {
     let line = format!(
         "template node-authorizer {CHART} --namespace kube-system --values {CHART}/examples/{example}.yaml {flags}"
     );
@@ -48,6 +48,7 @@ fn refuses_values_that_could_not_work_and_says_which() {
         ("--set config.rules[0].kubelet.taints[0].efect=a", "efect"),
         ("--set config.authorizers.aws.accounts.a.rolArn=a", "rolArn"),
         ("--set config.lisen=a", "lisen"),
+        ("--set config.authorizers.tpm.challengeKeyFile=tpm.key", "the pod has no such file"),
         ("--set config.rules[0].match.account=11122223333", "in quotes"),
         ("--set awsCertificates.rsa2048.eu-west-1=file.pem", "BEGIN CERTIFICATE"),
     ] {

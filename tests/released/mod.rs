@@ -93,3 +93,13 @@ fn fields(path: &str, value: &Value, lists: Lists) -> Facts {
     }
     facts
 }
+
+#[test]
+fn this_build_has_a_version_of_its_own_and_the_chart_has_the_same() {
+    let own = env!("CARGO_PKG_VERSION");
+    for release in releases() {
+        assert_ne!(read(release.join("version")).trim(), own, "{} has this version, so raise it", release.display());
+    }
+    let chart: Value = serde_saphyr::from_str(include_str!("../../charts/node-authorizer/Chart.yaml")).unwrap();
+    assert_eq!([&chart["version"], &chart["appVersion"]], [own; 2]);
+}

@@ -391,6 +391,19 @@ impl Cluster {
         self.call_as(pair, CSRS).json(&json!({"metadata": {"name": unique("csr")}, "spec": spec})).send()
     }
 
+    /// A node's certificate and key, from the cluster's CA and not from us.
+    pub fn foreign_pair(&self, node: &str) -> String {
+        let pair = self.ca.issue(spec(&format!("/O=system:nodes/CN=system:node:{node}"), CLIENT));
+        pair.pem() + &read(&pair.key)
+    }
+
+    /// Asks for a serving certificate with these SANs, as the kubelet that holds `pair`.
+    pub fn ask_to_serve(&self, pair: &str, node: &str, sans: &str) -> Reply {
+        let subject = format!("/O=system:nodes/CN=system:node:{node}");
+        let csr = super::pki::csr(super::pki::P256, &subject, &format!("-addext subjectAltName={sans}"));
+        self.file_as(pair, &csr.pem, "server")
+    }
+
     /// Gets a new pair for the node, in the way that a kubelet rotates its certificate.
     pub fn rotate(&self, pair: &str, node: &str) -> Result<String, String> {
         let csr = super::pki::node_csr(node);

@@ -17,11 +17,11 @@ pub fn build_image(node: &Node) {
         buildah.current_dir(env!("CARGO_MANIFEST_DIR")).words("--storage-driver vfs --root").arg(folder.join("root"));
         buildah.arg("--runroot").arg(folder.join("run")).words(line).run().ok()
     };
-    buildah(&format!("bud --isolation chroot --pull-never --build-context programs={programs} --tag {IMAGE}:0.1.0 ."));
-    buildah(&format!("push --disable-compression {IMAGE}:0.1.0 docker-archive:{}:{IMAGE}:0.1.0", archive.display()));
-    let image: Value = serde_json::from_str(&buildah(&format!("inspect --type image {IMAGE}:0.1.0"))).unwrap();
+    buildah(&format!("bud --isolation chroot --pull-never --build-context programs={programs} --tag {IMAGE}:0.2.0 ."));
+    buildah(&format!("push --disable-compression {IMAGE}:0.2.0 docker-archive:{}:{IMAGE}:0.2.0", archive.display()));
+    let image: Value = serde_json::from_str(&buildah(&format!("inspect --type image {IMAGE}:0.2.0"))).unwrap();
     assert_eq!(image["OCIv1"]["config"]["User"], Value::Null);
-    let root = buildah(&format!("mount {}", buildah(&format!("from --pull-never {IMAGE}:0.1.0"))));
+    let root = buildah(&format!("mount {}", buildah(&format!("from --pull-never {IMAGE}:0.2.0"))));
     let files = command("sh").current_dir(root.trim()).args(["-c", "find . ! -type d | sort"]).run().ok();
     assert_eq!(
         files,

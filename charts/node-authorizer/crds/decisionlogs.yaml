@@ -3,6 +3,10 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: decisionlogs.nodeauthorizer.dev
 spec:
   group: nodeauthorizer.dev
@@ -161,6 +165,9 @@ spec:
                       type: string
                     description: When its own certificate and the CAs expire.
                     type: object
+                  isObserving:
+                    description: "Whether its config has `mode: observe`."
+                    type: boolean
                   isUnready:
                     type: boolean
                   notices:

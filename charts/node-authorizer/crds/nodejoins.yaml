@@ -3,6 +3,10 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: nodejoins.nodeauthorizer.dev
 spec:
   group: nodeauthorizer.dev
@@ -66,6 +70,9 @@ spec:
                   the owner's.
                 format: date-time
                 type: string
+              adoptedByRule:
+                description: A rule with `adopt` put the owner on record.
+                type: boolean
               authorizer:
                 description: How the machine proved itself at the latest join.
                 type: string
@@ -325,6 +332,11 @@ spec:
               secretHash:
                 description: A salted hash of the owner's join secret. It is empty if the owner has none.
                 type: string
+              servingAddresses:
+                description: The addresses from a rule's servingAddresses that are pinned to this name.
+                items:
+                  type: string
+                type: array
               sourceAddress:
                 description: Where the latest join came from.
                 type: string

@@ -24,6 +24,14 @@ ca.key: {{ required "ca.from is host, so set ca.hostPaths.key" .Values.ca.hostPa
 {{- end }}
 {{- end }}
 
+{{/* It is empty if every rule only adopts or denies. */}}
+{{- define "node-authorizer.admitsJoins" -}}
+{{- $rules := .Values.config.rules }}
+{{- range ternary $rules (list $rules) (kindIs "slice" $rules) }}
+{{- if and (ne (toString .action) "deny") (ne (toJson .credentials) "[]") }}true{{ end }}
+{{- end }}
+{{- end }}
+
 {{/* The config file: `config`, and the defaults for what it leaves out. src/config/helm.rs has the same defaults. */}}
 {{- define "node-authorizer.config" -}}
 {{- $config := deepCopy .Values.config }}
@@ -39,10 +47,12 @@ ca.key: {{ required "ca.from is host, so set ca.hostPaths.key" .Values.ca.hostPa
 {{- end }}
 {{- end }}
 {{- end }}
+{{- $joins := include "node-authorizer.admitsJoins" . }}
 {{- $account := "/var/run/secrets/kubernetes.io/serviceaccount" }}
 {{- $defaults := dict "apiVersion" "nodeauthorizer.dev/v1" "kind" "Config" "kubernetes" (dict "kubeconfig" "kubeconfig") "tls" dict }}
 {{- $_ := set $defaults "signer" (dict "local" (dict "certFile" "/ca/ca.crt" "keyFile" "/ca/ca.key")) }}
 {{- if eq .Values.ca.from "none" }}{{ $_ := set $defaults "signer" (dict "kubernetes" dict) }}{{ end }}
+{{- if and (eq .Values.ca.from "none") (not $joins) }}{{ $_ := unset $defaults "signer" }}{{ end }}
 {{- $isKopsProxy := eq .Values.ca.from "kops-controller" }}
 {{- if $isKopsProxy }}
 {{- $_ := required "ca.from is kops-controller, so set config.nodeup" $config.nodeup }}
@@ -64,6 +74,7 @@ ca.key: {{ required "ca.from is host, so set ca.hostPaths.key" .Values.ca.hostPa
     {{- $_ := merge $config.tls (dict "certFile" "/tls/tls.crt" "keyFile" "/tls/tls.key") }}
   {{- else if $isKopsProxy }}
     {{- $_ := merge $config.tls (dict "certFile" "/kops-controller/tls.crt" "keyFile" "/kops-controller/tls.key") }}
+  {{- else if not (or $joins .Values.dns.zone) }}
   {{- else if hasKey ($config.signer | default (dict "kubernetes" dict)) "kubernetes" }}
     {{- fail "with no CA key the server cannot issue its own certificate: set tls.secretName" }}
   {{- else }}
@@ -79,6 +90,10 @@ ca.key: {{ required "ca.from is host, so set ca.hostPaths.key" .Values.ca.hostPa
 {{- end }}
 {{- if hasKey $config.authorizers "tpm" }}
 {{- $_ := set $config.authorizers "tpm" (merge ($config.authorizers.tpm | default dict) (dict "challengeKeyFile" "/tpm/challenge.key")) }}
+{{- $file := toString $config.authorizers.tpm.challengeKeyFile }}
+{{- if not (or (hasPrefix "/" $file) (hasKey (.Values.files | default dict) $file)) }}
+{{- fail "config.authorizers.tpm.challengeKeyFile: the pod has no such file; leave the key out, and the server makes one" }}
+{{- end }}
 {{- end }}
 {{- if .Values.plugin }}
 {{- $external := required "plugin needs config.authorizers.external" $config.authorizers.external }}
@@ -91,14 +106,17 @@ ca.key: {{ required "ca.from is host, so set ca.hostPaths.key" .Values.ca.hostPa
 {{- define "node-authorizer.features" -}}
 {{- $config := include "node-authorizer.config" . | fromYaml }}
 {{- $tokens := false }}
+{{- $adopts := false }}
 {{- $labels := or ($config.kubelet | default dict).labels ($config.kubelet | default dict).labelsFrom }}
 {{- $provisioners := list }}
 {{- range ternary $config.rules (list $config.rules) (kindIs "slice" $config.rules) }}
-{{- $tokens = or $tokens (and (ne (toString .action) "deny") (contains "token" (toJson (.credentials | default "token")))) }}
+{{- $tokens = or $tokens (and (ne (toString .action) "deny") (regexMatch "token|^null$" (toJson .credentials))) }}
+{{- $adopts = or $adopts (eq (toString .adopt) "true") }}
 {{- $labels = or $labels (.kubelet | default dict).labels (.kubelet | default dict).labelsFrom }}
 {{- $provisioners = append $provisioners (toString .vouchedBy) }}
 {{- end }}
 tokens: {{ $tokens }}
+adopts: {{ $adopts }}
 labels: {{ not (empty $labels) }}
 readsNodeClaims: {{ has "karpenter" $provisioners }}
 {{- $clusterApi := $config.clusterApi | default dict }}
@@ -111,5 +129,5 @@ makesChallengeKey: {{ eq (toString ($config.authorizers.tpm | default dict).chal
 signs: {{ not (empty (omit ($config.signer | default dict) "kubernetes")) }}
 filesRequests: {{ hasKey ($config.signer | default dict) "kubernetes" }}
 admissionWebhooks: {{ ne (toString ($config.webhook | default dict).admission) "false" }}
-deletesNodes: {{ ne (toString ($config.lifecycle | default dict).deleteStaleNodes) "false" }}
+deletesNodes: {{ and (not (empty (include "node-authorizer.admitsJoins" .))) (ne (toString ($config.lifecycle | default dict).deleteStaleNodes) "false") }}
 {{- end }}

@@ -18,11 +18,16 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-    - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE, UPDATE, DELETE]}
+    - {apiGroups: [""], apiVersions: [v1], resources: [secrets], operations: [CREATE, UPDATE, DELETE], scope: "*"}
   matchConditions:
   - name: the-server
     expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:node-authorizer'
+  - name: not-its-own-key
+    expression: request.operation != 'UPDATE' || request.name != 'node-authorizer-tpm'
   variables:
   - name: secret
     expression: "request.operation == 'DELETE' ? oldObject : object"

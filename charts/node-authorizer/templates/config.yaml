@@ -42,15 +42,13 @@ data:
 {{- end }}
 {{- end }}
 {{- if (include "node-authorizer.features" . | fromYaml).makesChallengeKey }}
-{{- $present := (lookup "v1" "Secret" .Release.Namespace "node-authorizer-tpm").data | default dict }}
 ---
-# Whoever has this key can join as any TPM. A new one only makes the challenges that are under way start again.
+# The first replica to start puts a key in this. Whoever has that key can join as any TPM.
 apiVersion: v1
 kind: Secret
 metadata:
   name: node-authorizer-tpm
   namespace: {{ .Release.Namespace }}
   labels: {{- include "node-authorizer.labels" . | nindent 4 }}
-data:
-  challenge.key: {{ get $present "challenge.key" | default (randAlphaNum 64 | b64enc) }}
+type: Opaque
 {{- end }}

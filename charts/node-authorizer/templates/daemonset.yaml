@@ -30,7 +30,7 @@ spec:
         {{- merge (include "node-authorizer.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
         # Of the settings that need a restart. The server reloads all others.
-        nodeauthorizer.dev/checksum: {{ list $restartOn (include "node-authorizer.features" . | fromYaml).deletesNodes .Values.apiServer | toJson | sha256sum }}
+        nodeauthorizer.dev/checksum: {{ list $restartOn (ne (toString ($config.lifecycle | default dict).deleteStaleNodes) "false") .Values.apiServer | toJson | sha256sum }}
         {{- with .Values.dns.zone }}
         dns.alpha.kubernetes.io/internal: node-authorizer-internal.{{ . }}
         external-dns.alpha.kubernetes.io/internal-hostname: node-authorizer-internal.{{ . }}
@@ -65,6 +65,9 @@ spec:
         - server
         - --config=/config/config.yaml
         - --take-over=/run/node-authorizer/started
+        {{- if $hasChallengeKey }}
+        - --shared-key={{ .Release.Namespace }}/node-authorizer-tpm=/tpm/challenge.key
+        {{- end }}
         - --log-level={{ .Values.log.level }}
         - --log-format={{ .Values.log.format }}
         {{- if .Values.log.hostPath }}

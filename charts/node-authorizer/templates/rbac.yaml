@@ -24,7 +24,9 @@ metadata:
   name: node-authorizer
   namespace: {{ .Release.Namespace }}
   labels: {{- include "node-authorizer.labels" . | nindent 4 }}
-  annotations: {{ toJson .Values.serviceAccountAnnotations }}
+  {{- with .Values.serviceAccountAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 
 {{- include "node-authorizer.grant" (dict "root" . "name" "node-authorizer" "to" $server) }}
 - {apiGroups: [nodeauthorizer.dev], resources: [nodejoins], verbs: [get, list, watch, create, update, delete]}
@@ -34,7 +36,7 @@ metadata:
 {{- end }}
 - apiGroups: [""]
   resources: [nodes]
-  verbs: [get, list{{ if $on.labels }}, watch, patch{{ end }}{{ if $on.deletesNodes }}, delete{{ end }}]
+  verbs: [get, list{{ if or $on.labels $on.adopts }}, watch{{ end }}{{ if $on.labels }}, patch{{ end }}{{ if $on.deletesNodes }}, delete{{ end }}]
 - apiGroups: [certificates.k8s.io]
   resources: [certificatesigningrequests]
   verbs: [list, watch{{ if $on.filesRequests }}, create, get, delete{{ end }}]
@@ -61,6 +63,11 @@ metadata:
   resourceNames: [node-authorizer]
   verbs: [get, list, watch, create, update, patch]
 - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [node-authorizer-webhooks], verbs: [get]}
+{{- end }}
+
+{{- if $on.makesChallengeKey }}
+{{- include "node-authorizer.grant" (dict "root" . "name" "node-authorizer-tpm" "namespace" .Release.Namespace "to" $server) }}
+- {apiGroups: [""], resources: [secrets], resourceNames: [node-authorizer-tpm], verbs: [get, update]}
 {{- end }}
 
 {{- if $on.readsMachinesIn }}

@@ -25,10 +25,6 @@ pub fn schema() -> FactSchema {
 
 impl AuthorizerSettings for Settings {
     fn build(&self, _: &BuildContext<'_>) -> anyhow::Result<AuthorizerParts> {
-        tracing::warn!(
-            "INSECURE: the alwaysallow authorizer is on. It checks no identity: whoever can reach this port, and pass \
-             any mutual TLS and sourceAddress that you set, can become a node under any free name"
-        );
         Ok(AuthorizerParts { verifier: Arc::new(AlwaysAllow), inventory: None })
     }
 }

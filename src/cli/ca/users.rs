@@ -12,7 +12,8 @@ use serde::Serialize;
 
 use crate::cli::connection::Connection;
 use crate::kube::{Clamped, call, list_in_pages};
-use crate::ledger::{CONTROL_PLANE_LABELS, Nodes};
+use crate::ledger::Nodes;
+use crate::machine::CONTROL_PLANE_LABELS;
 use crate::pki::{self, CaUse, Certificate};
 use crate::telemetry::decision_log::Log;
 

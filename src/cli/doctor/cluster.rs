@@ -35,12 +35,11 @@ pub struct Checks<'a> {
     pub needed: Vec<Right>,
     pub has_tokens: bool,
     pub account: &'a str,
-    pub enforcement: &'a Enforcement,
 }
 
 impl Checks<'_> {
     /// Returns the Nodes' provider IDs.
-    pub async fn run(&self, findings: &mut Findings) -> Result<Vec<String>> {
+    pub async fn run(&self, enforcement: &Enforcement, findings: &mut Findings) -> Result<Vec<String>> {
         let provider_ids = Nodes::new(&self.client).provider_ids().await?.into_iter().map(|(_, id)| id).collect();
         let logs = decision_log::list(&self.client).await;
         let definitions = self.definitions(logs.as_ref().err()).await;
@@ -50,16 +49,7 @@ impl Checks<'_> {
             Err(error) => findings.require("a running server", Err(error.into()), ""),
         }
         findings.require("the server's RBAC", self.rights().await, rights::FIX);
-        findings.require(
-            "Node authorization",
-            self.node_authorization().await,
-            "Put Node before RBAC among the API server's authorizers, and bind no role to system:nodes.",
-        );
-        findings.require(
-            "NodeRestriction",
-            self.node_restriction().await,
-            "Add NodeRestriction to the API server's --enable-admission-plugins.",
-        );
+        self.check_api_server(findings).await;
         let blanket = self
             .granted(TOKEN_USER, "create", csr::FIRST_APPROVAL)
             .await
@@ -86,7 +76,7 @@ impl Checks<'_> {
             );
         } else {
             // Either kind of webhook keeps nodes that are on record from using the stock binding.
-            let is_asked = self.enforcement.of_renewals() == Coverage::Everywhere;
+            let is_asked = enforcement.of_renewals() == Coverage::Everywhere;
             let problem =
                 renewal.map(|by| by.filter(|_| !is_asked).map(|by| format!("any node renews itself unchecked ({by})")));
             findings.advise(
@@ -108,6 +98,20 @@ impl Checks<'_> {
             findings.require("the tokens' RBAC", may_file, rights::FIX);
         }
         Ok(provider_ids)
+    }
+
+    /// The checks that need nothing of ours to be installed.
+    pub async fn check_api_server(&self, findings: &mut Findings) {
+        findings.require(
+            "Node authorization",
+            self.node_authorization().await,
+            "Put Node before RBAC among the API server's authorizers, and bind no role to system:nodes.",
+        );
+        findings.require(
+            "NodeRestriction",
+            self.node_restriction().await,
+            "Add NodeRestriction to the API server's --enable-admission-plugins.",
+        );
     }
 
     async fn definitions(&self, logs_error: Option<&CallError>) -> Problem {

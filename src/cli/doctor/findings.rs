@@ -30,6 +30,11 @@ impl Findings {
         self.add(check, Level::Warning, outcome, fix);
     }
 
+    /// Adds a check that has passed, with what it found.
+    pub fn note(&mut self, check: &str, detail: String) {
+        self.0.push(Finding { check: check.to_owned(), level: Level::Ok, detail, fix: String::new() });
+    }
+
     /// Adds a finding. `outcome` says what is wrong, if anything. A check that could not be run counts as an error.
     pub fn add(&mut self, check: &str, level: Level, outcome: Result<Option<String>>, fix: &str) {
         let (level, detail, fix) = match outcome {

@@ -39,6 +39,12 @@ pub async fn check(
         Ok(survey) => survey,
         Err(error) => return findings.require("every Node can renew", Err(error), ""),
     };
+    let count = survey.unrecorded.len();
+    findings.advise(
+        "every Node is on record",
+        Ok(output::some_of(&survey.unrecorded).map(|names| format!("Nodes that have no record ({count}): {names}"))),
+        "Add a rule with `adopt: true`, or run `node-authorizer nodes adopt --all`. See docs/start/existing.md.",
+    );
     findings.require(
         "every Node can renew",
         Ok(some_of(&survey.unrenewed, "have no record and no binding, so nothing will approve their renewals")),

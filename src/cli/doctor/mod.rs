@@ -1,5 +1,6 @@
-//! `doctor`: checks a live installation, and gives the fix for each finding.
+//! `doctor`: checks an installation, or a cluster before the install, and gives the fix for each finding.
 
+mod before_install;
 mod cluster;
 mod enforcement;
 mod findings;
@@ -9,7 +10,7 @@ mod signer;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use self::findings::{Finding, Findings};
@@ -17,7 +18,7 @@ use super::config_source::Installation;
 use super::enforcement::{Comparison, Enforcement};
 use super::output::Output;
 use crate::authorizers::ReloadCache;
-use crate::config::{Config, Level};
+use crate::config::{Config, Level, Mode};
 use crate::enforcement::probe::Subject;
 use crate::ledger::Ledger;
 use crate::limits::BackEndLimits;
@@ -32,6 +33,10 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
+    /// Check a cluster before the install. With --config, also say which Nodes would be adopted
+    #[arg(long)]
+    pre: bool,
+
     /// The account that the server runs as
     #[arg(long, value_name = "NAMESPACE:NAME", default_value = "kube-system:node-authorizer")]
     service_account: String,
@@ -44,20 +49,56 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let config = options.installation.config(options.config.as_deref()).await?;
-    let policy = config.policy(&config.own_names())?;
     let mut findings = Findings::default();
-    for (rule, warning) in policy.warnings(config.tls.client_ca_file.is_some()) {
+    let config = match &options.config {
+        None if options.pre => None,
+        None => {
+            Some(options.installation.config(None).await.context("if the server is not installed yet, give --pre")?)
+        }
+        Some(path) => Some(options.installation.config(Some(path)).await?),
+    };
+    config.iter().try_for_each(|config| check_config(config, &mut findings))?;
+    match config {
+        Some(config) if !options.pre => check_installation(&options, &config, &mut findings).await?,
+        config => before_install::check(&options.installation.cluster, config.as_ref(), &mut findings).await?,
+    }
+
+    let show = |it: &Finding| match it.level {
+        Level::Ok if it.detail.is_empty() => format!("ok       {}", it.check),
+        Level::Ok => format!("ok       {}: {}", it.check, it.detail),
+        level => format!("{level:8} {}: {}\n         Fix: {}", it.check, it.detail, it.fix),
+    };
+    options.output.print(findings.0.iter().map(show).collect::<Vec<_>>().join("\n"), &json!(findings.0));
+    let errors = findings.0.iter().filter(|finding| finding.level == Level::Error).count();
+    ensure!(errors == 0, "{errors} of the checks failed");
+    Ok(())
+}
+
+fn check_config(config: &Config, findings: &mut Findings) -> Result<()> {
+    for (rule, warning) in config.policy(&config.own_names())?.warnings(config.tls.client_ca_file.is_some()) {
         findings.advise(&format!("rule {rule}"), Ok(Some(warning.message)), "See `node-authorizer config check`.");
     }
     for warning in config.protocol_warnings() {
         findings.advise("the protocols", Ok(Some(warning.message)), "See `node-authorizer config check`.");
     }
+    if config.mode == Mode::Observe {
+        let problem = "it is observe, so the rules do not hold for running nodes".to_owned();
+        findings.advise(
+            "the mode",
+            Ok(Some(problem)),
+            "Take `mode` out once `node-authorizer status` shows nothing wrong.",
+        );
+    }
+    Ok(())
+}
+
+async fn check_installation(options: &Options, config: &Config, findings: &mut Findings) -> Result<()> {
+    let policy = config.policy(&config.own_names())?;
     let mut admin = None;
     let mut provider_ids = Vec::new();
     if config.standalone.is_none() {
         let connection = options.installation.cluster.config().await?;
-        provider_ids = check_cluster(&connection, &config, &policy, &options.service_account, &mut findings).await?;
+        provider_ids = check_cluster(&connection, config, &policy, &options.service_account, findings).await?;
         admin = Some(connection);
     }
     if config.folder.is_in_pod() {
@@ -67,18 +108,10 @@ pub async fn run(options: Options) -> Result<()> {
             "Run doctor in the pod, with the command that `helm get notes node-authorizer` shows.",
         );
     } else {
-        signer::check(&config, admin, &mut findings).await;
-        check_clouds(&config, &policy, &provider_ids, &mut findings).await?;
-        check_upstreams(&config, &mut findings).await;
+        signer::check(config, admin, findings).await;
+        check_clouds(config, &policy, &provider_ids, findings).await?;
+        check_upstreams(config, findings).await;
     }
-
-    let show = |it: &Finding| match it.level {
-        Level::Ok => format!("ok       {}", it.check),
-        level => format!("{level:8} {}: {}\n         Fix: {}", it.check, it.detail, it.fix),
-    };
-    options.output.print(findings.0.iter().map(show).collect::<Vec<_>>().join("\n"), &json!(findings.0));
-    let errors = findings.0.iter().filter(|finding| finding.level == Level::Error).count();
-    ensure!(errors == 0, "{errors} of the checks failed");
     Ok(())
 }
 
@@ -100,8 +133,8 @@ async fn check_cluster(
     let found = Enforcement::find((&client, connection), &subject, Duration::ZERO).await;
 
     let (needed, has_tokens) = (rights::needed(config, policy), policy.offers(CredentialKind::Token));
-    let checks = cluster::Checks { client, needed, has_tokens, account, enforcement: &found };
-    let provider_ids = checks.run(findings).await?;
+    let checks = cluster::Checks { client, needed, has_tokens, account };
+    let provider_ids = checks.run(&found, findings).await?;
     enforcement::check_layers(&found, config.webhook.admission, findings);
     if has_records {
         enforcement::check_list(comparison, findings);

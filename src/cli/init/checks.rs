@@ -5,9 +5,10 @@ use anyhow::{Result, bail, ensure};
 use super::flag_values::Image;
 use super::host;
 use super::options::{Provisioner, authorizers_with};
-use super::plan::Plan;
+use super::plan::{Plan, SERVER_PORT};
 use crate::authorizers::setup::{ControlPlane, Setup};
 use crate::cli::output::warn;
+use crate::config;
 use crate::machine::HostName;
 use crate::pki;
 use crate::text::printable;
@@ -16,6 +17,10 @@ use crate::wire::is_loopback;
 pub fn refuse_conflicts(plan: &Plan) -> Result<()> {
     check_rule(plan)?;
     check_server_name(plan)?;
+    ensure!(
+        plan.server_port == SERVER_PORT || !plan.has_module(),
+        "--server-port: the Terraform module's balancer and firewall have port {SERVER_PORT}; free that port instead"
+    );
     let cas = pki::certificates(&plan.ca_pem)?;
     let is_ca = |der: &pki::Certificate| pki::parse(der).is_ok_and(|it| it.is_ca() || it.subject() == it.issuer());
     ensure!(cas.iter().any(is_ca), "--ca-file: it holds a server's or a client's certificate, and no CA's");
@@ -122,19 +127,29 @@ pub fn print_warnings(plan: &Plan) {
 fn warn_of_control_plane(plan: &Plan) {
     let cluster = &plan.cluster;
     if cluster.failure.is_some() {
-        let port = host::local_port(plan);
+        let port = host::local_port(&plan.cluster, plan.provisioner);
         warn(format_args!(
             "if an API server does not listen at 127.0.0.1:{port} on its host, change apiServer.url in values.yaml"
         ));
-    } else if cluster.control_plane.names.is_empty() {
+    } else if cluster.control_plane.names.is_empty() && cluster.node_names.is_some() {
         warn("no Node has the label node-role.kubernetes.io/control-plane, so the server's pods would run nowhere");
     }
-    for (port, key) in [(10443, "listen"), (10444, "metricsListen"), (10446, "webhook.admissionPort")] {
+    for (port, advice) in [
+        (plan.server_port, "give --server-port"),
+        (10444, "change config.metricsListen in values.yaml"),
+        (10446, "change config.webhook.admissionPort in values.yaml"),
+    ] {
         if let Some(pod) = cluster.host_ports.get(&port) {
-            warn(format_args!(
-                "the pod {} has port {port} of a control-plane node; change config.{key} in values.yaml",
-                printable(pod)
-            ));
+            warn(format_args!("the pod {} has port {port} of a control-plane node; {advice}", printable(pod)));
         }
     }
+}
+
+/// Prints the warnings about some values, and fails at the first error.
+pub fn report(findings: Vec<config::Finding>) -> Result<()> {
+    for finding in findings {
+        ensure!(finding.level != config::Level::Error, "these settings would not work: {}", finding.message);
+        warn(finding.message);
+    }
+    Ok(())
 }

@@ -13,7 +13,8 @@ use super::reader::{Reader, field, items, yaml_in};
 use crate::authorizers::setup::ControlPlane;
 use crate::cli::cluster::Cluster;
 use crate::kube::{api_servers, client};
-use crate::ledger::CONTROL_PLANE_LABELS;
+use crate::ledger::Nodes;
+use crate::machine::CONTROL_PLANE_LABELS;
 use crate::pki::{self, Certificate};
 use crate::text::causes;
 use crate::wire::HttpsUrl;
@@ -30,6 +31,8 @@ const CLOUD_CONTROLLER_IMAGES: [&str; 2] = ["cloud-controller-manager", "cloud-p
 pub struct ClusterFacts {
     /// Why the API server could not be asked.
     pub failure: Option<String>,
+    /// Whether an API server answered at all, even with a refusal.
+    pub is_running: bool,
     pub name: Option<String>,
     pub api_server: Option<HttpsUrl>,
     /// The port at which an API server listens on its own host.
@@ -51,7 +54,11 @@ pub struct ClusterFacts {
     pub controller_managers: Component,
     /// The ports that pods take on the control plane's hosts, each with one such pod.
     pub host_ports: BTreeMap<u16, String>,
+    /// The images of the Deployments, and of the control plane's pods.
+    pub images: BTreeSet<String>,
     pub has_cloud_controller: bool,
+    /// Every Node's name, unless they cannot be listed.
+    pub node_names: Option<Vec<String>>,
     pub control_plane: ControlPlane,
 }
 
@@ -73,9 +80,13 @@ impl ClusterFacts {
         self.ca = connection.root_cert.iter().flatten().cloned().map(Certificate::from).collect();
         let api = Reader(client(connection.clone())?);
 
+        let handshake = api_servers::handshake(&connection).await.ok();
+        self.is_running = handshake.is_some();
+
         // Read this first, to test the credentials. Unlike the version, it is closed to callers whose credentials have
         // expired or who have no rights.
         let own_service = api.get("/api/v1/namespaces/default/services/kubernetes").await?.unwrap_or_default();
+        self.is_running = true;
         self.local_port = field(&own_service, "/spec/ports/0/targetPort");
         let version = api.optional("/version").await;
         self.minor_version = field::<String>(&version, "/minor").and_then(|it| it.trim_end_matches('+').parse().ok());
@@ -88,7 +99,6 @@ impl ClusterFacts {
         if let Some(ca) = field::<String>(&roots, "/data/ca.crt").and_then(|pem| pki::certificates(&pem).ok()) {
             self.ca = ca;
         }
-        let handshake = api_servers::handshake(&connection).await.ok();
         let own = handshake.filter(|handshake| !handshake.ca_use(&self.ca).issuers.is_empty());
         self.api_server_names = own.map(|handshake| handshake.names).unwrap_or_default();
 
@@ -102,7 +112,9 @@ impl ClusterFacts {
         let pods = self.read_nodes(&api).await;
         self.read_components(&pods);
         self.read_network(&api).await;
-        self.has_cloud_controller = self.finds_cloud_controller(&api, &pods).await;
+        self.read_images(&api, &pods).await;
+        self.has_cloud_controller = self.finds_cloud_controller(&api).await;
+        self.node_names = Nodes::new(&api.0).names().await.ok();
         Ok(())
     }
 
@@ -136,6 +148,7 @@ impl ClusterFacts {
         for pod in pods {
             let name: String = field(pod, "/metadata/name").unwrap_or_default();
             let ports = items(pod, "/spec/containers").flat_map(|container| items(container, "/ports"));
+            let ports = ports.filter(|port| port.get("protocol").is_none_or(|protocol| protocol == "TCP"));
             let ports =
                 ports.filter_map(|port| field(port, "/hostPort")).filter(|_| !name.starts_with("node-authorizer"));
             self.host_ports.extend(ports.map(|port: u16| (port, name.clone())));
@@ -161,23 +174,23 @@ impl ClusterFacts {
         self.dns_domain = field(&self.kubelet, "/clusterDomain").or_else(|| field(&kubeadm, "/networking/dnsDomain"));
     }
 
-    async fn finds_cloud_controller(&self, api: &Reader, pods: &[Value]) -> bool {
+    async fn finds_cloud_controller(&self, api: &Reader) -> bool {
         let lease = api.optional("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/cloud-controller-manager");
         let renewed_at: Option<Timestamp> = field(&lease.await, "/spec/renewTime");
-        if renewed_at.is_some_and(|at| Timestamp::now().duration_since(at) < LIVE_LEASE)
+        renewed_at.is_some_and(|at| Timestamp::now().duration_since(at) < LIVE_LEASE)
             || self.controller_managers.values("cloud-provider").any(|provider| provider == "external")
-        {
-            return true;
-        }
-        // One that does not run on the control plane is a Deployment.
-        let deployments = api.list("/apis/apps/v1/namespaces/kube-system/deployments").await;
+            || self.images.iter().any(|image| CLOUD_CONTROLLER_IMAGES.iter().any(|name| image.contains(name)))
+    }
+
+    async fn read_images(&mut self, api: &Reader, pods: &[Value]) {
+        let mut deployments = api.list("/apis/apps/v1/namespaces/kube-system/deployments").await;
+        // Only kube-system is read whole, since a cluster can have many thousands of Deployments.
+        let approvers = "app.kubernetes.io/name+in+(kubelet-csr-approver,kubelet-serving-cert-approver)";
+        let elsewhere = api.get(&format!("/apis/apps/v1/deployments?labelSelector={approvers}")).await;
+        deployments.extend(elsewhere.ok().flatten().iter().flat_map(|list| items(list, "/items")).cloned());
         let wanted = deployments.iter().filter(|it| field::<u32>(it, "/spec/replicas") != Some(0));
-        let containers = wanted
-            .filter_map(|it| it.pointer("/spec/template"))
-            .chain(pods)
-            .flat_map(|pod| items(pod, "/spec/containers"));
-        let mut images = containers.filter_map(|container| container.get("image")?.as_str());
-        images.any(|image| CLOUD_CONTROLLER_IMAGES.iter().any(|name| image.contains(name)))
+        let all = wanted.filter_map(|it| it.pointer("/spec/template")).chain(pods);
+        self.images = all.flat_map(|pod| items(pod, "/spec/containers")).filter_map(|it| field(it, "/image")).collect();
     }
 }
 

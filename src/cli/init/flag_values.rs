@@ -39,7 +39,7 @@ impl FromStr for Image {
             digest.strip_prefix("sha256:").is_some_and(|hex| hex::decode(hex).is_ok_and(|bytes| bytes.len() == 32))
         };
         if !is_plain(repository) || text.contains("://") || !tag.is_none_or(is_plain) || !digest.is_none_or(is_digest) {
-            return Err(format!("{} is not an image such as registry.example/node-authorizer:0.1.0", quoted(text)));
+            return Err(format!("{} is not an image such as registry.example/node-authorizer:0.2.0", quoted(text)));
         }
         Ok(Self {
             repository: repository.to_owned(),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::questions::Questions;
 use crate::cli::output::warn;
@@ -31,7 +31,7 @@ pub struct File {
     pub name: String,
     /// The file's line in the printed summary. A file with an empty description is not listed.
     pub description: String,
-    contents: String,
+    pub contents: String,
 }
 
 impl File {
@@ -50,12 +50,27 @@ pub fn write(folder: &Path, all: &[File], force: bool, questions: &mut Questions
     let problem = format!("{} has other contents in {}", folder.display(), names.join(", "));
     ensure!(
         names.is_empty() || force || questions.confirm(&format!("{problem}. Replace them?"))?,
-        "{problem}; nothing was written. Give another --out, or --force to replace them"
+        "{problem}; nothing was written. Give --upgrade to replace only the chart and the modules, \
+         another --out, or --force. To add a pool, add a rule to values.yaml, as docs/tasks/change-rules.md shows"
     );
     for name in OPTIONAL.into_iter().filter(|name| all.iter().all(|file| file.name != *name)) {
         if folder.join(name).exists() {
             warn(format_args!("{} is left from before, and may not fit the new files", folder.join(name).display()));
         }
     }
+    for name in names.iter().filter(|name| !name.starts_with("chart/") && !name.starts_with("modules/")) {
+        keep(&folder.join(name))?;
+    }
     all.iter().try_for_each(|file| files::update(&folder.join(&file.name), &file.contents, PUBLIC).map(drop))
+}
+
+/// Renames a file that the user may have edited, to a name that is free.
+fn keep(path: &Path) -> Result<()> {
+    let mut kept = path.with_added_extension("old");
+    while kept.symlink_metadata().is_ok() {
+        kept.add_extension("old");
+    }
+    std::fs::rename(path, &kept).with_context(|| format!("cannot keep {}", path.display()))?;
+    warn(format_args!("the earlier file is kept as {}", kept.display()));
+    Ok(())
 }

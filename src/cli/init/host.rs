@@ -3,11 +3,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::cluster::ClusterFacts;
 use super::components::{Instance, Unknown};
 use super::options::Provisioner;
 use super::plan::Plan;
 use super::yaml::yaml_text;
 use crate::cli::output::warn;
+use crate::wire::HttpsUrl;
 
 /// The folder in which the chart's `ca.from` of this name expects `ca.crt` and `ca.key`.
 const KUBEADM: (&str, &str) = ("kubeadm", "/etc/kubernetes/pki");
@@ -48,12 +50,12 @@ pub fn ca_values(plan: &Plan) -> String {
 /// The file that signs kubelets' client certificates. `kind` is `cert` or `key`.
 fn signing_file<'a>(manager: &'a Instance, kind: &str) -> Option<&'a str> {
     let own = manager.flag(&format!("cluster-signing-kubelet-client-{kind}-file")).filter(|path| !path.is_empty());
-    own.or_else(|| manager.flag(&format!("cluster-signing-{kind}-file"))).or(Some(""))
+    own.or_else(|| manager.flag(&format!("cluster-signing-{kind}-file")))
 }
 
 /// The chart's `apiServer`.
-pub fn api_server_values(plan: &Plan) -> String {
-    let api_servers = &plan.cluster.api_servers;
+pub fn api_server_values(cluster: &ClusterFacts, api_server: &HttpsUrl, provisioner: Provisioner) -> String {
+    let api_servers = &cluster.api_servers;
     let address =
         api_servers.agreed(|it| match it.flag("bind-address").and_then(|address| address.parse::<IpAddr>().ok()) {
             Some(address) if !address.is_unspecified() => Some(address),
@@ -68,12 +70,13 @@ pub fn api_server_values(plan: &Plan) -> String {
                 "The API servers do not all listen on one loopback address, so the server calls them as nodes do.";
             return format!(
                 "# {comment}\napiServer:\n  url: {}\n  serverName: \"\"",
-                yaml_text(&plan.api_server.to_string())
+                yaml_text(&api_server.to_string())
             );
         }
     };
-    let mut values = format!("apiServer:\n  url: https://{}", SocketAddr::new(address, local_port(plan)));
-    let names = &plan.cluster.api_server_names;
+    let mut values =
+        format!("apiServer:\n  url: https://{}", SocketAddr::new(address, local_port(cluster, provisioner)));
+    let names = &cluster.api_server_names;
     if let Some(name) = names.iter().find(|name| !name.contains('*')).filter(|_| !names.contains(USUAL_NAME)) {
         values += &format!("\n  serverName: {}", yaml_text(name));
     }
@@ -81,9 +84,9 @@ pub fn api_server_values(plan: &Plan) -> String {
 }
 
 /// The port at which an API server listens on its own host.
-pub fn local_port(plan: &Plan) -> u16 {
-    let flag = plan.cluster.api_servers.agreed(|it| it.flag("secure-port")?.parse().ok()).ok();
-    flag.or(plan.cluster.local_port).unwrap_or(if plan.provisioner == Provisioner::Kops { 443 } else { 6443 })
+pub fn local_port(cluster: &ClusterFacts, provisioner: Provisioner) -> u16 {
+    let flag = cluster.api_servers.agreed(|it| it.flag("secure-port")?.parse().ok()).ok();
+    flag.or(cluster.local_port).unwrap_or(if provisioner == Provisioner::Kops { 443 } else { 6443 })
 }
 
 fn warn_of_default(plan: &Plan, what: &str, why: Unknown, default: &str, key: &str) {

@@ -4,6 +4,7 @@ mod bundled;
 mod checks;
 mod cluster;
 mod components;
+mod existing;
 mod flag_values;
 mod folder;
 mod host;
@@ -17,6 +18,7 @@ mod questions;
 mod reader;
 mod rule;
 mod terraform;
+mod upgrade;
 mod user_data;
 mod values;
 mod webhook;
@@ -24,8 +26,9 @@ mod yaml;
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 
+pub use self::cluster::{ClusterFacts, read as read_cluster};
 use self::folder::File;
 pub use self::options::Options;
 use self::options::Provisioner;
@@ -36,8 +39,15 @@ use crate::config::{self, Config};
 use crate::pki;
 
 pub async fn run(options: Options) -> Result<()> {
+    if let Some(folder) = options.out.as_ref().filter(|_| options.upgrade) {
+        return upgrade::run(folder);
+    }
     let facts = cluster::read(&options.cluster).await;
     let mut questions = Questions::new();
+    if options.provisioner == Some(Provisioner::None) {
+        return existing::run(options, &facts, &mut questions).await;
+    }
+    ensure!(options.serving_addresses.is_empty(), "--serving-addresses is for --provisioner none");
     let plan = Plan::new(options, facts, &mut questions)?;
     checks::refuse_conflicts(&plan)?;
     checks::print_warnings(&plan);
@@ -47,12 +57,7 @@ pub async fn run(options: Options) -> Result<()> {
     if let Ok(config) = Config::from_any_form(&values, Path::new("")) {
         findings.extend(config::findings_in_files(&config, Some(pki::certificates(&plan.ca_pem)?)).await);
     }
-    for finding in findings {
-        if finding.level == config::Level::Error {
-            bail!("these settings would not work: {}", finding.message);
-        }
-        warn(finding.message);
-    }
+    checks::report(findings)?;
     let mut files = vec![File::new("values.yaml", "The chart's values, with the rule for who may join", values)];
     if let Some(kops) = &plan.kops {
         files.push(kops.spec());

@@ -6,8 +6,12 @@ use super::plan::Plan;
 use super::yaml::indent;
 use super::{provisioners, rule};
 use crate::authorizers::setup::Additions;
+use crate::cli::output::counted;
 use crate::cli::table::table;
 use crate::text::shell_word;
+
+pub const NO_IMAGE: &str =
+    "No image is published. Build and push one as docs/tasks/install.md shows, and set IMAGE to its repository.";
 
 pub fn render(plan: &Plan, files: &[File]) -> String {
     let described = files.iter().filter(|file| !file.description.is_empty());
@@ -19,8 +23,12 @@ pub fn render(plan: &Plan, files: &[File]) -> String {
         indent(&who_may_join(plan), 2),
     ];
     if plan.image.is_none() {
+        sections.push(NO_IMAGE.to_owned());
+    }
+    if plan.kops.is_some() && !plan.cluster.is_running {
         sections.push(
-            "No image is published. Build and push one as docs/start/aws.md shows, and set IMAGE to its repository."
+            "These steps are for a cluster that kops has yet to start. For one that runs, follow docs/start/kops.md from \
+             its step 2."
                 .to_owned(),
         );
     }
@@ -48,7 +56,7 @@ fn commands(plan: &Plan) -> Vec<String> {
         helm.push_str(" --set image.repository=\"${IMAGE:?}\"");
     }
     if let Some(kops) = &plan.kops {
-        return kops.commands(&helm, plan.cluster.failure.is_none(), path);
+        return kops.commands(&helm, plan.cluster.is_running, path);
     }
     let Additions { mut commands, helm_flags, .. } = plan.additions();
     if plan.has_module() {
@@ -68,10 +76,8 @@ fn commands(plan: &Plan) -> Vec<String> {
 
 /// The notes on what the user must do by hand.
 fn afterwards(plan: &Plan) -> String {
-    if plan.kops.is_some() && plan.cluster.failure.is_some() {
-        return "These steps are for a cluster that kops has yet to start. For one that runs, follow docs/start/kops.md \
-                from its step 2. The server starts in shadow mode, in which it refuses no new machine."
-            .to_owned();
+    if plan.kops.is_some() && !plan.cluster.is_running {
+        return "The server starts in shadow mode, in which it refuses no new machine.".to_owned();
     } else if plan.kops.is_some() {
         return "The server starts in shadow mode, in which it refuses no new machine. Add a node, and check that \
                 `node-authorizer why` lists no refusal. Then enforce the rule, as docs/start/kops.md shows."
@@ -107,7 +113,7 @@ fn afterwards(plan: &Plan) -> String {
         Provisioner::Kops => {
             notes.push("The machines that kops manages still join through kops-controller.".to_owned());
         }
-        Provisioner::Kubeadm | Provisioner::Plain => {}
+        Provisioner::Kubeadm | Provisioner::Plain | Provisioner::None => {}
     }
     let how = if plan.uses_kubeadm() { "by `kubeadm join`" } else { "with the kubelet alone" };
     if plan.schema.needs_approval(|key| plan.rule.has(key)) {
@@ -117,6 +123,14 @@ fn afterwards(plan: &Plan) -> String {
         ));
     } else {
         notes.push(format!("Each machine that boots with this user data then joins, {how}."));
+    }
+    let existing = plan.cluster.node_names.as_ref().map_or(0, Vec::len);
+    if existing > 0 {
+        notes.push(format!(
+            "The cluster has {} already, which this rule does not put on record. docs/start/existing.md shows a rule \
+             that adopts them, and gives them serving certificates.",
+            counted(existing, "Node")
+        ));
     }
     notes.join("\n")
 }

@@ -1,5 +1,6 @@
 //! The flags of `init`.
 
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
@@ -24,6 +25,10 @@ pub struct Options {
     #[arg(long, value_name = "HOST", value_parser = server_name)]
     pub server_name: Option<HostName>,
 
+    /// The server's port on the control-plane nodes
+    #[arg(long, value_name = "PORT", default_value = "10443")]
+    pub server_port: NonZeroU16,
+
     /// The folder to write to
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -37,7 +42,15 @@ pub struct Options {
     #[arg(long = "match", value_name = "KEY=VALUE")]
     pub conditions: Vec<Condition>,
 
-    /// The server's container image, such as registry.example/node-authorizer:0.1.0
+    /// With --provisioner none and no cloud: the ranges of the nodes' addresses [default: from the Nodes]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    pub serving_addresses: Vec<IpNet>,
+
+    /// Write `mode: observe`, in which the server only says what it would refuse or change
+    #[arg(long)]
+    pub observe: bool,
+
+    /// The server's container image, such as registry.example/node-authorizer:0.2.0
     #[arg(long, value_name = "REF")]
     pub image: Option<Image>,
 
@@ -88,7 +101,11 @@ pub struct Options {
     #[command(flatten)]
     pub download: Download,
 
-    /// Replace files in --out that differ
+    /// Replace the chart and the Terraform modules in a folder that init wrote, and keep every other file
+    #[arg(long, requires = "out", conflicts_with_all = ["authorizer", "provisioner", "conditions", "server_name", "image", "observe", "force"])]
+    pub upgrade: bool,
+
+    /// Replace files in --out that differ. Each one of your own is kept as NAME.old
     #[arg(long)]
     pub force: bool,
 
@@ -108,6 +125,8 @@ pub enum Provisioner {
     Kops,
     /// cloud-init, and then the kubelet alone
     Plain,
+    /// Nodes go on joining as they do, and a rule adopts them
+    None,
 }
 
 /// The names of the authorizers whose entries pass this test. A cloud's usual one comes first.

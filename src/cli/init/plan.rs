@@ -25,7 +25,7 @@ use crate::pki;
 use crate::text::printable;
 use crate::wire::HttpsUrl;
 
-const SERVER_PORT: u16 = 10443;
+pub const SERVER_PORT: u16 = 10443;
 
 pub struct Plan {
     pub out: PathBuf,
@@ -37,6 +37,8 @@ pub struct Plan {
     /// Set if the server is to stand in front of kops-controller.
     pub kops: Option<Kops>,
     pub server_name: HostName,
+    pub server_port: u16,
+    pub observes: bool,
     pub rule: RuleDraft,
     pub cluster_name: String,
     pub api_server: HttpsUrl,
@@ -106,13 +108,7 @@ impl Plan {
             (None, _) => None,
         };
 
-        let known_name = cluster.name.clone().filter(|name| crate::config::is_cluster_name(name));
-        let cluster_name = given_or(options.cluster_name.or(known_name), || {
-            questions.require("--cluster-name", "The cluster's name", None, str::parse)
-        })?;
-        let api_server = given_or(options.api_server.or_else(|| cluster.api_server.clone()), || {
-            questions.require("--api-server", "The API server's URL, as nodes call it", None, str::parse)
-        })?;
+        let (cluster_name, api_server) = name_and_url(options.cluster_name, options.api_server, &cluster, questions)?;
         let ca = given_or(given_ca.or_else(|| Some(cluster.ca.clone()).filter(|ca| !ca.is_empty())), || {
             questions.require("--ca-file", "The file of the cluster's CA certificate", None, read_certificates)
         })?;
@@ -150,6 +146,8 @@ impl Plan {
             provisioner: options.provisioner.unwrap_or(usual),
             kops,
             server_name,
+            server_port: options.server_port.get(),
+            observes: options.observe,
             node_image: options.node_image.or_else(|| rule.first("image").map(str::to_owned)),
             rule,
             cluster_name,
@@ -218,7 +216,7 @@ impl Plan {
         match self.provisioner {
             Provisioner::Kubeadm | Provisioner::ClusterApi => true,
             Provisioner::Karpenter => self.cluster.uses_kubeadm() == Some(true),
-            Provisioner::Kops | Provisioner::Plain => false,
+            Provisioner::Kops | Provisioner::Plain | Provisioner::None => false,
         }
     }
 
@@ -230,13 +228,35 @@ impl Plan {
 
     pub fn server_url(&self) -> String {
         match &self.server_name {
-            HostName::Address(IpAddr::V6(address)) => format!("https://[{address}]:{SERVER_PORT}"),
-            host => format!("https://{host}:{SERVER_PORT}"),
+            HostName::Address(IpAddr::V6(address)) => format!("https://[{address}]:{}", self.server_port),
+            host => format!("https://{host}:{}", self.server_port),
         }
     }
 }
 
-fn choose_authorizer(
+/// The cluster's name, and its API server as nodes call it.
+pub fn name_and_url(
+    name: Option<String>,
+    url: Option<HttpsUrl>,
+    cluster: &ClusterFacts,
+    questions: &mut Questions,
+) -> Result<(Option<String>, Option<HttpsUrl>)> {
+    let known_name = cluster.name.clone().filter(|name| crate::config::is_cluster_name(name));
+    let name =
+        given_or(name.or(known_name), || questions.require("--cluster-name", "The cluster's name", None, str::parse))?;
+    let url = given_or(url.or_else(|| cluster.api_server.clone()), || {
+        questions.require("--api-server", "The API server's URL, as nodes call it", None, str::parse)
+    })?;
+    Ok((name, url))
+}
+
+/// The authorizer that is usual for the cloud of the control plane's provider IDs.
+pub fn usual_authorizer(cluster: &ClusterFacts) -> Option<&'static str> {
+    let scheme = cluster.control_plane.provider_ids.first().and_then(|id| id.split(':').next());
+    authorizers_with(|setup| scheme.is_some() && setup.usual_for == scheme).pop()
+}
+
+pub fn choose_authorizer(
     given: Option<&str>,
     cluster: &ClusterFacts,
     questions: &mut Questions,
@@ -248,13 +268,12 @@ fn choose_authorizer(
         found.map(|((name, schema), (_, setup))| (name, schema, setup)).ok_or_else(|| format!("It is one of {names}."))
     };
     given_or(given.and_then(|name| find(name).ok()), || {
-        let scheme = cluster.control_plane.provider_ids.first().and_then(|id| id.split(':').next());
-        let default = authorizers_with(|setup| scheme.is_some() && setup.usual_for == scheme).pop();
+        let default = usual_authorizer(cluster);
         questions.require("--authorizer", &format!("How machines prove what they are ({names})"), default, find)
     })
 }
 
-fn given_or<T>(given: Option<T>, ask: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
+pub fn given_or<T>(given: Option<T>, ask: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
     given.map_or_else(ask, |value| Ok(Some(value)))
 }
 

@@ -16,7 +16,7 @@ pub fn files(plan: &Plan) -> Vec<File> {
     let mut call = ModuleCall::default();
     call.set("cluster_name", json!(plan.cluster_name));
     call.set("server_name", json!(plan.server_name.to_string()));
-    call.set("api_server_port", json!(host::local_port(plan)));
+    call.set("api_server_port", json!(host::local_port(&plan.cluster, plan.provisioner)));
     let provider = setup.call_module(&plan.choices(), &mut call);
     call.warnings.iter().for_each(warn);
     if plan.has_pool() {

@@ -1,23 +1,50 @@
 //! `values.yaml`, for the chart.
 
+use ipnet::IpNet;
+
 use super::flag_values::Image;
 use super::host;
 use super::options::Provisioner;
-use super::plan::Plan;
+use super::plan::{Plan, SERVER_PORT};
 use super::rule::to_yaml;
 use super::yaml::{indent, yaml_text, yaml_values};
+use crate::wire::HttpsUrl;
 
-pub fn render(plan: &Plan) -> String {
+/// The lines that every `values.yaml` starts with.
+pub fn heading(image: Option<&Image>) -> Vec<String> {
     let mut lines = vec![
         "# Values for the node-authorizer chart. After an edit, run `node-authorizer config check` on this file."
             .to_owned(),
     ];
-    if let Some(Image { repository, tag, digest }) = &plan.image {
+    if let Some(Image { repository, tag, digest }) = image {
         lines.push(format!("image:\n  repository: {}", yaml_text(repository)));
         lines.extend(tag.iter().map(|tag| format!("  tag: {}", yaml_text(tag))));
         lines.extend(digest.iter().map(|digest| format!("  digest: {}", yaml_text(digest))));
     }
-    lines.extend([host::ca_values(plan), host::api_server_values(plan)]);
+    lines
+}
+
+/// The lines that every `config` starts with.
+pub fn cluster(name: &str, api_server: &HttpsUrl, service_cidrs: &[IpNet], port: u16, observes: bool) -> Vec<String> {
+    let mut lines = vec![
+        "cluster:".to_owned(),
+        format!("  name: {}", yaml_text(name)),
+        format!("  apiServer: {}", yaml_text(&api_server.to_string())),
+    ];
+    if !service_cidrs.is_empty() {
+        let ranges: Vec<String> = service_cidrs.iter().map(ToString::to_string).collect();
+        lines.push(format!("  serviceCidr: {}", yaml_values(&ranges)));
+    }
+    lines.extend((port != SERVER_PORT).then(|| format!("listen: \"[::]:{port}\"")));
+    if observes {
+        lines.push("# Remove this once `node-authorizer status` shows nothing wrong.\nmode: observe".to_owned());
+    }
+    lines
+}
+
+pub fn render(plan: &Plan) -> String {
+    let mut lines = heading(plan.image.as_ref());
+    lines.extend([host::ca_values(plan), host::api_server_values(&plan.cluster, &plan.api_server, plan.provisioner)]);
     if plan.uses_kubeadm() {
         lines.push("kubeadm:\n  enabled: true".to_owned());
     }
@@ -28,15 +55,7 @@ pub fn render(plan: &Plan) -> String {
 }
 
 fn config(plan: &Plan) -> String {
-    let mut lines = vec![
-        "cluster:".to_owned(),
-        format!("  name: {}", yaml_text(&plan.cluster_name)),
-        format!("  apiServer: {}", yaml_text(&plan.api_server.to_string())),
-    ];
-    if !plan.service_cidrs.is_empty() {
-        let ranges: Vec<String> = plan.service_cidrs.iter().map(ToString::to_string).collect();
-        lines.push(format!("  serviceCidr: {}", yaml_values(&ranges)));
-    }
+    let mut lines = cluster(&plan.cluster_name, &plan.api_server, &plan.service_cidrs, plan.server_port, plan.observes);
     let server_name = yaml_text(&plan.server_name.to_string());
     if plan.kops.is_some() {
         lines.push(format!("nodeup:\n  serverName: {server_name}"));

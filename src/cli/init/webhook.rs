@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::bundled::webhook_kubeconfig;
 use super::folder::{AUTHORIZATION_FILE, File, PATCH_FILE};
 use super::options::Provisioner;
-use super::plan::Plan;
+use super::plan::{Plan, SERVER_PORT};
 use super::reader::items;
 use super::yaml::yaml_text;
 use crate::cli::output::warn;
@@ -23,8 +23,9 @@ pub fn files(plan: &Plan) -> Result<Vec<File>> {
     if plan.provisioner == Provisioner::Kops || plan.is_before_1_32() {
         return Ok(Vec::new());
     }
-    let mut files =
-        vec![File::new("webhook/webhook.conf", "", webhook_kubeconfig(&plan.server_name.to_string(), &ca(plan)))];
+    let kubeconfig = webhook_kubeconfig(&plan.server_name.to_string(), &ca(plan))
+        .replace(&format!("127.0.0.1:{SERVER_PORT}"), &format!("127.0.0.1:{}", plan.server_port));
+    let mut files = vec![File::new("webhook/webhook.conf", "", kubeconfig)];
     if has_own_authorizers(plan) {
         warn(format_args!(
             "{AUTHORIZATION_FILE} and {PATCH_FILE} are not written, since the API server has authorizers of its own; {BY_HAND}"

@@ -3,8 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
 
 use super::identify::Identifier;
 use super::report::{self, Row};
@@ -12,14 +10,12 @@ use super::session::{Session, check_not_control_plane};
 use crate::cli::rules::{IN_FLIGHT, judge_of};
 use crate::cli::terminal::with_progress;
 use crate::config::Config;
-use crate::decision::{NameSource, Purpose, decide};
-use crate::judge::{Applicant, Judge, Subject};
-use crate::ledger::{Action, Change, Event, Nodes, RecordError, details_of, summarize};
-use crate::machine::{Approval, Facts, IdentifiedMachine, Machine, Simulated};
-use crate::policy::{Assessment, RequestFacts};
+use crate::judge::{Adoption, Judge, RunningMachine};
+use crate::ledger::{Action, Change, Event, Nodes, RecordError};
+use crate::machine::{Approval, IdentifiedMachine, Simulated};
 use crate::system::files;
 use crate::text::quoted;
-use crate::wire::{NodeName, ProviderId, Reason, Refusal};
+use crate::wire::{NodeName, ProviderId, Reason};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -124,37 +120,31 @@ impl Adopter<'_> {
         if let Some(owner) = record.as_ref().and_then(|record| record.state().live_owner()) {
             return Ok(("on record", owner.machine().to_owned()));
         }
-        check_not_control_plane(name, Some(&summarize(&node)), self.options.control_plane)?;
-        let (machine, assessment) = match &self.options.authorizer {
+        let running = &RunningMachine::of(name.clone(), &node);
+        check_not_control_plane(name, Some(&running.node), self.options.control_plane)?;
+        let adoption = match &self.options.authorizer {
             Some(authorizer) => {
                 let approval = Approval { name: name.to_string(), by: self.change.by.clone() };
-                let identified = self.find_without_cloud(authorizer, name, &node).await?;
+                let identified = self.find_without_cloud(authorizer, running).await?;
                 // An adoption is the admin's approval, but is recorded as one only if a rule needs that.
-                match self.decide(name, identified.simulated()).await {
+                match self.judge.decide_adoption(ledger, running, identified.simulated()).await {
                     Err(refusal) if refusal.reason == Reason::ApprovalPending => {
-                        self.decide(name, identified.approved(Some(approval))).await?
+                        self.judge.decide_adoption(ledger, running, identified.approved(Some(approval))).await?
                     }
-                    assessed => assessed?,
+                    decided => decided?,
                 }
             }
-            None => self.find_in_cloud(name, &node).await?,
+            None => self.find_in_cloud(running).await?,
         };
-        let facts = machine.facts();
-        if let Some(other) = ledger.record_of(&facts.id)?.filter(|other| other.name() != name.as_str()) {
-            bail!("{} already has the name {}", facts.id, other.name());
-        }
-        let labels = assessment.kubelet().labels;
-        let changes: Vec<String> = (labels.iter())
-            .filter_map(|(key, new)| node.labels().get(key).filter(|old| *old != new).map(|old| (key, old, new)))
-            .map(|(key, old, new)| format!("; its label {key} changes from {old:?} to {new:?}"))
-            .collect();
-        let summary = format!("{}{}", facts.id, changes.concat());
+        adoption.check_no_other_name(ledger, name)?;
+        let changes = adoption.label_changes(running);
+        let machine = adoption.machine_id().to_owned();
+        let summary = [std::slice::from_ref(&machine), &changes].concat().join("; ");
         ensure!(changes.is_empty() || self.options.relabel, "{summary}; if you mean that, add --relabel");
         if self.options.dry_run {
             return Ok(("would adopt", summary));
         }
-        let details = details_of(&machine, &assessment, None);
-        let event = Event::Adopt { machine: facts.id.clone(), details, change: self.change.clone() };
+        let event = Event::Adopt { machine, details: adoption.details(), change: Some(self.change.clone()) };
         let contested = match ledger.record(name.as_str(), &event).await {
             Err(RecordError::Rejected(_)) => bail!("another machine has just joined under this name"),
             recorded => recorded?.after.state().is_contested(self.change.at),
@@ -164,37 +154,22 @@ impl Adopter<'_> {
         Ok(("adopted", format!("{summary}{}", if contested { advice } else { "" })))
     }
 
-    /// Finds the machine with the Node's provider ID that the rules admit. The ID need not name an account, so there can
-    /// be several candidates.
-    async fn find_in_cloud(&self, name: &NodeName, node: &Node) -> Result<(Machine<Simulated>, Assessment)> {
-        let claimed = summarize(node).provider_id.and_then(|id| id.parse().ok());
-        let provider_id = self.options.provider_id.clone().or(claimed);
-        let provider_id = provider_id.context("the Node has no provider ID; if it has no cloud, give --authorizer")?;
-        let mut refusals = Vec::new();
-        for identified in self.judge.authorizers.locate(&provider_id, &|key| self.judge.policy.values_of(key)).await? {
-            match self.decide(name, identified.simulated()).await {
-                Ok((machine, _)) if self.options.provider_id.is_none() && !has_name(machine.facts(), name) => bail!(
-                    "the cloud does not give this name to {}, and a kubelet writes its own provider ID; if it is right, give --provider-id",
-                    machine.facts().id
-                ),
-                Ok(admitted) => return Ok(admitted),
-                Err(refusal) => refusals.push(refusal.to_string()),
-            }
-        }
-        ensure!(!refusals.is_empty(), "no authorizer that is on knows a machine {provider_id}");
-        refusals.dedup();
-        bail!("{}", refusals.join("; "))
+    async fn find_in_cloud(&self, running: &RunningMachine) -> Result<Adoption> {
+        let given = &self.options.provider_id;
+        let id = given.clone().or_else(|| running.provider_id());
+        let id = id.context("the Node has no provider ID; if it has no cloud, give --authorizer")?;
+        let found = self.judge.adopt_in_cloud(&self.session.ledger, running, &id, given.is_some()).await?;
+        found.with_context(|| format!("no authorizer that is on knows a machine {id}"))
     }
 
     async fn find_without_cloud(
         &self,
         authorizer: &str,
-        name: &NodeName,
-        node: &Node,
+        RunningMachine { name, node, .. }: &RunningMachine,
     ) -> Result<IdentifiedMachine<'_, Simulated>> {
         // Such a Node may be a cloud's machine, which would then own its name under an identity that it cannot prove.
         ensure!(
-            !self.options.all || summarize(node).provider_id.is_none(),
+            !self.options.all || node.provider_id.is_none(),
             "the Node has a provider ID; if it has no cloud, adopt it by name"
         );
         // The whole name must match, since hosts in two domains can share their first label.
@@ -211,27 +186,4 @@ impl Adopter<'_> {
             }
         }
     }
-
-    async fn decide(
-        &self,
-        name: &NodeName,
-        identified: IdentifiedMachine<'_, Simulated>,
-    ) -> Result<(Machine<Simulated>, Assessment), Refusal> {
-        let applicant = Applicant {
-            subject: Subject::IdentifiedMachine(identified),
-            request: RequestFacts::default(),
-            name: NameSource::Fixed(name.clone()),
-            is_on_record: false,
-            node: None,
-        };
-        let inputs = self.judge.gather(&self.session.ledger, applicant, Purpose::Adopt).await?;
-        let assessment =
-            decide(&self.judge.policy, &inputs, Purpose::Adopt, self.session.ledger.now()).into_assessment()?;
-        Ok((inputs.machine?, assessment))
-    }
-}
-
-/// Whether this is one of the names of the machine, under any domain.
-fn has_name(facts: &Facts, name: &NodeName) -> bool {
-    facts.names.values().any(|known| known.split('.').next() == name.as_str().split('.').next())
 }

@@ -1,5 +1,6 @@
 //! `nodes`: the admin's view of the ledger, and changes to it.
 
+mod address;
 mod adopt;
 mod approve;
 mod confirm_gone;
@@ -77,6 +78,8 @@ enum Command {
     Release(release::Options),
     /// Put nodes that joined in another way on record, under the names that they have
     Adopt(adopt::Options),
+    /// Show which node has an address of servingAddresses, or move or free it
+    Address(address::Options),
     /// Confirm that machines which the cloud no longer lists are really gone, and cut them off
     ConfirmGone(confirm_gone::Options),
     /// Print every record, as JSON for import
@@ -120,6 +123,7 @@ pub async fn run(Options { command, installation, config, output }: Options) -> 
         Command::Move(options) => options.run(&session, &given_or_live(config).await?).await,
         Command::Release(release) => release.run(&session, config.as_ref()).await,
         Command::Adopt(adopt) => adopt.run(&session, &given_or_live(config).await?).await,
+        Command::Address(address) => address.run(&session, async || given_or_live(config).await).await,
         Command::Export => transfer::export(&session).await,
         Command::Import { file, dry_run, live_owners } => transfer::import(&session, &file, dry_run, live_owners).await,
         Command::ConfirmGone(confirm) => confirm.run(&session).await,

@@ -24,7 +24,7 @@ pub async fn section(connection: &Connection, running: &[&Log]) -> (String, Valu
     match connection.cluster() {
         None if running.is_empty() => both("off", "no replica is running"),
         None => checks(standalone(running)),
-        Some(cluster) => (in_cluster(cluster, &connection.ledger, !running.is_empty()).await)
+        Some(cluster) => (in_cluster(cluster, &connection.ledger, running).await)
             .unwrap_or_else(|error| both("unknown", &format!("{error:#}"))),
     }
 }
@@ -50,7 +50,7 @@ fn standalone(running: &[&Log]) -> [State; 2] {
     [revocation, renewals].map(|(state, why)| (state, why.to_owned()))
 }
 
-async fn in_cluster(cluster: (&Client, &Config), ledger: &Ledger, has_replica: bool) -> Result<(String, Value)> {
+async fn in_cluster(cluster: (&Client, &Config), ledger: &Ledger, running: &[&Log]) -> Result<(String, Value)> {
     let (client, _) = cluster;
     let comparison = Comparison::of(client, ledger).await?;
     let found = Enforcement::find(cluster, &Subject::pick(comparison.latest.clone(), ledger), Duration::ZERO).await;
@@ -66,7 +66,8 @@ async fn in_cluster(cluster: (&Client, &Config), ledger: &Ledger, has_replica: b
         (coverage, _) => (coverage.state(), format!("the admission policy is {}", coverage.describe())),
     };
     let renewals = match found.of_renewals() {
-        _ if !has_replica => ("off", "no replica is running".to_owned()),
+        _ if running.is_empty() => ("off", "no replica is running".to_owned()),
+        _ if running.iter().any(|log| log.replica.is_observing) => ("off", "the server only observes".to_owned()),
         _ if !renewals::has_fingerprints(client).await? => {
             ("off", "before Kubernetes 1.32, the API server does not say which certificate asks".to_owned())
         }

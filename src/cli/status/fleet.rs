@@ -7,9 +7,10 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use crate::cli::output::some_of;
 use crate::cli::table::table;
 use crate::cli::times::until;
-use crate::ledger::Snapshot;
+use crate::ledger::{Ledger, Snapshot};
 use crate::telemetry::decision_log::Log;
 
 /// How many expiring certificates are named.
@@ -35,6 +36,20 @@ pub fn by_rule(records: &Snapshot, unreadable: &[String], now: Timestamp) -> Res
         items.push(json!({ "rule": rule, "total": total, "states": states }));
     }
     Ok((if items.is_empty() { "No node is on record.".to_owned() } else { table(&rows) }, items.into()))
+}
+
+/// The Nodes that have no owner on record.
+pub async fn unrecorded(ledger: &Ledger) -> (String, Value) {
+    let Some(nodes) = ledger.nodes() else { return (String::new(), json!([])) };
+    let mut names = match nodes.names().await {
+        Ok(names) => names,
+        Err(error) => return (format!("Cannot tell which Nodes have no record: {error}"), Value::Null),
+    };
+    names.retain(|name| ledger.last_seen(name).is_ok_and(|it| it.is_none_or(|it| it.state().owner().is_none())));
+    let describe = |some: String| {
+        format!("Nodes that have no record ({}): {some}\nA rule with `adopt: true` puts them on record.", names.len())
+    };
+    (some_of(&names).map(describe).unwrap_or_default(), json!(names))
 }
 
 pub fn expiring(records: &Snapshot, running: &[&Log], within: Duration, now: Timestamp) -> Result<(String, Value)> {

@@ -46,8 +46,10 @@ pub async fn run(options: Options) -> Result<()> {
     let now = connection.ledger.now();
     let sections = [
         ("replicas", replicas(&logs)),
+        ("mode", mode(&running)),
         ("checks", enforcement::section(&connection, &running).await),
         ("nodes", fleet::by_rule(&records, &connection.ledger.unreadable(), now)?),
+        ("unrecorded", fleet::unrecorded(&connection.ledger).await),
         ("notices", notices(&running)),
         ("expiring", fleet::expiring(&records, &running, options.expires_within, now)?),
         ("refusals", refusals(&logs)),
@@ -86,12 +88,20 @@ fn replicas(logs: &[(String, Log)]) -> Section {
     )
 }
 
+fn mode(running: &[&Log]) -> Section {
+    if running.iter().any(|log| log.replica.is_observing) {
+        let text = "The server only observes. It refuses and changes nothing of running nodes, unless you revoke them.";
+        return (text.to_owned(), json!("observe"));
+    }
+    (String::new(), json!((!running.is_empty()).then_some("enforce")))
+}
+
 fn notices(running: &[&Log]) -> Section {
     let notices = merged_notices(running.iter().map(|log| &log.replica));
     let mut lines = Vec::new();
     for group in notices.chunk_by(|a, b| a.kind == b.kind) {
-        lines.extend(group.iter().map(|it| format!("{:8} {}", it.kind.as_str(), printable(&it.to_string()))));
-        lines.extend(group.first().map(|it| format!("{:8} {}", "", it.kind.advice())));
+        lines.extend(group.iter().map(|it| format!("{:9} {}", it.kind.as_str(), printable(&it.to_string()))));
+        lines.extend(group.first().map(|it| format!("{:9} {}", "", it.kind.advice())));
     }
     (lines.join("\n"), json!(notices))
 }

@@ -1,6 +1,8 @@
 //! Judges a kubelet's own requests: to renew its client certificate, and for a serving certificate.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -12,9 +14,10 @@ use crate::issuer::{ApprovedRequest, Csr};
 use crate::judge::csr_lifetime;
 use crate::kube::certificate_fingerprint;
 use crate::kube::csr::{self, CLIENT_SIGNER, Request};
-use crate::ledger::{Holder, Lineage, Usage};
+use crate::ledger::{Holder, Ledger, Lineage, PinError, Usage};
 use crate::machine::HostName;
-use crate::wire::{NodeName, Outcome};
+use crate::policy::Assessment;
+use crate::wire::{NodeName, Outcome, Reason};
 
 pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> {
     let node = csr::user(request).strip_prefix("system:node:").and_then(|name| name.parse::<NodeName>().ok());
@@ -22,18 +25,21 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
     let (Some(node), Some(sha256)) = (node, certificate_fingerprint(request.spec.extra.as_ref())) else {
         return Ok(Verdict::NotOurs);
     };
-    let Some(record) = admission.ledger.get(node.as_str()).await? else { return Ok(Verdict::NotOurs) };
+    let usage = if request.spec.signer_name == CLIENT_SIGNER { Usage::Client } else { Usage::Serving };
+    // Nobody else approves a serving request, and a new kubelet files one as soon as it has registered.
+    let may_be_adopted = usage == Usage::Serving && admission.judge.policy.adopts();
+    let unrecorded = if may_be_adopted { Verdict::AwaitsAdoption } else { Verdict::NotOurs };
+    let Some(record) = admission.ledger.get(node.as_str()).await? else { return Ok(unrecorded) };
     let state = record.state();
     let now = Timestamp::now();
-    let usage = if request.spec.signer_name == CLIENT_SIGNER { Usage::Client } else { Usage::Serving };
     let owner = match (state.holder(sha256, now), state.live_owner()) {
         _ if state.revocation().is_some() => return Ok(Verdict::deny("Revoked", "The node is revoked.")),
         (Holder::Former, _) => {
             return Ok(Verdict::deny("NotTheOwner", "The certificate that asks is an earlier machine's."));
         }
         // A node that did not join through us has taken over the name of a machine that is gone.
-        (Holder::Other, _) => return Ok(Verdict::NotOurs),
-        (Holder::Unknown, None) if !state.is_contested(now) => return Ok(Verdict::NotOurs),
+        (Holder::Other, _) => return Ok(unrecorded),
+        (Holder::Unknown, None) if !state.is_contested(now) => return Ok(unrecorded),
         (Holder::Unknown, _) | (Holder::Owner, None) => {
             let message = "The certificate that asks is not on the node's record.";
             return Ok(Verdict::DenyLater("NotTheOwner", message.to_owned()));
@@ -48,6 +54,11 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
     let decision = match decision.and_then(|decision| decision.verdict.clone().map(|()| decision)) {
         Ok(decision) => decision,
         Err(refusal) if refusal.reason.outcome() == Outcome::Retry => return Err(refusal.into()),
+        // The caller is running, so it may be the machine that has replaced the one on record.
+        Err(refusal) if refusal.reason == Reason::MachineGone && owner.is_unmanaged() && may_be_adopted => {
+            admission.lifecycle().check_presence(Arc::clone(&record)).await?;
+            return Ok(unrecorded);
+        }
         Err(refusal) => {
             tracing::warn!(node = node.as_str(), cause = %refusal, "a node would no longer be admitted");
             return Ok(Verdict::deny(
@@ -58,11 +69,18 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
     };
     let is_control_plane = admission.ledger.is_control_plane(node.as_str()).await?;
     let lifetime = csr_lifetime(&admission.judge.policy, owner, decision.rule.as_deref(), is_control_plane);
+    // An adopted node has had the cluster's own lifetime so far, and a server that only observes does not change that.
+    let lifetime = lifetime.filter(|_| admission.observer.is_none() || owner.credential().is_some());
     let (checked, reason, message) = if usage == Usage::Client {
         (renewal(request, &node), "NodeAuthorizerRenewal", "The node's owner asks, and is still admitted.")
     } else {
-        let allowed = decision.into_assessment()?.names_on_request(&node, is_control_plane);
-        (serving(request, &node, allowed), "NodeAuthorizerServing", "Every name in the request is the machine's.")
+        let assessment = decision.into_assessment()?;
+        let checked = serving(request, &node, &assessment, is_control_plane);
+        (
+            pin(&admission.ledger, &node, &assessment, checked).await?,
+            "NodeAuthorizerServing",
+            "Every name in the request is the machine's.",
+        )
     };
     Ok(match checked {
         Ok((csr, hosts)) => {
@@ -83,9 +101,12 @@ fn renewal(request: &Request, node: &NodeName) -> Checked {
     }
 }
 
-/// Compares the SANs with the cloud's record of the machine. Neither DNS nor the Node's own addresses prove anything.
-fn serving(request: &Request, node: &NodeName, allowed: Option<BTreeSet<HostName>>) -> Checked {
-    let allowed = allowed.ok_or(Verdict::NotOurs)?;
+/// Compares the SANs with the cloud's record of the machine, or with the rule's ranges. Neither DNS nor the Node's own
+/// addresses prove anything.
+fn serving(request: &Request, node: &NodeName, assessment: &Assessment, is_control_plane: bool) -> Checked {
+    if !assessment.gives_serving_certificate() {
+        return Err(Verdict::NotOurs);
+    }
     let csr = read_csr(request, "server auth")?;
     let hosts = csr.kubelet_serving(node.as_str()).cloned().ok_or_else(|| {
         Verdict::deny(
@@ -93,10 +114,30 @@ fn serving(request: &Request, node: &NodeName, allowed: Option<BTreeSet<HostName
             "The request must be for this node, with DNS names and addresses and nothing more.",
         )
     })?;
+    let allowed = assessment.names_on_request(node, &addresses(&hosts).collect(), is_control_plane).unwrap_or_default();
     match hosts.difference(&allowed).next() {
         Some(host) => {
             Err(Verdict::DenyLater("NameNotAllowed", format!("{host} is not this machine's, or is reserved.")))
         }
         None => Ok((csr, Some(hosts))),
     }
+}
+
+/// Pins to the node those addresses of a valid request that it has from its rule's `servingAddresses`.
+async fn pin(ledger: &Ledger, node: &NodeName, assessment: &Assessment, checked: Checked) -> Result<Checked> {
+    let asked = checked.iter().flat_map(|(_, hosts)| hosts).flat_map(addresses);
+    let wanted: BTreeSet<IpAddr> = asked.filter(|address| assessment.is_in_serving_addresses(address)).collect();
+    if wanted.is_empty() {
+        return Ok(checked);
+    }
+    let advice = "The admin can move or free one with `node-authorizer nodes address`.";
+    match ledger.pin(node.as_str(), &wanted, None).await {
+        Ok(()) => Ok(checked),
+        Err(PinError::Store(error)) => Err(error.into()),
+        Err(error) => Ok(Err(Verdict::DenyLater("AddressInUse", format!("The request is refused: {error}. {advice}")))),
+    }
+}
+
+fn addresses(hosts: &BTreeSet<HostName>) -> impl Iterator<Item = IpAddr> {
+    hosts.iter().filter_map(|host| if let HostName::Address(address) = host { Some(*address) } else { None })
 }

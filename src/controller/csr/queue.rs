@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use kube::ResourceExt;
@@ -24,6 +24,7 @@ pub struct Job {
     pub request: Request,
     pub queued_at: Instant,
     pub tries: AtomicU32,
+    pub awaits_adoption: AtomicBool,
 }
 
 /// The user who filed a request, and its name.
@@ -50,7 +51,10 @@ impl CsrQueue {
         request.metadata.managed_fields = None;
         let key = key_of(&request);
         let mut jobs = self.jobs.lock();
-        jobs.insert(key.clone(), Arc::new(Job { request, queued_at: Instant::now(), tries: AtomicU32::new(0) }));
+        jobs.insert(
+            key.clone(),
+            Arc::new(Job { request, queued_at: Instant::now(), tries: 0.into(), awaits_adoption: false.into() }),
+        );
         let own = jobs.range((key.0.clone(), String::new())..).take_while(|((user, _), _)| *user == key.0);
         let pending = own.filter(|(_, job)| !is_signed(&job.request));
         if pending.clone().count() > MOST_PENDING_FROM_ONE_USER
@@ -60,6 +64,15 @@ impl CsrQueue {
         }
         set_count(&METRICS.csr_backlog, jobs.len());
         self.due.add(key);
+    }
+
+    /// Makes this user's requests due, if they were waiting for its adoption.
+    pub fn wake(&self, user: &str) {
+        let jobs = self.jobs.lock();
+        let own = jobs.range((user.to_owned(), String::new())..).take_while(|((own, _), _)| own == user);
+        for (key, _) in own.filter(|(_, job)| job.awaits_adoption.swap(false, Ordering::SeqCst)) {
+            self.due.add(key.clone());
+        }
     }
 
     pub fn remove(&self, request: &Request) {
@@ -104,7 +117,7 @@ mod tests {
         let tries = Mutex::new(Vec::new());
         let attempt = |job: Arc<Job>| {
             tries.lock().push((job.request.name_any(), start.elapsed().as_secs()));
-            let is_retried = job.tries.fetch_add(1, std::sync::atomic::Ordering::Relaxed) < retries;
+            let is_retried = job.tries.fetch_add(1, Ordering::Relaxed) < retries;
             std::future::ready(Ok(is_retried.then_some(Duration::from_secs(60))))
         };
         tokio::time::timeout(Duration::from_hours(1), queue.run(4, attempt)).await.unwrap_err();

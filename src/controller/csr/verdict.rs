@@ -11,6 +11,8 @@ pub enum Verdict {
     /// A denial that is delayed a little, because its cause could be a record or a cloud that lags.
     DenyLater(&'static str, String),
     NotOurs,
+    /// The node is not on record, but a rule may yet adopt it.
+    AwaitsAdoption,
 }
 
 impl Verdict {

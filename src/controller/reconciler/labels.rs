@@ -5,7 +5,6 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{PartialObjectMeta, Patch, PatchParams};
@@ -14,12 +13,12 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::judge::terms_of;
-use crate::kube::watch::{self, Event};
+use crate::admission::Admission;
+use crate::judge::{Judge, terms_of};
 use crate::kube::{Clamped, call};
-use crate::ledger::{Ledger, NodeJoin};
+use crate::ledger::NodeJoin;
+use crate::machine::marks_control_plane;
 use crate::policy::Policy;
-use crate::telemetry::metrics::METRICS;
 
 const MANAGER: &str = "node-authorizer";
 
@@ -27,7 +26,7 @@ const MANAGER: &str = "node-authorizer";
 /// every replica, and doubles each time, in case two replicas stay different.
 const GIVE_WAY_FOR: Duration = Duration::from_mins(15);
 
-type Meta = Clamped<PartialObjectMeta<Node>>;
+pub(super) type Meta = Clamped<PartialObjectMeta<Node>>;
 type Labels = BTreeMap<String, String>;
 
 pub struct Labeller {
@@ -39,6 +38,7 @@ pub struct Labeller {
 #[derive(Clone, Default, PartialEq)]
 struct NodeLabels {
     uid: Option<String>,
+    is_control_plane: bool,
     /// Only those that a rule can give, or that a replica has set.
     labels: Labels,
     /// The keys of those that a replica has set.
@@ -61,40 +61,17 @@ impl Labeller {
         Self { client: client.clone(), nodes: Mutex::default() }
     }
 
-    /// Follows the Nodes, and calls `changed` for each that may need other labels. If no rule gives any, it stops after
-    /// one list, which finds the labels that an earlier config gave.
-    pub async fn follow(&self, policy: &Policy, changed: impl Fn(String)) {
-        let keys = policy.label_keys();
-        let mut events = std::pin::pin!(watch::follow::<Meta>(&self.client, None, METRICS.watch_broken("nodes")));
-        let mut listed = HashSet::new();
-        let mut last_failure = String::new();
-        while let Some(event) = events.next().await {
-            match event {
-                Event::ListStarted => listed.clear(),
-                Event::Listed(Ok(meta)) if !keys.is_empty() || !NodeLabels::of(&meta, &keys).ours.is_empty() => {
-                    self.note(&meta, &keys);
-                    listed.insert(meta.name_any());
-                    changed(meta.name_any());
-                }
-                Event::ListFinished => {
-                    let listed = std::mem::take(&mut listed);
-                    self.nodes.lock().retain(|name, _| listed.contains(name));
-                    if keys.is_empty() {
-                        return;
-                    }
-                }
-                Event::Changed(Ok(meta)) if self.note(&meta, &keys) => changed(meta.name_any()),
-                Event::Deleted(Ok(meta)) => _ = self.nodes.lock().remove(&meta.name_any()),
-                Event::Broken(failure) if failure.cause != last_failure => {
-                    tracing::warn!(cause = failure.cause, "cannot watch Nodes, so their labels are not kept");
-                    last_failure = failure.cause;
-                }
-                Event::Listed(_) | Event::Changed(_) | Event::Deleted(_) | Event::Broken(_) => {}
-            }
-        }
+    /// Notes that only these Nodes exist.
+    pub fn note_list(&self, listed: &HashSet<String>) {
+        self.nodes.lock().retain(|name, _| listed.contains(name));
     }
 
-    pub async fn reconcile(&self, policy: &Policy, ledger: &Ledger, record: Option<&NodeJoin>) -> Result<()> {
+    pub fn forget(&self, name: &str) {
+        self.nodes.lock().remove(name);
+    }
+
+    pub async fn reconcile(&self, admission: &Admission, record: Option<&NodeJoin>) -> Result<()> {
+        let Admission { judge: Judge { policy, .. }, ledger, observer, .. } = admission;
         let Some(record) = record else { return Ok(()) };
         let name = record.name();
         let (node, mut wanted) = {
@@ -106,6 +83,18 @@ impl Labeller {
             }
             (tracked.node.clone(), wanted)
         };
+        if let Some(observer) = observer {
+            let sets = wanted.iter().filter(|(key, value)| node.labels.get(*key) != Some(value)).map(|(key, _)| key);
+            for key in sets.chain(node.ours.iter().filter(|key| !wanted.contains_key(*key))) {
+                let detail = format!(
+                    "from {:?} to {:?}",
+                    node.labels.get(key).map_or("", |it| it),
+                    wanted.get(key).map_or("", |it| it)
+                );
+                observer.note(name, &format!("would have the label {key} changed"), &detail);
+            }
+            return Ok(());
+        }
         // Read the record afresh before changing labels that we have set, since the node may just have been moved.
         if !node.ours.is_empty() {
             let fresh = ledger.get(name).await?.and_then(|record| wanted_labels(policy, &record, &node));
@@ -125,15 +114,19 @@ impl Labeller {
         Ok(())
     }
 
-    /// Notes a Node's labels, and returns whether they have changed.
-    fn note(&self, meta: &Meta, keys: &BTreeSet<&str>) -> bool {
+    /// Notes a Node's labels, and returns whether they may have to be set. `keys` are those that a rule can give.
+    pub fn note(&self, meta: &Meta, keys: &BTreeSet<&str>, is_listed: bool) -> bool {
         let node = NodeLabels::of(meta, keys);
         let mut nodes = self.nodes.lock();
+        if keys.is_empty() && node.ours.is_empty() {
+            nodes.remove(&meta.name_any());
+            return false;
+        }
         let tracked = nodes.entry(meta.name_any()).or_default();
         if tracked.node.uid != node.uid {
             *tracked = Tracked::default();
         }
-        std::mem::replace(&mut tracked.node, node) != tracked.node
+        std::mem::replace(&mut tracked.node, node) != tracked.node || is_listed
     }
 }
 
@@ -173,6 +166,7 @@ impl NodeLabels {
         let labels = meta.labels().iter().filter(|(key, _)| keys.contains(key.as_str()) || ours.contains(*key));
         Self {
             uid: meta.uid(),
+            is_control_plane: marks_control_plane(meta.labels()),
             labels: labels.map(|(key, value)| (key.clone(), value.clone())).collect(),
             written_at: entry.and_then(|entry| Some(entry.time.as_ref()?.0)),
             ours,
@@ -199,7 +193,9 @@ pub async fn relabel(client: &Client, policy: &Policy, record: &NodeJoin) -> Res
 
 /// All the labels that we should set. A node whose rule is no longer in the config keeps those that it has.
 fn wanted_labels(policy: &Policy, record: &NodeJoin, node: &NodeLabels) -> Option<Labels> {
-    let terms = terms_of(policy, record.state().live_owner()?)?;
+    // A rule that adopts the whole cluster is not meant to label the control plane.
+    let owner = record.state().live_owner().filter(|owner| !(owner.is_unmanaged() && node.is_control_plane))?;
+    let terms = terms_of(policy, owner)?;
     let mut labels = terms.kubelet.labels;
     // A label that has moved to `labelsFrom` keeps its value until a review has computed the new one.
     let awaited = terms.awaited_labels.into_iter().filter(|key| node.ours.contains(key));
@@ -236,7 +232,8 @@ mod tests {
     fn changed(to: Option<&str>, is_by_replica: bool) -> Tracked {
         let at = |second| Timestamp::from_second(second).ok();
         let ours = || ["pool".to_owned()].into();
-        let node = NodeLabels { uid: None, labels: pool("a"), ours: ours(), written_at: at(1) };
+        let node =
+            NodeLabels { uid: None, is_control_plane: false, labels: pool("a"), ours: ours(), written_at: at(1) };
         let mut tracked = Tracked { node, ..Tracked::default() };
         assert!(!tracked.needs_write(&pool("a"), Instant::now()).unwrap());
         tracked.node.labels = to.map(pool).unwrap_or_default();

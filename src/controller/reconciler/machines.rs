@@ -42,7 +42,7 @@ pub struct MachineStep {
     pub findings: Findings,
     due: Mutex<HashMap<String, Checks>>,
     round: watch::Sender<Round>,
-    pace: Pace,
+    pub pace: Pace,
     api_calls: Semaphore,
 }
 

@@ -4,6 +4,7 @@
 //! Those are two steps with a queue each, so that a slow cloud holds up no label and no token.
 
 mod absences;
+mod adoption;
 mod batch;
 pub mod labels;
 mod machines;

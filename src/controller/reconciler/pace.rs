@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use crate::admission::Admission;
 use crate::ledger::Owner;
+use crate::wire::ProviderId;
 
 /// The longest pause between look-ups, since a small fleet need not take all of the interval.
 const LONGEST_GAP: Duration = Duration::from_millis(200);
@@ -28,9 +29,19 @@ impl Pace {
 
     /// Waits until the cloud may be asked about this owner.
     pub async fn wait_for(&self, admission: &Admission, owner: &Owner) {
-        if !owner.has_cloud() || admission.judge.authorizers.batches_look_ups(&owner.stored_machine()) {
-            return;
+        if owner.has_cloud() && !admission.judge.authorizers.batches_look_ups(&owner.stored_machine()) {
+            self.wait(admission).await;
         }
+    }
+
+    /// The same for the machine of a Node that has no record.
+    pub async fn wait_for_provider(&self, admission: &Admission, id: &ProviderId) {
+        if admission.judge.authorizers.asks_one_by_one(id) {
+            self.wait(admission).await;
+        }
+    }
+
+    async fn wait(&self, admission: &Admission) {
         let gap = admission.lifecycle.check_interval.0 / 5 * 4 / self.records.load(Ordering::Relaxed);
         let turn = {
             let mut next_turn = self.next_turn.lock();

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::StreamExt;
-use kube::Client;
+use kube::{Client, ResourceExt};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::absences::AbsenceHistory;
-use super::labels::Labeller;
+use super::adoption::Adopter;
+use super::labels::{Labeller, Meta};
 use super::machines::{self, Checks, MachineStep, readable_record, record_queue};
 use super::revocations::PolicyWriter;
 use super::tokens::TokenCleaner;
@@ -20,6 +21,9 @@ use crate::admission::{Admission, LiveAdmission};
 use crate::controller::renewals;
 use crate::controller::work_queue::{Attempt, WorkQueue};
 use crate::enforcement::webhook_config::Endpoint;
+use crate::kube::watch::{self, Event};
+use crate::policy::Policy;
+use crate::telemetry::metrics::METRICS;
 use crate::telemetry::replica_status::Notice;
 
 /// A review can cost more calls than a check of presence, so only one round in this many has one.
@@ -48,6 +52,7 @@ pub struct Reconciler {
 
 struct Cluster {
     client: Client,
+    adopter: Adopter,
     labels: Labeller,
     tokens: TokenCleaner,
     policy: PolicyWriter,
@@ -58,6 +63,7 @@ impl Reconciler {
     pub fn new(client: Option<&Client>, live: LiveAdmission) -> Self {
         let cluster = client.map(|client| Cluster {
             client: client.clone(),
+            adopter: Adopter::default(),
             labels: Labeller::new(client),
             tokens: TokenCleaner::new(client),
             policy: PolicyWriter::new(client, Arc::clone(&live.borrow().listed)),
@@ -106,6 +112,7 @@ impl Reconciler {
             changes,
             self.follow_config(live, first),
             self.run_rounds(),
+            self.run_adoptions(),
             self.survey.run(1, |_| self.survey_fleet()),
             self.objects.run(OBJECTS_IN_FLIGHT, |name| self.reconcile_objects(name)),
             self.machines.queue.run(machines::IN_FLIGHT, |name| self.reconcile_machine(name)),
@@ -114,7 +121,9 @@ impl Reconciler {
 
     /// What the rules say of the nodes on record.
     pub fn notices(&self) -> Vec<Notice> {
-        self.machines.findings.notices(&self.live.borrow().judge.brake.lock())
+        let mut notices = self.machines.findings.notices(&self.live.borrow().judge.brake.lock());
+        notices.extend(self.cluster.iter().flat_map(|cluster| cluster.adopter.notices()));
+        notices
     }
 
     /// What keeps failing: each record's name, or [`FLEET`], with the cause.
@@ -122,7 +131,14 @@ impl Reconciler {
         let of_writers = self.cluster.iter().flat_map(|it| [it.policy.batch.failure(), it.webhooks.batch.failure()]);
         let of_fleet =
             of_writers.chain([self.round_failure.lock().clone()]).flatten().map(|cause| (FLEET.to_owned(), cause));
-        [of_fleet.collect(), self.objects.failures(), self.machines.queue.failures(), self.survey.failures()].concat()
+        let of_adoption = self.cluster.iter().flat_map(|cluster| cluster.adopter.failures());
+        [
+            of_fleet.chain(of_adoption).collect(),
+            self.objects.failures(),
+            self.machines.queue.failures(),
+            self.survey.failures(),
+        ]
+        .concat()
     }
 
     async fn reconcile_machine(&self, name: String) -> Attempt {
@@ -137,9 +153,12 @@ impl Reconciler {
         let record = readable_record(ledger, &name)?;
         self.machines.note_record(judge, &name, record.as_deref());
         let Some(cluster) = &self.cluster else { return Ok(None) };
+        if judge.policy.adopts() {
+            cluster.adopter.note_record(&name, record.as_deref());
+        }
         cluster.webhooks.note_record(&name, record.as_deref());
         let listing = cluster.policy.reconcile(ledger, &name, record.as_deref()).await;
-        let labels = cluster.labels.reconcile(&judge.policy, ledger, record.as_deref()).await;
+        let labels = cluster.labels.reconcile(&admission, record.as_deref()).await;
         let pause =
             cluster.tokens.reconcile(ledger, &name, record.as_deref()).await.context("cannot clean up a token")?;
         repair.context("cannot remove a duplicate record")?;
@@ -158,7 +177,7 @@ impl Reconciler {
             };
             let nodes = async {
                 if let Some(cluster) = &self.cluster {
-                    cluster.labels.follow(&admission.judge.policy, |name| self.objects.add(name)).await;
+                    self.follow_nodes(cluster, &admission.judge.policy).await;
                 }
             };
             let work = async { tokio::join!(review, nodes, std::future::pending::<()>()) };
@@ -168,6 +187,63 @@ impl Reconciler {
             }
             admission = Arc::clone(&live.borrow_and_update());
             is_new = true;
+        }
+    }
+
+    /// Follows the Nodes, for their labels and their adoption. If no rule needs that, it stops after one list, which finds
+    /// the labels that an earlier config gave.
+    async fn follow_nodes(&self, Cluster { client, adopter, labels, .. }: &Cluster, policy: &Policy) {
+        let keys = policy.label_keys();
+        let note = |meta: &Meta, is_listed: bool| {
+            if policy.adopts() {
+                adopter.note_node(meta.name_any(), meta.uid(), meta.creation_timestamp().map(|time| time.0));
+            }
+            if labels.note(meta, &keys, is_listed) {
+                self.objects.add(meta.name_any());
+            }
+        };
+        adopter.clear();
+        let mut events = std::pin::pin!(watch::follow::<Meta>(client, None, METRICS.watch_broken("nodes")));
+        let mut listed = HashSet::new();
+        let mut last_failure = String::new();
+        while let Some(event) = events.next().await {
+            match event {
+                Event::ListStarted => listed.clear(),
+                Event::Listed(Ok(meta)) => {
+                    note(&meta, true);
+                    listed.insert(meta.name_any());
+                }
+                Event::ListFinished => {
+                    let listed = std::mem::take(&mut listed);
+                    labels.note_list(&listed);
+                    adopter.note_list(&listed);
+                    if keys.is_empty() && !policy.adopts() {
+                        return;
+                    }
+                }
+                Event::Changed(Ok(meta)) => note(&meta, false),
+                Event::Deleted(Ok(meta)) => {
+                    labels.forget(&meta.name_any());
+                    if policy.adopts() {
+                        adopter.note_node(meta.name_any(), None, None);
+                    }
+                }
+                Event::Broken(failure) if failure.cause != last_failure => {
+                    tracing::warn!(cause = failure.cause, "cannot watch Nodes, so none is labelled or adopted");
+                    last_failure = failure.cause;
+                }
+                Event::Listed(_) | Event::Changed(_) | Event::Deleted(_) | Event::Broken(_) => {}
+            }
+        }
+    }
+
+    async fn run_adoptions(&self) {
+        let Some(cluster) = &self.cluster else { return };
+        loop {
+            if !cluster.adopter.run_round(&*self.admission_once_ready().await, &self.machines.pace).await {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+            tokio::task::yield_now().await;
         }
     }
 

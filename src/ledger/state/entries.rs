@@ -134,6 +134,7 @@ pub enum Action {
     ConfirmGone,
     Import,
     Move,
+    Address,
     /// An action that a later release has added.
     #[serde(untagged)]
     Other(String),

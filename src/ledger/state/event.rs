@@ -1,5 +1,7 @@
 //! Everything that can happen to a name, what must then be done elsewhere, and why an event can be rejected.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -60,7 +62,14 @@ pub enum Event {
     Adopt {
         machine: String,
         details: Details,
-        change: Change,
+        /// Absent if a rule adopts it.
+        change: Option<Change>,
+    },
+    /// Addresses are pinned to the name, or freed. `change` is set if the admin does so.
+    SetAddresses {
+        add: BTreeSet<IpAddr>,
+        remove: BTreeSet<IpAddr>,
+        change: Option<Change>,
     },
     /// The admin puts the owner under the rule that matches it now, with the labels that this rule computes.
     Move {
@@ -209,6 +218,7 @@ pub enum Rejection {
     TokenExpired,
     TokenAlreadyUsed,
     RecordFull,
+    TooManyAddresses,
     NotAbsent,
     NotRevoked,
     /// The name has had another join since its owner was judged.
@@ -287,6 +297,7 @@ impl Rejection {
             | Self::TokenExpired
             | Self::TokenAlreadyUsed
             | Self::RecordFull
+            | Self::TooManyAddresses
             | Self::NotAbsent
             | Self::NotRevoked
             | Self::OwnerChanged

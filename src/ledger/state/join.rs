@@ -46,6 +46,9 @@ pub(super) fn join(state: &mut NameState, join: &Join, now: Timestamp) -> Result
     let last_join_at = state.last_join_at();
     effects.extend(state.token().map(|token| Effect::DeleteTokenSecret(token.id.clone())));
 
+    if same_machine.is_none() {
+        state.addresses.clear();
+    }
     // Whatever was issued to another machine, or under another secret, is cut off.
     if !has_secret && !is_relayed_repeat {
         state.cut_off_all_certificates(now);

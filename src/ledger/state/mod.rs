@@ -20,7 +20,7 @@ mod transition;
 pub use self::entries::{Action, CertificateEntry, Change, Details, TokenEntry, Usage};
 pub use self::event::{Effect, Event, Issuance, Join, Lineage, NodeSummary, Rejection, Release, TokenUse};
 pub use self::exposure::{Eviction, Exposure};
-pub use self::name::{Holder, NameState, Owner};
+pub use self::name::{Holder, MOST_ADDRESSES, NameState, Owner};
 pub use self::standing::{REVOKED, Standing};
 pub use self::stored::{NodeJoinDefinition, Spec};
 pub use self::transition::{Transition, apply};

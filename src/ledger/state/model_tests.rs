@@ -392,7 +392,7 @@ impl Model {
         let event = Event::Adopt {
             machine: machine.to_string(),
             details: self.details(machine),
-            change: self.change(Action::Adopt),
+            change: Some(self.change(Action::Adopt)),
         };
         let outcome = self.apply(&event);
         prop_assert_eq!(outcome.is_ok(), self.owner.is_none_or(|owner| owner.is_gone));

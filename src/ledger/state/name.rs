@@ -1,9 +1,13 @@
 //! The state of one node name, and the questions that can be asked of it.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use jiff::{SignedDuration, Timestamp};
 
 use super::entries::{Action, CertificateEntry, Change, Details, TokenEntry, UnknownFields, Usage};
+use super::event::NodeSummary;
 use super::exposure::Exposure;
 use crate::machine::StoredMachine;
 use crate::pki::sha256_hex;
@@ -15,6 +19,9 @@ pub(super) const UNSEEN_LIFETIME: SignedDuration = SignedDuration::from_hours(24
 /// The most certificates that a record lists, which keeps it well under etcd's size limit. Otherwise a node could grow
 /// its record until the revocation could not be written.
 pub(super) const MOST_CERTIFICATES: usize = 2000;
+
+/// The most addresses that can be pinned to one name. Otherwise one node could take its whole range.
+pub const MOST_ADDRESSES: usize = 8;
 
 /// A kubelet renews only near the end of a certificate's life. This limit leaves room for a node that is being debugged.
 const MOST_RENEWALS_AN_HOUR: usize = 20;
@@ -29,6 +36,8 @@ pub struct NameState {
     /// Tokens that may no longer be used. They are listed until they expire, so that their Secrets can be removed
     /// without the right to list Secrets.
     pub(super) ended_tokens: Vec<TokenEntry>,
+    /// The addresses from a rule's `servingAddresses` that only this name's serving certificates may hold.
+    pub(super) addresses: BTreeSet<IpAddr>,
     pub(super) history: Vec<Change>,
     pub(super) exposure: Option<Box<Exposure>>,
     pub(super) unknown: UnknownFields,
@@ -57,6 +66,7 @@ pub struct Owner {
     pub(super) tenure: Tenure,
     /// While this is set, a certificate for the name that we have never seen counts as the owner's.
     pub(super) adopted_at: Option<Timestamp>,
+    pub(super) is_adopted_by_rule: bool,
     pub(super) certificates: Vec<CertificateEntry>,
     /// The one token that may still be used.
     pub(super) token: Option<TokenEntry>,
@@ -214,6 +224,16 @@ impl NameState {
         self.exposure.as_deref()
     }
 
+    pub fn addresses(&self) -> &BTreeSet<IpAddr> {
+        &self.addresses
+    }
+
+    /// Whether a rule may adopt this Node. A name that the admin has vacated is not given back to the Node that had it.
+    pub fn is_open_to_adoption(&self, node: &NodeSummary) -> bool {
+        let is_forgotten = matches!(self.occupancy, Occupancy::Vacated { at, .. } if node.created_at < Some(at));
+        self.live_owner().is_none() && self.revocation().is_none() && (!is_forgotten || !self.foreign.is_empty())
+    }
+
     pub fn is_released(&self, now: Timestamp) -> bool {
         matches!(self.access, Access::Released { until } if now < until)
     }
@@ -264,7 +284,8 @@ impl NameState {
 
     pub(super) fn contested_until(&self) -> Option<Timestamp> {
         let cut_off = self.cut_off.certificates.iter().map(|entry| entry.expires_at).chain(self.cut_off.unseen_until);
-        let of_gone_owner = self.owner().filter(|owner| owner.gone_at().is_some()).into_iter().flat_map(|owner| {
+        let gone_owner = self.owner().filter(|owner| owner.gone_at().is_some() && !owner.is_unmanaged());
+        let of_gone_owner = gone_owner.into_iter().flat_map(|owner| {
             let unseen = owner.adopted_at.and_then(|at| at.checked_add(UNSEEN_LIFETIME).ok());
             owner.certificates.iter().filter(|entry| entry.is_client()).map(|entry| entry.expires_at).chain(unseen)
         });
@@ -299,12 +320,17 @@ impl NameState {
     /// Each fingerprint on record, with its holder. The first mention of a fingerprint counts.
     pub(super) fn listed_holders(&self) -> impl Iterator<Item = (&str, Holder)> {
         let has_owner = self.live_owner().is_some();
-        // Another node's certificate counts only once there is reason to think that our owner has gone.
-        let foreign = if !has_owner || self.is_absent() { self.foreign.as_slice() } else { &[] };
+        // Another node's certificate counts only once there is reason to think that our owner has gone. An unmanaged
+        // owner gets such a certificate itself, whenever the cluster's own tools reinstall it.
+        let foreign = match self.live_owner() {
+            _ if !has_owner || self.is_absent() => (self.foreign.as_slice(), Holder::Other),
+            Some(owner) if owner.is_unmanaged() => (self.foreign.as_slice(), Holder::Owner),
+            _ => (&[][..], Holder::Other),
+        };
         let lists = [
             (self.cut_off.certificates.as_slice(), Holder::Former),
             (self.certificates(), if has_owner { Holder::Owner } else { Holder::Former }),
-            (foreign, Holder::Other),
+            foreign,
         ];
         let all = lists.into_iter().flat_map(|(list, holder)| list.iter().map(move |it| (it.sha256.as_str(), holder)));
         all.filter(|(sha256, _)| !sha256.is_empty())
@@ -357,6 +383,12 @@ impl Owner {
     /// What its latest join asked for. An adopted node has never asked.
     pub fn credential(&self) -> Option<CredentialKind> {
         self.tenure.credential
+    }
+
+    /// Whether a rule has adopted it, and it has not come to join through us since. The cluster's own tools then decide
+    /// who has the name next, with certificates that we may never see. So when its machine goes, nothing is cut off.
+    pub fn is_unmanaged(&self) -> bool {
+        self.is_adopted_by_rule && !self.has_any_secret()
     }
 
     pub fn latest_join_or_adoption(&self) -> Option<Timestamp> {

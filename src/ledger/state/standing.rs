@@ -55,6 +55,15 @@ impl Standing {
         self.has_live_owner && sha256.is_none_or(|sha256| self.holders.get(sha256) != Some(&Holder::Other))
     }
 
+    /// Whether a denial may be the admin's own doing, by a revocation or by a release that cut certificates off.
+    pub fn is_admins_decision(&self) -> bool {
+        self.is_revoked || self.released_at.is_some()
+    }
+
+    pub fn has_live_owner(&self) -> bool {
+        self.has_live_owner
+    }
+
     /// Whether the admin has ended a revocation that was made at this time.
     pub fn is_released_since(&self, revoked_at: Timestamp) -> bool {
         !self.is_revoked && self.released_at >= Some(revoked_at)

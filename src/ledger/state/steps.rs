@@ -21,6 +21,7 @@ impl NameState {
         if let Some(owner) = self.owner_mut() {
             owner.liveness = Liveness::Gone { at: owner.gone_at().unwrap_or(now), absent_since: owner.absent_since() };
         }
+        self.addresses.clear();
         self.end_token();
     }
 
@@ -33,6 +34,7 @@ impl NameState {
     /// Forgets the owner, and cuts off its certificates.
     pub(super) fn vacate(&mut self, now: Timestamp) {
         self.cut_off_owners_certificates(now);
+        self.addresses.clear();
         if let Some(owner) = self.owner() {
             self.occupancy = Occupancy::Vacated {
                 tenure: owner.tenure.clone(),
@@ -97,6 +99,7 @@ impl Owner {
             liveness: Liveness::Present,
             tenure,
             adopted_at: None,
+            is_adopted_by_rule: false,
             certificates: Vec::new(),
             token: None,
         }

@@ -3,7 +3,8 @@
 //! This format is released, so old and new replicas can share it. It is looser than [`NameState`], and a record that
 //! describes no legal state is refused as it is read. The doc comments below become the descriptions in the CRD.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -62,6 +63,13 @@ pub struct StoredRecord {
     /// While this is set, a certificate for the name that is not on record counts as the owner's.
     #[serde(skip_serializing_if = "Option::is_none")]
     adopted_at: Option<Timestamp>,
+    /// A rule with `adopt` put the owner on record.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    adopted_by_rule: bool,
+    /// The addresses from a rule's servingAddresses that are pinned to this name.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    serving_addresses: BTreeSet<IpAddr>,
     /// How the machine proved itself at the latest join.
     authorizer: String,
     /// The rule that admitted the latest join, or that the admin has moved the node to.
@@ -151,6 +159,7 @@ impl TryFrom<StoredRecord> for Spec {
             cut_off,
             foreign,
             ended_tokens: stored.replaced_tokens,
+            addresses: stored.serving_addresses,
             history: stored.history,
             exposure: stored.exposure,
             unknown: stored.unknown,
@@ -167,6 +176,7 @@ impl From<Spec> for StoredRecord {
             cut_off: state.cut_off.certificates,
             unknown_cut_off_until: state.cut_off.unseen_until,
             replaced_tokens: state.ended_tokens,
+            serving_addresses: state.addresses,
             history: state.history,
             exposure: state.exposure,
             unknown: state.unknown,
@@ -222,10 +232,12 @@ impl StoredRecord {
             machine,
             secret,
             liveness,
-            tenure,
             adopted_at: self.adopted_at,
+            // An earlier release keeps this field when a machine joins under the name.
+            is_adopted_by_rule: self.adopted_by_rule && tenure.credential.is_none(),
             certificates: std::mem::take(&mut self.certificates),
             token: self.token.take(),
+            tenure,
         }))
     }
 
@@ -261,6 +273,7 @@ impl StoredRecord {
         self.gone_at = owner.gone_at();
         self.machine = owner.machine;
         self.adopted_at = owner.adopted_at;
+        self.adopted_by_rule = owner.is_adopted_by_rule;
         self.certificates = owner.certificates;
         self.token = owner.token;
         self.set_tenure(owner.tenure);

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::entries::{Change, Details};
 use super::event::{Effect, Event, NodeSummary, Rejection, Release};
-use super::name::{Access, Liveness, NameState, Occupancy, Owner, OwnerSecret, OwnerVersion, Tenure};
+use super::name::{Access, Liveness, MOST_ADDRESSES, NameState, Occupancy, Owner, OwnerSecret, OwnerVersion, Tenure};
 use super::{certificates, join, merge};
 use crate::machine::Presence;
 
@@ -75,8 +75,18 @@ pub fn apply(current: Option<&NameState>, event: &Event, now: Timestamp) -> Resu
         Event::Release(request) => release(&mut state, request, now),
         Event::Adopt { machine, details, change } => {
             let tenure = Tenure { joined_at: Some(now), details: details.clone(), ..Tenure::default() };
-            adopt(&mut state, machine, tenure, now)?;
-            state.log(change);
+            adopt(&mut state, machine, tenure, change.is_none(), now)?;
+            change.iter().for_each(|change| state.log(change));
+        }
+        Event::SetAddresses { add, .. } if !add.is_empty() && state.live_owner().is_none() => {
+            return Err(Rejection::OwnerChanged);
+        }
+        Event::SetAddresses { add, remove, change } => {
+            state.addresses = &(&state.addresses - remove) | add;
+            if !add.is_empty() && state.addresses.len() > MOST_ADDRESSES {
+                return Err(Rejection::TooManyAddresses);
+            }
+            change.iter().for_each(|change| state.log(change));
         }
         Event::Move { owner, rule, labels, change } => {
             let details = details_of(&mut state, owner).ok_or(Rejection::OwnerChanged)?;
@@ -137,15 +147,24 @@ fn release(state: &mut NameState, request: &Release, now: Timestamp) {
     state.log(&request.change);
 }
 
-fn adopt(state: &mut NameState, machine: &str, tenure: Tenure, now: Timestamp) -> Result<(), Rejection> {
+fn adopt(
+    state: &mut NameState,
+    machine: &str,
+    tenure: Tenure,
+    is_by_rule: bool,
+    now: Timestamp,
+) -> Result<(), Rejection> {
     if let Some(owner) = state.live_owner() {
         return Err(Rejection::NameInUse { why: format!("it belongs to {}", owner.machine) });
     }
-    state.vacate(now);
+    if !state.owner().is_some_and(Owner::is_unmanaged) {
+        state.vacate(now);
+    }
     // The foreign certificates belong to the node that is being adopted, so they become the owner's.
     let certificates = state.take_foreign();
     let owner = Owner::new(machine, OwnerSecret::Unbound, tenure);
-    state.occupancy = Occupancy::Owned(Owner { adopted_at: Some(now), certificates, ..owner });
+    state.occupancy =
+        Occupancy::Owned(Owner { adopted_at: Some(now), is_adopted_by_rule: is_by_rule, certificates, ..owner });
     Ok(())
 }
 

@@ -172,7 +172,7 @@ impl Exchange<'_> {
 impl Relay for CertificateCall<'_, '_> {
     async fn fetch(&self, offer: &Offer<'_>) -> Result<RelayedReply, Refusal> {
         let assessment = offer.grant().assessment();
-        if self.keys.contains_key(&CertificateKind::KubeletServer) && assessment.serving_names(offer.name()).is_none() {
+        if self.keys.contains_key(&CertificateKind::KubeletServer) && !assessment.gives_serving_certificate() {
             let refusal = Refusal::new(Reason::CredentialNotAllowed, "This machine cannot have a serving certificate.");
             return Err(refusal.because(format_args!("rule {} has servingCertificate: false", assessment.rule())));
         }

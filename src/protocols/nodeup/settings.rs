@@ -34,6 +34,10 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub fn shadowed_if(self, is_shadow: bool) -> Self {
+        Self { shadow: self.shadow || is_shadow, ..self }
+    }
+
     pub(super) fn upstream(&self) -> Result<SocketAddr> {
         let Some(url) = &self.upstream else { return Ok(([127, 0, 0, 1], 3988).into()) };
         // On another control-plane node, the hook would send the request back to a replica of ours.

@@ -1,6 +1,7 @@
 //! `node-authorizer init`. The `guest` tier boots on what it writes.
 
 mod cluster;
+mod existing;
 mod kops;
 mod provisioners;
 

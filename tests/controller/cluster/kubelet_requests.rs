@@ -5,12 +5,6 @@ use crate::support::cluster::CSRS;
 use crate::support::pki::{CLIENT, P256, csr, node_csr, spec};
 use crate::support::*;
 
-/// A pair from the cluster's CA that did not come from us.
-fn foreign_pair(world: &World, node: &str) -> String {
-    let pair = world.ca.issue(spec(&format!("/O=system:nodes/CN=system:node:{node}"), CLIENT));
-    pair.pem() + &read(&pair.key)
-}
-
 #[test]
 #[ignore = "needs a control plane: use tests/run"]
 fn a_renewal_is_approved_for_the_owner_while_its_machine_is_still_admitted() {
@@ -25,7 +19,7 @@ fn a_renewal_is_approved_for_the_owner_while_its_machine_is_still_admitted() {
     let [instance, retagged, dead, revoked] = [(); 4].map(|()| world.launch(|_| {}));
     let name = &instance.dns_name;
     let first = server.pair_for(&instance);
-    let unknown = cluster.file_as(&foreign_pair(&world, name), &node_csr(name).pem, "client");
+    let unknown = cluster.file_as(&cluster.foreign_pair(name), &node_csr(name).pem, "client");
 
     // Under its pinned name, long after its join window, and by a certificate that was itself a renewal.
     world.ec2.set(&Instance {
@@ -61,7 +55,7 @@ fn a_renewal_is_approved_for_the_owner_while_its_machine_is_still_admitted() {
 
     // A control-plane node has no record, and renews by a binding of its own.
     cluster.allow_self_renewal("--user system:node:control-plane-1");
-    cluster.rotate(&foreign_pair(&world, "control-plane-1"), "control-plane-1").unwrap();
+    cluster.rotate(&cluster.foreign_pair("control-plane-1"), "control-plane-1").unwrap();
     assert_eq!(cluster.verdict(&unknown), Err("NotTheOwner".into()));
 }
 
@@ -76,12 +70,8 @@ fn a_serving_request_is_judged_by_the_clouds_record() {
         .launch(|it| (it.public_address, it.secondary_addresses) = ("203.0.113.5".into(), vec!["127.0.0.1".into()]));
     let name = &instance.dns_name;
     let pair = server.pair_for(&instance);
-    let file = |pair: &str, node: &str, sans: &str| {
-        let csr =
-            csr(P256, &format!("/O=system:nodes/CN=system:node:{node}"), &format!("-addext subjectAltName={sans}"));
-        cluster.file_as(pair, &csr.pem, "server")
-    };
-    let not_ours = file(&foreign_pair(&world, "control-plane-1"), "control-plane-1", "DNS:control-plane-1");
+    let file = |pair: &str, node: &str, sans: &str| cluster.ask_to_serve(pair, node, sans);
+    let not_ours = file(&cluster.foreign_pair("control-plane-1"), "control-plane-1", "DNS:control-plane-1");
     let wrong = [
         format!("IP:{}", neighbour.address),
         format!("DNS:{}", neighbour.dns_name),
@@ -179,7 +169,7 @@ fn a_control_plane_node_that_kubeadm_joins_under_a_dead_workers_name_is_not_deni
     let pair = server.pair_for(&dead);
     world.ec2.set(&dead.terminated());
     until("the machine to be gone", || server.denies(name, &pair));
-    assert!(server.denies(name, &foreign_pair(&world, name)));
+    assert!(server.denies(name, &cluster.foreign_pair(name)));
 
     let csr = node_csr(name);
     let admin = world.ca.issue(spec("/O=system:masters/CN=kubeadm", CLIENT));

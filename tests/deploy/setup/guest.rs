@@ -9,7 +9,7 @@ fn a_machine_that_boots_before_the_server_is_up_joins_and_comes_back_after_a_reb
     let scene = Scene::new(None);
     let init = format!(
         "node-authorizer init --authorizer aws-sts --match account={} --server-name {SERVER_NAME} --out prod \
-         --image {IMAGE}:0.1.0 --cloud-provider external --kubelet-arg '--eviction-hard=memory.available<42Mi'",
+         --image {IMAGE}:0.2.0 --cloud-provider external --kubelet-arg '--eviction-hard=memory.available<42Mi'",
         moto::ACCOUNT
     );
     let steps = scene.shell(&init).run().ok();
@@ -65,7 +65,7 @@ fn a_machine_shows_its_tpms_fingerprint_is_approved_and_comes_back_after_it_lose
     let scene = Scene::new(None);
     let init = format!(
         "node-authorizer init --authorizer tpm --match sourceAddress={}/24 --server-name {SERVER_NAME} --out lab \
-         --image {IMAGE}:0.1.0",
+         --image {IMAGE}:0.2.0",
         scene.link.address
     );
     let steps = scene.shell(&init).run().ok();

@@ -1,5 +1,6 @@
 //! The image, by the chart, on a real control-plane kubelet: from `helm install` to a reinstall.
 
+mod existing;
 mod rotation;
 
 use super::*;
