@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use crate::enforcement::ListedNames;
 use crate::gates::{Gates, Grant};
+use crate::history::{Recorder, Retention};
 use crate::issuer::{CredentialRequest, IssuedCredentials, Issuer};
 use crate::judge::lifecycle::{self, Lifecycle};
 use crate::judge::{Judge, permit_for};
@@ -32,6 +33,8 @@ pub struct Admission {
     pub ledger: Arc<Ledger>,
     pub listed: Arc<ListedNames>,
     pub issuer: Arc<Issuer>,
+    pub history: Arc<Recorder>,
+    pub retention: Retention,
     pub lifecycle: lifecycle::Settings,
     pub in_progress: Arc<ConcurrencyLimiter>,
     pub clocks: Arc<Clocks>,
@@ -58,7 +61,6 @@ impl Admission {
             let cas = self.issuer.cas_given(&sealed);
             if let Some(claim) = timed("claim", self.ledger.claim(offer, sealed.issuance(), cas)).await? {
                 let issued = timed("release", self.issuer.release(sealed, claim, &self.ledger)).await?;
-                self.judge.use_up_approval(&self.ledger, grant.machine()).await;
                 return Ok((issued, grant));
             }
         }

@@ -28,6 +28,8 @@ mod enforcement;
 #[cfg(feature = "server")]
 mod gates;
 #[cfg(feature = "server")]
+mod history;
+#[cfg(feature = "server")]
 mod issuer;
 #[cfg(feature = "server")]
 mod judge;

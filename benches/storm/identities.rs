@@ -29,7 +29,7 @@ fn with_own_config(lab: &mut Lab, run: impl FnOnce(&mut Lab) -> Row) -> Row {
     Row { is_detail: true, ..row }
 }
 
-/// A rule lists every endorsement key. Each machine makes three calls, as `node-join` does.
+/// A rule lists every endorsement key.
 pub fn tpm(lab: &mut Lab) -> Row {
     with_own_config(lab, |lab| {
         let tpms: HashMap<_, _> = lab.fleet[..MACHINES].iter().map(|it| (it.instance.id.clone(), Tpm::new())).collect();
@@ -37,18 +37,10 @@ pub fn tpm(lab: &mut Lab) -> Row {
         write(lab.world.path("challenge.key"), SECRET.repeat(2));
         lab.world.only("tpm", json!({"challengeKeyFile": "challenge.key"}), json!({"endorsementKey": hashes}));
         let request = json!({"authorizer": "tpm", "joinSecret": SECRET, "clientCsr": ANY_CSR.pem});
-        let binding = binding("prod", &request);
         let server = start_with_present_rights(lab, &lab.world.config);
         let target = Target::new(&server.url, &lab.world.ca);
         storm_of(lab, &server, "node-authorizer, tpm", &lab.fleet[..MACHINES], async |it, _| {
-            let Instance { id, address, .. } = &it.instance;
-            target.connect(address).await?.post("/v1/info", "", &"").await?;
-            let first = target.join(address, &with(&request, json!({"proof": tpms[id].proof(None)}))).await?;
-            let proof = tpms[id].proof(Some(tpms[id].answer(text(&first["challenge"]["data"]), &binding)));
-            let second = with(&request, json!({"proof": proof, "challengeState": first["challenge"]["state"]}));
-            let reply = target.join(address, &second).await?;
-            assert!(reply["clientCertificate"].is_string(), "{reply}");
-            Ok(reply)
+            tpms[&it.instance.id].join(&target, &it.instance.address, &request).await
         })
     })
 }

@@ -13,6 +13,7 @@ mod measure;
 mod memory;
 mod ours;
 mod peers;
+mod racks;
 mod report;
 mod tpm;
 
@@ -61,6 +62,9 @@ fn main() {
         ("token", |lab| vec![ours::tokens(lab)]),
         ("twice", |lab| vec![ours::twice(lab)]),
         ("adoption", |lab| vec![adoption::first_pass(lab)]),
+        ("racks", |lab| racks::storms(lab)),
+        ("enroll", |lab| racks::enrolment(lab)),
+        ("history", |lab| racks::history(lab)),
         ("records", |lab| memory::many_records(lab)),
         ("churn", |lab| vec![memory::churn(lab)]),
         ("embedded", |_| vec![ours::embedded(NODES)]),
@@ -98,7 +102,7 @@ impl Lab {
     /// Deletes the records directly in etcd, which is far quicker than through the API server.
     fn clear_ledger(&self) {
         let cluster = self.world.cluster();
-        for prefix in ["nodeauthorizer.dev/nodejoins", "secrets/kube-system/bootstrap", "certificatesigningrequests"] {
+        for prefix in ["nodeauthorizer.dev/node", "secrets/kube-system/bootstrap", "certificatesigningrequests"] {
             cluster.shell(&format!("etcdctl --endpoints {} del --prefix /registry/{prefix}", cluster.etcd_url())).ok();
         }
         measure::until_idle();

@@ -48,7 +48,7 @@ pub fn many_records(lab: &Lab) -> Vec<Row> {
     let notes = vec![format!("MiB after each list: {}", resident.join(", "))];
     let peak_mib = memory_mib(server.daemon.child.id(), "VmHWM");
     let mut rows = vec![Row { notes, peak_mib, ..row("node-authorizer, 50,000 records and three broken watches") }];
-    rows.extend(["nodes list", "nodes list -o json", "nodes export", "status"].map(|line| command(lab, line)));
+    rows.extend(["nodes list", "nodes list -o json", "nodes export", "status"].map(|line| command(lab, line, RECORDS)));
     rows
 }
 
@@ -70,7 +70,8 @@ fn record_of_a_dead_machine(record: &Value, model: &Instance) -> Value {
     json!({"apiVersion": record["apiVersion"], "kind": "NodeJoin", "metadata": {"name": new.dns_name}, "spec": with(&spec, changes)})
 }
 
-fn command(lab: &Lab, line: &str) -> Row {
+/// Runs an admin's command that handles this many items.
+pub fn command(lab: &Lab, line: &str, items: usize) -> Row {
     let output = lab.world.path("output");
     let start = Instant::now();
     let mut admin = lab.world.admin_command(line);
@@ -80,7 +81,8 @@ fn command(lab: &Lab, line: &str) -> Row {
         measure::beside(|| child.wait().unwrap(), Duration::from_millis(2), || memory_mib(id, "VmHWM"));
     assert!(status.success());
     let notes = vec![format!("{} lines", read(&output).lines().count())];
-    Row { seconds: start.elapsed().as_secs_f64(), peak_mib: peaks.into_iter().flatten().last(), notes, ..row(line) }
+    let peak_mib = peaks.into_iter().flatten().last();
+    Row { seconds: start.elapsed().as_secs_f64(), nodes: items, joined: items, peak_mib, notes, ..row(line) }
 }
 
 /// Keeps a fleet of 1,000 for `MINUTES` (60 by default), in which ten machines a second join, register and later die.

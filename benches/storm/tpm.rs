@@ -6,6 +6,7 @@ use aws_lc_rs::encoding::{AsDer, PublicKeyX509Der};
 use aws_lc_rs::{agreement, hmac};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use crate::support::storm::{AttemptError, Target};
 use crate::support::*;
 
 /// The starts of two public areas on P-256, up to the point: a restricted key that decrypts, and one that signs.
@@ -27,14 +28,25 @@ impl Tpm {
         Self { point: public.as_ref()[1..].to_vec(), hash: hex::encode(digest(&SHA256, der.as_ref())), key }
     }
 
-    pub fn proof(&self, answer: Option<String>) -> String {
+    /// Makes three calls, as `node-join` does.
+    pub async fn join(&self, target: &Target, address: &str, request: &Value) -> Result<Value, AttemptError> {
+        target.connect(address).await?.post("/v1/info", "", &"").await?;
+        let first = target.join(address, &with(request, json!({"proof": self.proof(None)}))).await?;
+        let proof = self.proof(Some(self.answer(text(&first["challenge"]["data"]), &binding("prod", request))));
+        let second = with(request, json!({"proof": proof, "challengeState": first["challenge"]["state"]}));
+        let reply = target.join(address, &second).await?;
+        assert!(reply["clientCertificate"].is_string(), "{reply}");
+        Ok(reply)
+    }
+
+    fn proof(&self, answer: Option<String>) -> String {
         let [endorsement, attestation] =
             [ENDORSEMENT, ATTESTATION].map(|start| BASE64_STANDARD.encode(sized(&self.public_area(start))));
         json!({"endorsementKey": endorsement, "attestationKey": attestation, "answer": answer}).to_string()
     }
 
     /// Decrypts a challenge as TPM2_ActivateCredential does, and answers it.
-    pub fn answer(&self, challenge: &str, binding: &str) -> String {
+    fn answer(&self, challenge: &str, binding: &str) -> String {
         let file = BASE64_STANDARD.decode(challenge).unwrap();
         // The file has a header, a MAC, the credential with its length, and the server's point.
         let mut credential = file[44..78].to_vec();

@@ -24,7 +24,10 @@ rules:
   verbs: [list, watch]
 - apiGroups: [nodeauthorizer.dev]
   resources: [decisionlogs]
-  verbs: [get, list, watch, create, patch]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [nodeauthorizer.dev]
+  resources: [nodehistories]
+  verbs: [get, list, create, update, delete]
 # For machines that wait for approval.
 - apiGroups: [nodeauthorizer.dev]
   resources: [approvallists]

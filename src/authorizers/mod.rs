@@ -23,7 +23,7 @@ mod prover;
 mod registry;
 #[cfg(feature = "server")]
 mod reload;
-mod self_description;
+pub mod self_description;
 #[cfg(feature = "server")]
 pub mod setup;
 

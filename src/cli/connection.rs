@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 use kube::Client;
 
 use super::cluster::Cluster;
-use super::config_source::read_config;
+use super::config_source::{Installation, read_config};
 use crate::config::Config;
+use crate::history::HistoryStore;
 use crate::ledger::Ledger;
 use crate::ledger::socket::{AdminSocket, LOG};
 use crate::telemetry::decision_log::{self, Log};
@@ -23,18 +24,19 @@ pub struct Target {
     config: Option<PathBuf>,
 
     #[command(flatten)]
-    cluster: Cluster,
+    installation: Installation,
 }
 
 impl Target {
     pub async fn connect(&self) -> Result<Connection> {
         let config = self.config.as_deref().map(read_config).transpose()?;
-        Connection::open(&self.cluster, config.as_ref(), false).await
+        Connection::open(&self.installation.cluster, config.as_ref(), false).await
     }
 }
 
 pub struct Connection {
     pub ledger: Ledger,
+    pub history: HistoryStore,
     /// Absent for a standalone ledger.
     pub client: Option<Client>,
     /// What `client` was made from.
@@ -49,13 +51,14 @@ impl Connection {
         let Some(path) = config.and_then(Config::ledger_file) else {
             return Self::to_cluster(cluster.config().await?).await;
         };
+        let history = HistoryStore::beside(&path);
         if let Some(socket) = AdminSocket::connect(&path).await? {
             let ledger = Ledger::through(socket.clone()).await?.with_servers_clock().await?;
-            return Ok(Self { ledger, client: None, config: None, socket: Some(socket) });
+            return Ok(Self { ledger, history, client: None, config: None, socket: Some(socket) });
         }
         ensure!(may_create || path.exists(), "there is no ledger at {}", path.display());
         let ledger = Ledger::in_file(&path).context("no server answers on the admin socket")?;
-        Ok(Self { ledger, client: None, config: None, socket: None })
+        Ok(Self { ledger, history, client: None, config: None, socket: None })
     }
 
     pub async fn to_cluster(config: kube::Config) -> Result<Self> {
@@ -64,6 +67,7 @@ impl Connection {
         ledger.first_contact().await?;
         Ok(Self {
             ledger: ledger.with_servers_clock().await?,
+            history: HistoryStore::Cluster(client.clone()),
             client: Some(client),
             config: Some(config),
             socket: None,

@@ -1,7 +1,9 @@
 //! The `node-authorizer` command.
 
+mod arguments;
 mod ca;
 mod cluster;
+mod completion;
 mod config;
 mod config_source;
 mod connection;
@@ -18,12 +20,14 @@ mod output;
 mod rules;
 mod signals;
 mod simulation;
+mod spreadsheet;
 mod status;
 mod table;
 mod terminal;
 mod times;
 #[cfg(feature = "aws")]
 mod trust;
+mod version;
 mod why;
 
 use std::path::{Path, PathBuf};
@@ -34,7 +38,6 @@ use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, Args, CommandFactory, FromArgMatches, Parser};
 
-use self::output::say;
 use self::signals::stop_signal;
 use crate::config::Origin;
 use crate::protocols::kops_legacy;
@@ -68,13 +71,15 @@ enum Command {
     /// Follow a rotation of the cluster's CA
     #[command(subcommand)]
     Ca(ca::Command),
+    /// Show the versions of this program and of the replicas
+    Version(Box<version::Options>),
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Pin a cloud's signing certificates
     #[cfg(feature = "aws")]
     #[command(subcommand)]
     Trust(trust::Cloud),
-    /// List, approve, revoke and release nodes
+    /// List, enroll, revoke and release nodes, and show their history
     Nodes(Box<nodes::Options>),
     /// Write a control-plane node's kubelet credentials straight from the CA, with no server
     Issue(Box<issue::Options>),
@@ -108,9 +113,10 @@ struct ServerOptions {
 
 /// Runs `node-authorizer` on the process's arguments.
 pub fn main() -> ExitCode {
-    let command = parse();
     // kube and reqwest use the process's default crypto provider. Installing it fails only if one is set already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    completion::answer_shell();
+    let command = parse();
     // Cap the number of threads, because each has a heap of its own. Four already outpace an API server.
     let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -135,7 +141,8 @@ fn parse() -> Command {
     if std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with(KUBECTL_PLUGIN)) {
         command = command.bin_name("kubectl node-authorizer");
     }
-    let matches = command.get_matches();
+    let words = arguments::reordered(&command, std::env::args_os());
+    let matches = command.get_matches_from(words);
     if let Some(server) = matches.subcommand_matches("server").filter(|server| server.contains_id("config")) {
         let flags = kops_flags::Flags::augment_args(clap::Command::new("server"));
         let is_given = |flag: &&Arg| server.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
@@ -171,12 +178,8 @@ async fn run(command: Command) -> Result<()> {
         Command::Why(options) => why::run(*options).await,
         Command::Doctor(options) => doctor::run(*options).await,
         Command::Ca(command) => ca::run(command).await,
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "node-authorizer", &mut script);
-            say(String::from_utf8_lossy(&script));
-            Ok(())
-        }
+        Command::Version(options) => version::run(*options).await,
+        Command::Completions { shell } => completion::print_script(shell),
         #[cfg(feature = "aws")]
         Command::Trust(cloud) => trust::run(cloud).await,
         Command::Issue(options) => issue::run(*options).await,

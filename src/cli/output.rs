@@ -22,6 +22,8 @@ pub enum Format {
     Wide,
     /// For `list`: only the names
     Name,
+    /// For `list`, `pending` and `history`
+    Csv,
 }
 
 #[derive(Clone, Copy, clap::Args)]
@@ -35,6 +37,13 @@ pub struct Output {
 impl Output {
     pub fn print(self, text: impl std::fmt::Display, json: &Value) {
         let _ = writeln!(std::io::stdout(), "{}", self.render(text, json));
+    }
+
+    /// Prints the sections of one node as they are, and those of several as one text or one array.
+    pub fn print_each(self, is_one: bool, separator: &str, items: Vec<(String, Value)>) {
+        let (texts, mut values): (Vec<String>, Vec<Value>) = items.into_iter().unzip();
+        let json = values.pop_if(|_| is_one).unwrap_or_else(|| values.into());
+        self.print(texts.join(separator), &json);
     }
 
     /// Prints items as one array in JSON or YAML, without holding them.
@@ -61,7 +70,9 @@ impl Output {
             Format::Json => format!("{json:#}"),
             // JSON is YAML too.
             Format::Yaml => serde_saphyr::to_string(json).unwrap_or_else(|_| json.to_string()),
-            Format::Text | Format::Wide | Format::Name => return colour(&escape_controls(&text.to_string())),
+            Format::Text | Format::Wide | Format::Name | Format::Csv => {
+                return colour(&escape_controls(&text.to_string()));
+            }
         };
         escape_controls(data.trim_end_matches('\n')).into_owned()
     }

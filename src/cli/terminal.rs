@@ -12,7 +12,10 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 const WORDS: [(AnsiColor, &str); 3] = [
     (AnsiColor::Green, "ok allow joined running enforced adopted moved"),
     (AnsiColor::Yellow, "warning retry absent released no-secret skipped changed unknown stopped drifted"),
-    (AnsiColor::Red, "error FAIL NO deny denied revoked refused failed: expired silent unready held off"),
+    (
+        AnsiColor::Red,
+        "error FAIL NO deny denied revoked retired rejected refused failed: expired silent unready held off",
+    ),
 ];
 
 /// What separates two cells of a table.

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use jiff::civil::{Date, Time};
+use jiff::tz::Offset;
 
 use crate::text::duration;
 
@@ -27,6 +29,24 @@ pub fn parse_span(text: &str) -> Result<Duration, String> {
         None => duration::parse(text),
     }
     .map_err(|_| "it is not a duration of up to ten years, such as 30m, 12h or 7d".to_owned())
+}
+
+/// The time that a flag gives: a duration before now, an RFC 3339 time, or the start of a date in UTC.
+pub fn parse_start(text: &str) -> Result<Timestamp, String> {
+    parse_time(text, Time::MIN)
+}
+
+/// The same, but a date stands for its end.
+pub fn parse_end(text: &str) -> Result<Timestamp, String> {
+    parse_time(text, Time::MAX)
+}
+
+fn parse_time(text: &str, of_date: Time) -> Result<Timestamp, String> {
+    let date = || Offset::UTC.to_timestamp(Date::strptime("%F", text).ok()?.to_datetime(of_date)).ok();
+    let earlier = || Timestamp::now().checked_sub(parse_span(text).ok()?).ok();
+    (text.parse().ok().or_else(date).or_else(earlier)).ok_or_else(|| {
+        "give a duration such as 90d, a date such as 2026-01-31, or a time such as 2026-01-31T09:00:00Z".to_owned()
+    })
 }
 
 fn rough(seconds: i64) -> String {

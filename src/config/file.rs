@@ -14,6 +14,7 @@ use super::helm::{self, HelmConfig};
 use super::source;
 use super::yaml::{from_generated, from_yaml};
 use crate::gates::{self, ClusterApiSettings, TokenSettings};
+use crate::history::Retention;
 use crate::judge::lifecycle;
 use crate::machine::HostName;
 use crate::net::{Limits, Listen, TlsSettings};
@@ -51,6 +52,8 @@ pub struct Config {
     pub lifecycle: lifecycle::Settings,
     #[serde(default, deserialize_with = "or_default")]
     pub webhook: Webhook,
+    #[serde(default, deserialize_with = "or_default")]
+    pub history: Retention,
     /// Turns on the route that the kops node-authorizer's client calls.
     pub kops: Option<kops_legacy::Settings>,
     /// Stands in front of kops-controller, for the nodeup of today's kops.
@@ -239,11 +242,11 @@ impl Config {
     /// The protocols' settings that the admin should not leave as they are.
     pub fn protocol_warnings(&self) -> Vec<SettingProblem> {
         let protocols = self.protocols(&[]).unwrap_or_default();
-        let shadows = protocols
-            .iter()
-            .filter_map(|protocol| protocol.proxy_port())
-            .filter(|port| port.is_shadow && self.mode == Mode::Enforce);
-        let message = "it is on, so machines that we refuse can still join";
+        let shadows = protocols.iter().filter_map(|protocol| protocol.proxy_port()).filter(|port| port.is_shadow);
+        let message = match self.mode {
+            Mode::Enforce => "it is on, so machines that we refuse can still join",
+            Mode::Observe => "`mode: observe` turns it on, so machines that we refuse can still join",
+        };
         shadows.map(|port| SettingProblem::new(&format!("{}.shadow", port.key), message)).collect()
     }
 
@@ -296,6 +299,7 @@ impl Config {
             "signer",
             "a standalone server needs one, as it has no tokens"
         );
+        self.history.check().at_key("history")?;
         let authorizers = self.authorizers.enabled();
         let setup = ServerSetup {
             authorizers: &authorizers.catalog().names(),

@@ -6,6 +6,9 @@ use super::yaml::{YamlError, from_yaml};
 use super::{place, source};
 use crate::settings::SettingProblem;
 
+/// A ConfigMap holds 1 MiB, and the chart puts more than the config in it.
+const LARGEST_IN_CLUSTER: usize = 1000 << 10;
+
 /// How bad the outcome of a check is.
 #[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -49,6 +52,11 @@ pub fn findings(text: &str) -> Vec<Finding> {
         Finding { level, line, column, message: problem.message }
     };
     match config.and_then(|config| Ok((config.policy(&[])?, config))) {
+        Ok((_, config)) if config.standalone.is_none() && config.text.len() > LARGEST_IN_CLUSTER => {
+            let message = "the config is too large for a ConfigMap, which holds 1 MiB; if it lists TPMs, enrol them with \
+                           `node-authorizer nodes enroll` instead";
+            vec![finding(Level::Error, message.to_owned().into(), None)]
+        }
         Ok((policy, config)) => {
             let of_rules = policy.warnings(config.tls.client_ca_file.is_some()).into_iter();
             let problems = of_rules.map(|(rule, problem)| problem.in_rule(&rule)).chain(config.protocol_warnings());

@@ -15,8 +15,10 @@ use super::admission_policy::PROBE_ANNOTATION;
 use super::denials::{denial, is_enforced, requested_node};
 use super::node_patch::{Expected, Node, corrections};
 use super::probe;
+use super::record_edits::{Record, entry_for};
 use super::revoked_names::ListedNames;
 use crate::authorizers::Authorizers;
+use crate::history::Recorder;
 use crate::judge::{csr_lifetime, terms_of};
 use crate::kube::{certificate_fingerprint, csr};
 use crate::ledger::{Ledger, NameState, NodeJoin, Owner, Standing};
@@ -60,6 +62,7 @@ pub enum Answer {
 
 pub struct Reviewer<'a> {
     pub ledger: &'a Ledger,
+    pub history: &'a Recorder,
     pub policy: &'a Policy,
     pub authorizers: &'a Authorizers,
     pub listed: &'a ListedNames,
@@ -80,7 +83,8 @@ impl Reviewer<'_> {
     /// After an error, the API server goes on as if we were down.
     pub async fn review(&self, request: &Request) -> Result<Answer> {
         match (request.resource.resource.as_str(), request.operation.as_str()) {
-            ("nodejoins", _) => return self.answer_probe(&parse(request.object.as_deref())?),
+            ("nodejoins", "CREATE") => return self.answer_probe(&parse(request.object.as_deref())?),
+            ("nodejoins", _) => return self.note_edit(request),
             ("certificatesigningrequests", "UPDATE") => {
                 let Csr { spec } = parse(request.object.as_deref())?;
                 let is_held = self.holds_approval(&csr::Request { spec, ..Default::default() }).await?;
@@ -226,6 +230,17 @@ impl Reviewer<'_> {
             && self.observer.is_none()
             && self.ledger.standing(node)?.is_some_and(|it| it.is_held_to_rule(sha256));
         Ok(self.refusal(node, sha256).await?.is_some() || (is_ours && !self.is_control_plane(node).await))
+    }
+
+    fn note_edit(&self, request: &Request) -> Result<Answer> {
+        let old: Record = parse(request.old_object.as_deref())?;
+        let user = request.user_info.username.as_deref().unwrap_or_default();
+        if request.operation == "DELETE" {
+            self.history.note_deleter(&old.metadata.uid, user);
+            return Ok(Answer::Allow);
+        }
+        let patch = entry_for(&old, &parse(request.object.as_deref())?, user, self.ledger.now());
+        Ok(if patch.is_empty() { Answer::Allow } else { Answer::Patch(patch) })
     }
 
     fn answer_probe(&self, object: &Node) -> Result<Answer> {

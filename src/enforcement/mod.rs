@@ -9,6 +9,7 @@ mod denials;
 mod node_patch;
 mod objects;
 pub mod probe;
+mod record_edits;
 mod revoked_names;
 pub mod webhook_config;
 

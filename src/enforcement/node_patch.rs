@@ -117,6 +117,7 @@ mod tests {
         let kubelet = json!({"labels": labels, "taints": [{"key": "own", "value": "1", "effect": "NoSchedule"}]});
         let kubelet = serde_json::from_value(kubelet).unwrap();
         let terms = Terms {
+            own_labels: Vec::new(),
             kubelet,
             awaited_labels: vec![],
             lifetime: Default::default(),

@@ -47,7 +47,13 @@ pub struct Endpoint {
 
 /// Adds this replica's certificate, and the names for which pods' tokens must be checked. Other names are removed only
 /// with `prune`, so that replicas which differ for a while do not fight.
-pub async fn update(client: &Client, endpoint: &Endpoint, token_names: &BTreeSet<String>, prune: bool) -> Result<()> {
+pub async fn update(
+    client: &Client,
+    endpoint: &Endpoint,
+    own_user: &str,
+    token_names: &BTreeSet<String>,
+    prune: bool,
+) -> Result<()> {
     let roles = Api::<PartialObjectMeta<ClusterRole>>::all(client.clone());
     let owner = call("set up the admission webhooks", roles.get(OWNER)).await?;
     let owner = json!([{ "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "name": OWNER, "uid": owner.uid() }]);
@@ -63,7 +69,8 @@ pub async fn update(client: &Client, endpoint: &Endpoint, token_names: &BTreeSet
             "url": format!("https://127.0.0.1:{}{PATH}", endpoint.port),
             "caBundle": BASE64_STANDARD.encode(pki::to_pem(&bundle(&stored, &endpoint.certificate))),
         });
-        let webhooks = serde_json::from_value(webhooks(&client_config, users)).context("a webhook is not valid")?;
+        let webhooks =
+            serde_json::from_value(webhooks(&client_config, own_user, users)).context("a webhook is not valid")?;
         let metadata =
             ObjectMeta { owner_references: empty.metadata.owner_references.clone(), ..current.metadata.clone() };
         Ok(WebhookConfig { metadata, webhooks })
@@ -106,7 +113,7 @@ fn full_name(name: &str) -> String {
 }
 
 /// It spells out the API server's defaults, so that a stored configuration can be compared with it.
-fn webhooks(client_config: &Value, token_users: Option<BTreeSet<String>>) -> Value {
+fn webhooks(client_config: &Value, own_user: &str, token_users: Option<BTreeSet<String>>) -> Value {
     let webhook = |name: &str, group: &str, resources: &[&str], operations: &[&str], condition: &str| {
         json!({
             "name": full_name(name), "clientConfig": client_config, "admissionReviewVersions": ["v1"],
@@ -128,6 +135,12 @@ fn webhooks(client_config: &Value, token_users: Option<BTreeSet<String>>) -> Val
     );
     let files_csr = format!("{IS_NODE} || '{TOKEN_GROUP}' in request.userInfo.?groups.orValue([])");
     let is_probe = format!("request.dryRun && object.metadata.?labels[?'{PROBE_LABEL}'].hasValue()");
+    // Our own commands add to a record's history in each write, and do not come to us.
+    let edits_record = format!(
+        "request.userInfo.username != {} && !request.dryRun && (request.operation == 'DELETE' || \
+         (object.?spec != oldObject.?spec && object.?spec.?history == oldObject.?spec.?history))",
+        json!(own_user)
+    );
     let mut all = vec![
         webhook("nodes", "", &["nodes", "nodes/status"], &["CREATE", "UPDATE"], &edits_node),
         webhook("csrs", "certificates.k8s.io", &["certificatesigningrequests"], &["CREATE"], &files_csr),
@@ -139,6 +152,7 @@ fn webhooks(client_config: &Value, token_users: Option<BTreeSet<String>>) -> Val
             &is_automatic,
         ),
         webhook("probes", "nodeauthorizer.dev", &["nodejoins"], &["CREATE"], &is_probe),
+        webhook("records", "nodeauthorizer.dev", &["nodejoins"], &["UPDATE", "DELETE"], &edits_record),
     ];
     if token_users.as_ref().is_none_or(|users| !users.is_empty()) {
         let listed = token_users.map(|users| format!("{IS_LISTED}{}", json!(users)));
@@ -156,7 +170,7 @@ mod tests {
     fn the_users_whose_tokens_are_checked_read_back_and_a_long_list_becomes_every_node() {
         let users = |count: usize| Some((0..count).map(|number| format!("system:node:i-{number:017}")).collect());
         for (given, expected) in [(users(0), users(0)), (users(1000), users(1000)), (users(2000), None), (None, None)] {
-            assert_eq!(token_users(&webhooks(&Value::Null, given)), expected);
+            assert_eq!(token_users(&webhooks(&Value::Null, "server", given)), expected);
         }
     }
 }

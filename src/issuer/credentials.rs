@@ -13,7 +13,9 @@ use super::profile::{Profile, SignedCertificate};
 use super::relay::{Relay, RelayedReply};
 use super::tokens::{NewToken, TokenSecrets};
 use crate::kube::CallError;
-use crate::ledger::{CertificateEntry, Claim, Event, Issuance, Ledger, Lineage, Offer, RecordError, StoreError};
+use crate::ledger::{
+    CertificateEntry, Claim, Enrolment, Event, Issuance, Ledger, Lineage, Offer, RecordError, StoreError,
+};
 use crate::pki::{self, CaUse, Certificate, sha256};
 use crate::settings::Folder;
 use crate::signers::{CsrSigner, SelectedSigner, Signer};
@@ -70,6 +72,7 @@ impl SealedCredentials<'_> {
 /// Credentials that are on record.
 pub struct IssuedCredentials {
     pub name: NodeName,
+    pub enrolment: Enrolment,
     pub expires_at: Timestamp,
     pub client_certificate: Option<String>,
     pub serving_certificate: Option<String>,
@@ -85,6 +88,7 @@ impl IssuedCredentials {
     fn listing<'a>(claim: &Claim, entries: impl Iterator<Item = &'a CertificateEntry> + Clone) -> Self {
         Self {
             name: claim.name().clone(),
+            enrolment: claim.record().state().enrolment().cloned().unwrap_or_default(),
             expires_at: entries.clone().map(|entry| entry.expires_at).min().unwrap_or_default(),
             identifiers: entries.map(|entry| entry.serial.clone()).collect(),
             client_certificate: None,
@@ -173,7 +177,7 @@ impl Issuer {
             }
         };
         let ttl = spread(assessment.lifetime(CredentialKind::Certificate), name);
-        let serving = serving.as_ref().zip(assessment.serving_names(name, offer.addresses()));
+        let serving = serving.as_ref().zip(assessment.serving_names(name, &offer.addresses()));
         Ok(SealedCredentials(match self.certificates.as_ref().ok_or_else(|| unavailable("there is no signer"))? {
             CertificateSource::Csr(signer) => Contents::Order(Order::new(signer.as_ref(), name, client, serving, ttl)?),
             CertificateSource::Authority(authority) => {

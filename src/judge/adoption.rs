@@ -2,15 +2,18 @@
 //! and `doctor --pre` all go by this.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use super::gather::{Applicant, Judge, Subject};
 use crate::decision::{NameSource, Purpose, decide};
-use crate::ledger::{Details, Ledger, NodeSummary, StoreError, details_of, summarize};
+use crate::ledger::{
+    Details, Ledger, MOST_ADDRESSES, NodeSummary, PinError, StoreError, details_of, key_of, summarize,
+};
 use crate::machine::{Facts, IdentifiedMachine, Machine, Simulated};
-use crate::policy::{Assessment, RequestFacts};
+use crate::policy::{Assessment, Policy, RequestFacts};
 use crate::wire::{NodeName, Outcome, ProviderId, Reason, Refusal};
 
 /// A kubelet registers with this taint if a cloud controller is still to set its provider ID.
@@ -20,6 +23,8 @@ const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 pub struct RunningMachine {
     pub name: NodeName,
     pub node: NodeSummary,
+    /// Those that its Node shows.
+    pub addresses: Vec<IpAddr>,
     labels: BTreeMap<String, String>,
     awaits_cloud_controller: bool,
 }
@@ -44,7 +49,9 @@ impl RunningMachine {
     pub fn of(name: NodeName, node: &Node) -> Self {
         let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
         let awaits_cloud_controller = taints.any(|taint| taint.key == UNINITIALIZED);
-        Self { name, node: summarize(node), labels: node.labels().clone(), awaits_cloud_controller }
+        let shown = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+        let addresses = shown.filter_map(|it| it.address.parse().ok()).collect();
+        Self { name, node: summarize(node), addresses, labels: node.labels().clone(), awaits_cloud_controller }
     }
 
     pub fn provider_id(&self) -> Option<ProviderId> {
@@ -70,8 +77,32 @@ impl Adoption {
         self.assessment.kubelet().labels.iter().filter_map(change).collect()
     }
 
-    /// Fails if the machine is on record under another name.
-    pub fn check_no_other_name(&self, ledger: &Ledger, name: &NodeName) -> Result<(), Obstacle> {
+    /// Pins the addresses of `servingAddresses` that the Node shows and that are free. Its kubelet may not ask for a
+    /// certificate for months, and until then another node could take them.
+    pub async fn pin_addresses(
+        &self,
+        policy: &Policy,
+        ledger: &Ledger,
+        running: &RunningMachine,
+    ) -> Result<(), Obstacle> {
+        let is_wanted = |address: &&IpAddr| {
+            self.assessment.is_in_serving_addresses(address)
+                && (running.node.is_control_plane || !policy.reserves(&address.to_string()))
+        };
+        for address in running.addresses.iter().filter(is_wanted).take(MOST_ADDRESSES) {
+            if let Err(PinError::Store(error)) = ledger.pin(running.name.as_str(), &[*address].into(), None).await {
+                return Err(error.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if the machine is on record under another name, or the admin has excluded it.
+    pub fn check_ledger(&self, ledger: &Ledger, name: &NodeName) -> Result<(), Obstacle> {
+        if ledger.status_of(&key_of(self.machine_id()))?.exclusion.is_some() {
+            let detail = format!("the admin has retired or rejected {}", self.machine_id());
+            return Err(Obstacle::new("the admin has retired their machines", detail));
+        }
         match ledger.record_of(self.machine_id())?.filter(|other| other.name() != name.as_str()) {
             Some(other) => {
                 let detail = format!("{} already has the name {}", self.machine_id(), other.name());

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::approvals::ApprovalCache;
+use super::approvals::WaitingList;
 use crate::authorizers::Authorizers;
 use crate::decision::{Brake, Decision, Inputs, NameSource, Purpose, RunningNode, decide, objections};
 use crate::gates::Gates;
@@ -22,7 +22,7 @@ pub struct Judge {
     pub brake: Mutex<Brake>,
     /// Absent for a command that cannot reach the provisioners.
     pub gates: Option<Arc<Gates>>,
-    pub(super) approvals: ApprovalCache,
+    pub(super) waiting: WaitingList,
 }
 
 /// A machine to decide on, and what its caller knows of it. [`Inputs`] describes the fields.
@@ -48,7 +48,7 @@ pub enum Subject<'a, How> {
 impl Judge {
     pub fn new(authorizers: Authorizers, policy: Policy, gates: Option<Arc<Gates>>) -> Self {
         let brake = Mutex::new(Brake::new(policy.deny_rules()));
-        Self { authorizers, policy, brake, gates, approvals: ApprovalCache::default() }
+        Self { authorizers, policy, brake, gates, waiting: WaitingList::default() }
     }
 
     /// Collects the inputs of a decision. A running node is also counted for the brake, since that is one of them.
@@ -161,9 +161,11 @@ impl Judge {
     }
 }
 
-/// What the rule on the owner's record gives it, if the policy still has that rule.
+/// What the rule on the owner's record and its enrolment give it, if the policy still has that rule.
 pub fn terms_of(policy: &Policy, owner: &Owner) -> Option<Terms> {
-    policy.terms_of(&owner.details().rule, &owner.details().labels, owner.credential().unwrap_or_default())
+    let details = owner.details();
+    let terms = policy.terms_of(&details.rule, &details.labels, owner.credential().unwrap_or_default())?;
+    Some(Terms { kubelet: details.enrolment.over(terms.kubelet), ..terms })
 }
 
 /// How long the owner's next certificate from a CSR lasts. `admitting` counts if the rule on its record is gone.

@@ -28,9 +28,12 @@ impl Judge {
     ) -> Result<IdentifiedMachine<'_, Proved<'r>>, Refusal> {
         let mut identified = timed("proof", self.authorizers.verify_proof(evidence)).await?;
         note(trace, identified.facts());
-        if identified.authorizer().schema.approval_unless.is_some() {
-            let approval = self.approvals.find(ledger, &identified.facts().id, self.policy.needs_approvals()).await?;
-            identified = identified.approved(approval);
+        let approval = self.waiting.find_approval(ledger, identified.facts(), self.policy.needs_approvals()).await;
+        // A machine that has been excluded is no stranger, and its refusal is always audited.
+        trace.may_be_ours = approval.is_err();
+        if let Some(approval) = approval? {
+            trace.approved_by = Some(approval.by.clone());
+            identified = identified.approved(Some(approval));
             note(trace, identified.facts());
         }
         let authorizer = identified.authorizer().name;
@@ -68,7 +71,7 @@ impl Judge {
         trace.rule = rule;
         match (candidate, waiting) {
             (Err(refusal), Some((fingerprint, description))) if refusal.reason == Reason::ApprovalPending => {
-                Err(self.approvals.add_waiting(ledger, &fingerprint, &description, evidence).await)
+                Err(self.waiting.add(ledger, &fingerprint, &description, evidence).await)
             }
             (candidate, _) => {
                 candidate.inspect(|it| trace.node = it.assessment().proposed_name().ok().map(ToString::to_string))
@@ -76,17 +79,10 @@ impl Judge {
         }
     }
 
-    /// Removes the approval of a machine that has joined, if it had one.
-    pub async fn use_up_approval(&self, ledger: &Ledger, machine: &Machine<Proved<'_>>) {
-        if let Some(fingerprint) = self.fingerprint_of(machine) {
-            self.approvals.use_up(ledger, &fingerprint).await;
-        }
-    }
-
-    /// The machine's key in the approval list, if it could be there.
+    /// The machine's key in the list of waiting machines, if it could be there.
     fn fingerprint_of<How>(&self, machine: &Machine<How>) -> Option<Fingerprint> {
         let may_be_listed = machine.schema().approval_unless.is_some() && self.policy.needs_approvals();
-        machine.facts().id.parse().ok().filter(|_| may_be_listed)
+        Fingerprint::of_machine(&machine.facts().id).filter(|_| may_be_listed)
     }
 
     /// What the join would get if the shadow rules were real. `known` is used if it has every fact that they read.

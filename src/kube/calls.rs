@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Client, Resource};
 use serde::Serialize;
@@ -98,6 +99,12 @@ where
     K: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned + Debug,
 {
     call(action, Api::all(client.clone()).create(&PostParams::default(), &object)).await
+}
+
+/// The name that the API server knows this client by.
+pub async fn own_user(client: &Client) -> Result<String, CallError> {
+    let review = create("learn who this is", client, SelfSubjectReview::default()).await?;
+    Ok(review.status.and_then(|status| status.user_info?.username).unwrap_or_default())
 }
 
 /// Runs one API call under a deadline. `action` completes "cannot …".

@@ -38,7 +38,7 @@ impl Ledger {
         self.wait_until_seen(&after).await?;
         let outcome = self.check_not_taken(name, addresses);
         if let (Err(PinError::Taken { .. }), Some(before)) = (&outcome, before) {
-            self.unpin(name, addresses - before.state().addresses(), None).await?;
+            self.unpin(name, addresses - &before.state().addresses(), None).await?;
         }
         outcome
     }
@@ -57,7 +57,7 @@ impl Ledger {
         Ok(())
     }
 
-    async fn wait_until_seen(&self, record: &NodeJoin) -> Result<(), StoreError> {
+    pub(super) async fn wait_until_seen(&self, record: &NodeJoin) -> Result<(), StoreError> {
         let seen = self.cache.wait_for(|index| index.has_seen(record).then_some(()));
         let late = || StoreError::Unavailable(format!("the watch did not deliver the record {}", record.name()));
         tokio::time::timeout(WATCH_TIMEOUT, seen).await.ok().flatten().ok_or_else(late)

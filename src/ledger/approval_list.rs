@@ -1,11 +1,11 @@
-//! The machines that wait for the admin's approval, and those that have it and have not joined yet.
+//! The machines that wait for the admin's approval. They are all in one object, which every replica shares.
 //!
-//! They are all in one object, which every replica shares. Once a machine has joined, its record holds the approval.
+//! An earlier release kept approvals and rejections here too. Those are only read, and moved to records.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use anyhow::{Result, bail, ensure};
+use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,26 +15,19 @@ use crate::wire::{Fingerprint, NodeName};
 /// The name of the one object.
 pub const OBJECT_NAME: &str = "default";
 
-pub const MOST_PENDING: usize = 64;
+/// With this many, the object has under 500 KiB.
+pub const MOST_PENDING: usize = 1000;
 const MOST_PENDING_PER_ADDRESS: usize = 4;
-
-/// With this many approvals and as many rejections, the object is still far below etcd's size limit.
-const MOST_DECIDED: usize = 2000;
 
 /// A machine that has not asked for this long is dropped from the list.
 const PENDING_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 
-/// A waiting machine's entry is written at most this often. With the limits above, that bounds the writes that
-/// strangers can cause.
-const REFRESH_INTERVAL: SignedDuration = SignedDuration::from_mins(2);
-
-const REJECTION_LIFETIME: SignedDuration = SignedDuration::from_hours(7 * 24);
+/// A waiting machine's entry is written for its own sake at most this often.
+const REFRESH_INTERVAL: SignedDuration = SignedDuration::from_mins(4);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, kube::CustomResource)]
 #[kube(group = "nodeauthorizer.dev", version = "v1", kind = "ApprovalList")]
-#[kube(
-    doc = "The machines that wait for approval, or have it and have not joined. See `node-authorizer nodes pending`."
-)]
+#[kube(doc = "The machines that wait for approval. See `node-authorizer nodes pending`.")]
 #[serde(default, rename_all = "camelCase")]
 pub struct Approvals {
     #[schemars(with = "BTreeMap<String, PendingEntry>")]
@@ -77,7 +70,6 @@ pub struct RejectionEntry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EnqueueResult {
     Listed,
-    Rejected,
     ListIsFull,
     AddressHasTooMany,
 }
@@ -104,65 +96,72 @@ impl Approvals {
         list
     }
 
-    /// Lists a machine as waiting. A full list refuses it and evicts no one, so that a flood cannot replace the entry
-    /// that the admin is looking at.
-    pub fn ask(&mut self, fingerprint: &Fingerprint, request: &PendingEntry) -> EnqueueResult {
-        if self.rejected.contains_key(fingerprint) {
-            return EnqueueResult::Rejected;
-        }
-        if let Some(entry) = self.pending.get_mut(fingerprint) {
-            if request.last_asked_at.duration_since(entry.last_asked_at) >= REFRESH_INTERVAL {
-                entry.last_asked_at = request.last_asked_at;
+    /// The answer to a machine, if giving it takes no write.
+    pub fn answer_without_change(&self, fingerprint: &Fingerprint, request: &PendingEntry) -> Option<EnqueueResult> {
+        match self.pending.get(fingerprint) {
+            Some(entry) => {
+                let is_fresh = request.last_asked_at.duration_since(entry.last_asked_at) < REFRESH_INTERVAL;
+                is_fresh.then_some(EnqueueResult::Listed)
             }
-        } else if self.approved.contains_key(fingerprint) {
-            // It has just been approved, and its next request will find that.
-        } else if self.pending.values().filter(|it| it.caller == request.caller).count() >= MOST_PENDING_PER_ADDRESS {
-            return EnqueueResult::AddressHasTooMany;
-        } else if self.pending.len() >= MOST_PENDING {
-            return EnqueueResult::ListIsFull;
-        } else {
-            self.pending.insert(fingerprint.clone(), request.clone());
+            None => self.room_for(request.caller).err(),
         }
-        EnqueueResult::Listed
     }
 
-    /// Returns the machine's request, if it was waiting.
-    pub fn approve(&mut self, fingerprint: &Fingerprint, approval: &ApprovalEntry) -> Result<Option<PendingEntry>> {
-        let name = &approval.name;
-        if let Some((other, _)) = self.approved.iter().find(|(other, it)| it.name == *name && *other != fingerprint) {
-            bail!(
-                "{other} is already approved as {name}; to withdraw that, run `node-authorizer nodes reject {other}`"
-            );
+    /// Lists a machine as waiting.
+    pub fn ask(&mut self, fingerprint: &Fingerprint, request: &PendingEntry) -> EnqueueResult {
+        if let Some(entry) = self.pending.get_mut(fingerprint) {
+            entry.last_asked_at = entry.last_asked_at.max(request.last_asked_at);
+            return EnqueueResult::Listed;
         }
-        self.approved.insert(fingerprint.clone(), approval.clone());
-        ensure!(
-            self.approved.len() <= MOST_DECIDED,
-            "{MOST_DECIDED} approved machines have not joined yet, which is the limit"
-        );
+        match self.room_for(request.caller) {
+            Ok(evicted) => {
+                evicted.cloned().into_iter().for_each(|evicted| _ = self.pending.remove(&evicted));
+                self.pending.insert(fingerprint.clone(), request.clone());
+                EnqueueResult::Listed
+            }
+            Err(answer) => answer,
+        }
+    }
+
+    /// Says which entry must go, if any, for a new one from this address. In a full list, the address that has the most
+    /// entries gives one up, or else the network that has the most. So a few callers cannot keep the others out.
+    fn room_for(&self, caller: IpAddr) -> Result<Option<&Fingerprint>, EnqueueResult> {
+        if self.pending.values().filter(|entry| entry.caller == caller).count() >= MOST_PENDING_PER_ADDRESS {
+            return Err(EnqueueResult::AddressHasTooMany);
+        } else if self.pending.len() < MOST_PENDING {
+            return Ok(None);
+        }
+        let newest_of_largest = |group_of: fn(IpAddr) -> IpNet| {
+            let mut sizes: BTreeMap<IpNet, usize> = BTreeMap::new();
+            self.pending.values().for_each(|entry| *sizes.entry(group_of(entry.caller)).or_default() += 1);
+            let size = |address: IpAddr| sizes.get(&group_of(address)).copied().unwrap_or_default();
+            let larger = self.pending.iter().filter(|(_, entry)| size(entry.caller) > size(caller) + 1);
+            larger.max_by_key(|(_, entry)| (size(entry.caller), entry.first_asked_at)).map(|(key, _)| key)
+        };
+        let network = |it: IpAddr| IpNet::new(it, if it.is_ipv4() { 24 } else { 64 }).unwrap_or_default().trunc();
+        let evicted = newest_of_largest(IpNet::from).or_else(|| newest_of_largest(network));
+        evicted.map(Some).ok_or(EnqueueResult::ListIsFull)
+    }
+
+    pub fn retain_pending(&mut self, is_waiting: impl Fn(&Fingerprint) -> bool) {
+        self.pending.retain(|fingerprint, _| is_waiting(fingerprint));
+    }
+
+    /// Removes an earlier release's approval, unless it has been replaced.
+    pub(super) fn remove_approval(&mut self, fingerprint: &Fingerprint, entry: &ApprovalEntry) {
+        if self.approved.get(fingerprint) == Some(entry) {
+            self.approved.remove(fingerprint);
+        }
+    }
+
+    /// Whether it has an earlier release's approval or rejection of this machine.
+    pub fn has_decision(&self, fingerprint: &Fingerprint) -> bool {
+        self.approved.contains_key(fingerprint) || self.rejected.contains_key(fingerprint)
+    }
+
+    pub fn remove_decision(&mut self, fingerprint: &Fingerprint) {
+        self.approved.remove(fingerprint);
         self.rejected.remove(fingerprint);
-        Ok(self.pending.remove(fingerprint))
-    }
-
-    pub fn reject(&mut self, fingerprint: &Fingerprint, by: &str, now: Timestamp) -> Result<Timestamp> {
-        // A mistyped fingerprint must not look like success.
-        ensure!(
-            self.forget(fingerprint),
-            "{fingerprint} is neither waiting nor approved; see `node-authorizer nodes pending`"
-        );
-        let oldest = self.rejected.iter().min_by_key(|(_, entry)| entry.until).map(|(oldest, _)| oldest.clone());
-        if let Some(oldest) = oldest.filter(|_| self.rejected.len() >= MOST_DECIDED) {
-            self.rejected.remove(&oldest);
-        }
-        let until = now.checked_add(REJECTION_LIFETIME)?;
-        self.rejected.insert(fingerprint.clone(), RejectionEntry { by: by.to_owned(), until });
-        Ok(until)
-    }
-
-    /// Removes a machine's entry, and returns whether it had one.
-    pub fn forget(&mut self, fingerprint: &Fingerprint) -> bool {
-        self.pending.remove(fingerprint).is_some()
-            | self.approved.remove(fingerprint).is_some()
-            | self.rejected.remove(fingerprint).is_some()
     }
 }
 
@@ -170,47 +169,38 @@ impl Approvals {
 mod tests {
     use super::*;
 
-    fn minute(minutes: i64) -> Timestamp {
-        Timestamp::from_second(60 * minutes).unwrap()
+    fn request(caller: &str, minutes: i64) -> PendingEntry {
+        let at = Timestamp::from_second(60 * minutes).unwrap();
+        let caller = caller.parse().unwrap();
+        PendingEntry { authorizer: "tpm".into(), caller, claim: String::new(), first_asked_at: at, last_asked_at: at }
     }
 
-    fn ask(list: &mut Approvals, key: u8, host: u8, minutes: i64) -> EnqueueResult {
-        let at = minute(minutes);
-        let caller = [10, 0, 0, host].into();
-        let request = PendingEntry {
-            authorizer: "tpm".into(),
-            caller,
-            claim: String::new(),
-            first_asked_at: at,
-            last_asked_at: at,
-        };
-        *list = list.at(at);
-        list.ask(&Fingerprint::of_key(&[key]), &request)
+    fn key(number: usize) -> Fingerprint {
+        Fingerprint::of_key(&number.to_be_bytes())
     }
 
     #[test]
-    fn a_full_list_keeps_those_who_still_ask_and_blocks_no_approval() {
-        let mut list = Approvals::default();
-        assert!((0..64).all(|key| ask(&mut list, key, key, 0) == EnqueueResult::Listed));
-        assert_eq!(
-            [ask(&mut list, 99, 99, 9), ask(&mut list, 0, 0, 9)],
-            [EnqueueResult::ListIsFull, EnqueueResult::Listed]
-        );
-        let approval = ApprovalEntry { name: "a".parse().unwrap(), by: "admin".into(), until: minute(11) };
-        assert_eq!(list.approve(&Fingerprint::of_key(&[98]), &approval).unwrap(), None);
-        assert_eq!(ask(&mut list, 99, 99, 10), EnqueueResult::Listed);
-        assert_eq!((list.pending.len(), list.approved.len(), list.at(minute(11)).approved.len()), (2, 1, 0));
+    fn a_few_callers_that_have_filled_the_list_cannot_keep_others_out() {
+        let floods: [fn(usize) -> String; 2] = [|n| format!("10.0.0.{}", n / 4), |n| format!("fd00::{n:x}")];
+        for flood in floods {
+            let mut list = Approvals::default();
+            (0..MOST_PENDING).for_each(|number| _ = list.ask(&key(number), &request(&flood(number), 0)));
+            for host in 1..=200 {
+                assert_eq!(list.ask(&key(5000 + host), &request(&format!("10.0.1.{host}"), 1)), EnqueueResult::Listed);
+            }
+            (0..200).for_each(|number| _ = list.ask(&key(9000 + number), &request(&flood(800 + number), 2)));
+            assert_eq!(list.pending.len(), MOST_PENDING);
+            assert!((1..=200).all(|host| list.pending.contains_key(&key(5000 + host))));
+        }
     }
 
     #[test]
-    fn asking_again_changes_the_list_only_every_two_minutes() {
+    fn asking_again_takes_a_write_only_every_four_minutes_and_silence_ends_an_entry() {
         let mut list = Approvals::default();
-        let mut changes = |minutes| {
-            let before = list.clone();
-            ask(&mut list, 1, 1, minutes);
-            list != before
-        };
-        assert_eq!([0, 1, 2, 3].map(&mut changes), [true, false, true, false]);
+        list.ask(&key(1), &request("10.0.0.1", 0));
+        let answer = |minutes| list.answer_without_change(&key(1), &request("10.0.0.1", minutes));
+        assert_eq!([3, 4].map(answer), [Some(EnqueueResult::Listed), None]);
+        assert_eq!([9, 10].map(|minutes| list.at(request("::1", minutes).last_asked_at).pending.len()), [1, 0]);
     }
 
     #[test]

@@ -5,10 +5,11 @@ use std::sync::{Arc, Weak};
 
 use futures::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::index::Index;
 use super::object::NodeJoin;
+use super::packed::PackedRecord;
 use super::store::StoreError;
 use crate::kube::watch::Object;
 
@@ -20,6 +21,8 @@ struct State {
     /// The index is kept while the watch is broken, so that the revocations in it still apply.
     index: Option<Index>,
     failure: Option<String>,
+    /// Gets the last state of each record that is deleted.
+    removals: Option<mpsc::UnboundedSender<PackedRecord>>,
     /// For each stream of changes, the names that it has yet to yield.
     backlogs: Vec<Weak<Mutex<BTreeSet<Arc<str>>>>>,
 }
@@ -90,7 +93,23 @@ impl Cache {
     }
 
     pub fn remove(&self, name: &str) {
+        {
+            let state = self.0.borrow();
+            let index = state.index.as_ref().filter(|index| !index.is_duplicate(name));
+            if let Some((removals, Ok(Some(record)))) =
+                state.removals.as_ref().zip(index.map(|it| it.find(None, Some(name))))
+            {
+                let _ = removals.send(record);
+            }
+        }
         self.change(|index| index.delete(name));
+    }
+
+    /// Yields the last state of each record that is deleted from now on, apart from duplicates. There is one reader.
+    pub fn removals(&self) -> mpsc::UnboundedReceiver<PackedRecord> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.0.send_modify(|state| state.removals = Some(sender));
+        receiver
     }
 
     /// Marks the index as out of date. Returns false if it already was, for this cause.

@@ -188,10 +188,10 @@ impl Offer<'_> {
         &self.name
     }
 
-    /// The addresses that will be pinned to the name.
-    pub fn addresses(&self) -> &BTreeSet<IpAddr> {
-        const NONE: &BTreeSet<IpAddr> = &BTreeSet::new();
-        self.trial.as_ref().map_or(NONE, |trial| trial.state().addresses())
+    /// The addresses that its serving certificate may hold, besides those that its authorizer vouches for.
+    pub fn addresses(&self) -> BTreeSet<IpAddr> {
+        let is_allowed = |address: &IpAddr| self.grant.assessment().is_in_serving_addresses(address);
+        self.trial.as_ref().map(|trial| trial.state().addresses_where(is_allowed)).unwrap_or_default()
     }
 
     /// Whether the claim will delete the Node that an earlier owner left.
@@ -241,7 +241,6 @@ pub fn details_of<How>(machine: &Machine<How>, assessment: &Assessment, evidence
         mutual_tls: evidence.and_then(|evidence| evidence.mutual_tls.clone()),
         proven: machine.proven().clone(),
         started_at: facts.started_at,
-        earlier_heartbeat: None,
-        cas: CaUse::default(),
+        ..Details::default()
     }
 }

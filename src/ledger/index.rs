@@ -1,6 +1,6 @@
 //! The records in memory, by name and by machine.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::ops::Bound;
 use std::sync::Arc;
@@ -18,6 +18,9 @@ pub struct Index {
     by_name: BTreeMap<Arc<str>, Slot>,
     /// Each machine's names. It has more than one only while a duplicate record waits to be removed.
     by_machine: HashMap<Arc<str>, Vec<Arc<str>>>,
+    /// The names whose records approve or exclude a machine, or are owned by one that has a fingerprint.
+    by_machine_key: BTreeSet<(Arc<str>, Arc<str>)>,
+    by_address: BTreeSet<(IpAddr, Arc<str>)>,
     /// Objects that are not valid records, by name. Each blocks its own name and machine, and nothing else.
     unreadable: BTreeMap<Arc<str>, UnreadableObject>,
     /// For each revoked name with no live owner: the provider ID or short name that identifies its machine under
@@ -40,6 +43,7 @@ pub struct Entry {
     standing: Arc<Standing>,
     machine: Arc<str>,
     addresses: Box<[IpAddr]>,
+    machine_keys: Box<[Arc<str>]>,
     pub uid: Option<String>,
     generation: Option<i64>,
     is_settled: bool,
@@ -77,9 +81,23 @@ impl Index {
         self.of_name(name).and_then(|entry| self.by_machine.get(&entry.machine)).map_or(&[], Vec::as_slice)
     }
 
+    /// Whether this name's machine has an earlier record.
+    pub fn is_duplicate(&self, name: &str) -> bool {
+        let earliest = self.of_name(name).and_then(|entry| self.of_machine(&entry.machine));
+        earliest.is_some_and(|entry| **entry.record.name() != *name)
+    }
+
     /// The names to which this address is pinned. There are two only after a race or an import.
     pub fn names_at(&self, address: IpAddr) -> impl Iterator<Item = &Arc<str>> {
-        self.by_name.iter().filter(move |(_, slot)| slot.entry.addresses.contains(&address)).map(|(name, _)| name)
+        let from_here = self.by_address.range((address, Arc::default())..);
+        from_here.take_while(move |(own, _)| *own == address).map(|(_, name)| name)
+    }
+
+    /// The records that have this among their machine keys.
+    pub fn about(&self, key: &str) -> Vec<PackedRecord> {
+        let from_here = self.by_machine_key.range((key.into(), Arc::default())..);
+        let names = from_here.take_while(|(own, _)| **own == *key);
+        names.filter_map(|(_, name)| Some(self.of_name(name)?.record.clone())).collect()
     }
 
     /// Whether the write that made this version of the record has reached the index.
@@ -168,6 +186,8 @@ impl Index {
             self.revoked_aliases
                 .extend(revoked.provider_id.clone().or_else(short_name).map(|alias| (Arc::clone(&name), alias)));
         }
+        self.by_machine_key.extend(entry.machine_keys.iter().map(|key| (Arc::clone(key), Arc::clone(&name))));
+        self.by_address.extend(entry.addresses.iter().map(|address| (*address, Arc::clone(&name))));
         let own_version = || record.metadata.resource_version.as_ref()?.parse().ok();
         let first_version = earlier.map(|earlier| earlier.first_version).or_else(own_version).unwrap_or(u64::MAX);
         self.by_name.insert(Arc::clone(&name), Slot { entry, first_version });
@@ -177,7 +197,13 @@ impl Index {
     fn remove(&mut self, name: &str) -> Option<Slot> {
         self.unreadable.remove(name);
         self.revoked_aliases.remove(name);
-        let removed = self.by_name.remove(name)?;
+        let (own_name, removed) = self.by_name.remove_entry(name)?;
+        for key in &removed.entry.machine_keys {
+            self.by_machine_key.remove(&(Arc::clone(key), Arc::clone(&own_name)));
+        }
+        for address in &removed.entry.addresses {
+            self.by_address.remove(&(*address, Arc::clone(&own_name)));
+        }
         if let Some(names) = self.by_machine.get_mut(&removed.entry.machine) {
             names.retain(|other| **other != *name);
             if names.is_empty() {
@@ -194,7 +220,8 @@ impl Entry {
             record: packed,
             standing: Arc::new(Standing::of(record.state())),
             machine: record.state().machine().unwrap_or_default().into(),
-            addresses: record.state().addresses().iter().copied().collect(),
+            addresses: record.state().addresses().into_iter().collect(),
+            machine_keys: record.state().machine_keys().into_iter().map(Arc::from).collect(),
             uid: record.metadata.uid.clone(),
             generation: record.metadata.generation,
             is_settled: record.is_settled(),

@@ -4,6 +4,7 @@
 
 mod addresses;
 mod approval_list;
+mod approvals;
 mod cache;
 mod claim;
 mod cluster;
@@ -20,14 +21,16 @@ mod state;
 mod store;
 
 pub use self::addresses::PinError;
-pub use self::approval_list::{ApprovalEntry, Approvals, EnqueueResult, MOST_PENDING, PendingEntry};
+pub use self::approval_list::{Approvals, EnqueueResult, MOST_PENDING, PendingEntry};
+pub use self::approvals::{MachineStatus, rejection_record};
 pub use self::claim::{Claim, Offer, details_of};
 pub use self::nodes::{Nodes, summarize};
 pub use self::object::NodeJoin;
 pub use self::packed::Snapshot;
 pub use self::records::{Ledger, RecordChange, RecordError};
 pub use self::state::{
-    Action, CertificateEntry, Change, Details, Event, Eviction, Exposure, Holder, Issuance, Lineage, MOST_ADDRESSES,
-    NameState, NodeSummary, Owner, REVOKED, Rejection, Release, Standing, TokenEntry, TokenUse, Usage, apply,
+    Action, CertificateEntry, Change, Details, Enrolment, Event, Eviction, Exclusion, Exposure, Holder, Issuance,
+    LONGEST_HISTORY, Lineage, MOST_ADDRESSES, NameApproval, NameState, NodeSummary, Owner, REVOKED, Rejection, Release,
+    Standing, TokenEntry, TokenUse, Usage, apply, key_of,
 };
 pub use self::store::{ATTEMPTS, StoreError};

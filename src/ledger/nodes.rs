@@ -1,6 +1,6 @@
 //! Reads, cordons and deletes Node objects. They are never cached, because a stale "no such Node" would give a name away.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -50,6 +50,29 @@ impl Nodes {
         Ok(list_in_pages("list Nodes", &nodes, |node| node.0.metadata.name).await?)
     }
 
+    /// The labels of every Node, as far as `is_wanted` picks their keys.
+    pub async fn labels(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<HashMap<String, BTreeMap<String, String>>, StoreError> {
+        let nodes: Api<Clamped<PartialObjectMeta<Node>>> = Api::all(self.0.clone().into_client());
+        let keep = |Clamped(node): Clamped<PartialObjectMeta<Node>>| {
+            let labels = node.metadata.labels.into_iter().flatten().filter(|(key, _)| is_wanted(key));
+            Some((node.metadata.name?, labels.collect()))
+        };
+        Ok(list_in_pages("list Nodes", &nodes, keep).await?.into_iter().collect())
+    }
+
+    /// The Nodes that show this address. Their kubelets wrote it, so it proves nothing.
+    pub async fn showing(&self, address: &str) -> Result<Vec<String>, StoreError> {
+        let keep = |Clamped(node): Clamped<Node>| {
+            node.metadata.name.filter(|_| {
+                node.status.into_iter().flat_map(|it| it.addresses).flatten().any(|it| it.address == address)
+            })
+        };
+        Ok(list_in_pages("list Nodes", &self.0, keep).await?)
+    }
+
     /// Each Node's name and provider ID.
     pub async fn provider_ids(&self) -> Result<Vec<(String, String)>, StoreError> {
         Ok(list_in_pages("list Nodes", &self.0, |Clamped(node)| node.metadata.name.zip(node.spec?.provider_id)).await?)
@@ -65,7 +88,7 @@ impl Nodes {
     }
 
     /// Deletes the Node with this UID, and not a later one of the same name.
-    pub(super) async fn delete(&self, name: &str, uid: Option<String>) -> Result<(), StoreError> {
+    pub async fn delete(&self, name: &str, uid: Option<String>) -> Result<(), StoreError> {
         let params = DeleteParams::default().preconditions(Preconditions { uid, resource_version: None });
         match call("delete a Node", self.0.delete(name, &params)).await {
             Err(error) if !error.is_not_found() => Err(error.into()),

@@ -44,6 +44,15 @@ impl NodeJoin {
         self.metadata.name.as_deref().unwrap_or_default()
     }
 
+    pub fn uid(&self) -> &str {
+        self.metadata.uid.as_deref().unwrap_or_default()
+    }
+
+    /// When the API server stored it first.
+    pub fn created_at(&self) -> Option<jiff::Timestamp> {
+        self.metadata.creation_timestamp.as_ref().map(|time| time.0)
+    }
+
     pub fn state(&self) -> &NameState {
         &self.spec.state
     }

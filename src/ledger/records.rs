@@ -125,6 +125,18 @@ impl Ledger {
         self.cache.changes().filter_map(|name| std::future::ready(name.parse().ok()))
     }
 
+    /// Yields the last state of each record that is deleted from now on. There can be only one reader.
+    pub fn removals(&self) -> impl Stream<Item = Arc<NodeJoin>> + use<> {
+        let mut removals = self.cache.removals();
+        let packed = futures::stream::poll_fn(move |context| removals.poll_recv(context));
+        packed.filter_map(|record| std::future::ready(record.unpack().ok()))
+    }
+
+    /// Whether this name's machine has an earlier record, as far as has been seen.
+    pub fn is_duplicate(&self, name: &str) -> bool {
+        self.cache.read_last(|index| index.is_duplicate(name)).unwrap_or_default()
+    }
+
     /// The records' names, in order. It unpacks no record, and may lag.
     pub fn names(&self) -> Result<Vec<String>, StoreError> {
         self.cache.read(|index| index.all().map(|record| record.name().to_string()).collect())
@@ -156,30 +168,27 @@ impl Ledger {
         Ok(record.filter(|record| record.state().owner().is_some_and(|owner| owner.has_secret(secret))))
     }
 
-    /// The approval list as it is now, without the entries that have lapsed.
+    /// The list of waiting machines as it is now, without the entries that have lapsed.
     pub async fn approvals(&self) -> Result<Approvals, StoreError> {
         Ok(self.store.get_approvals().await?.map(|list| list.spec.at(self.now())).unwrap_or_default())
     }
 
-    /// Changes the approval list in one conditional write. Nothing is stored if `change` fails.
-    pub async fn change_approvals<T, E: From<StoreError>>(
-        &self,
-        change: impl Fn(&mut Approvals) -> Result<T, E>,
-    ) -> Result<T, E> {
+    /// Changes that list in one conditional write.
+    pub async fn change_approvals<T>(&self, change: impl Fn(&mut Approvals) -> T) -> Result<T, StoreError> {
         for _ in 0..ATTEMPTS {
             let stored = self.store.get_approvals().await?;
             let stored = stored.unwrap_or_else(|| ApprovalList::new(OBJECT_NAME, Approvals::default()));
             let mut spec = stored.spec.at(self.now());
-            let outcome = change(&mut spec)?;
+            let outcome = change(&mut spec);
             if spec == stored.spec {
                 return Ok(outcome);
             }
             match self.store.put_approvals(ApprovalList { spec, ..stored }).await {
                 Err(StoreError::Conflict) => {}
-                written => return Ok(written.map(|()| outcome)?),
+                written => return written.map(|()| outcome),
             }
         }
-        Err(StoreError::Conflict.into())
+        Err(StoreError::Conflict)
     }
 
     pub fn nodes(&self) -> Option<&Nodes> {

@@ -92,6 +92,11 @@ impl ProvenFacts {
         self.values.get(APPROVED_BY)?.first().map(String::as_str)
     }
 
+    /// Adds an approval, unless it has one.
+    pub fn approve(&mut self, by: &str) {
+        self.values.entry(APPROVED_BY.to_owned()).or_insert_with(|| vec![by.to_owned()]);
+    }
+
     pub(super) fn of(facts: &Facts) -> Self {
         Self {
             values: facts.values.clone(),

@@ -100,21 +100,27 @@ impl Assessment {
         self.check_name(name)
     }
 
-    /// The SANs of the serving certificate, if the rule gives one. `pinned` are the addresses on the node's record.
+    /// The SANs of the serving certificate, if the rule gives one. `pinned` are the addresses that its record allows.
     pub fn serving_names(&self, name: &NodeName, pinned: &BTreeSet<IpAddr>) -> Option<BTreeSet<HostName>> {
-        self.unreserved(name, self.in_ranges(pinned), false)
+        self.unreserved(name, pinned.iter().copied().map(HostName::Address), false)
     }
 
     /// The SANs that the machine's kubelet may ask for. They include the names and addresses that can move elsewhere,
-    /// and those of `asked` that are in the rule's `servingAddresses`. The caller must pin those to the node.
+    /// and `pinned`, which the caller must make sure are the node's alone.
     pub fn names_on_request(
         &self,
         name: &NodeName,
-        asked: &BTreeSet<IpAddr>,
+        pinned: &BTreeSet<IpAddr>,
         is_control_plane: bool,
     ) -> Option<BTreeSet<HostName>> {
-        let movable = self.addresses.iter().copied().map(HostName::Address).chain(self.movable_names.iter().cloned());
-        self.unreserved(name, movable.chain(self.in_ranges(asked)), is_control_plane)
+        let movable = self
+            .addresses
+            .iter()
+            .chain(pinned)
+            .copied()
+            .map(HostName::Address)
+            .chain(self.movable_names.iter().cloned());
+        self.unreserved(name, movable, is_control_plane)
     }
 
     pub fn gives_serving_certificate(&self) -> bool {
@@ -123,10 +129,6 @@ impl Assessment {
 
     pub fn is_in_serving_addresses(&self, address: &IpAddr) -> bool {
         self.rule.serving_addresses.iter().any(|range| range.contains(address))
-    }
-
-    fn in_ranges(&self, addresses: &BTreeSet<IpAddr>) -> impl Iterator<Item = HostName> {
-        addresses.iter().copied().filter(|address| self.is_in_serving_addresses(address)).map(HostName::Address)
     }
 
     fn unreserved(

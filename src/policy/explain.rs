@@ -1,6 +1,8 @@
 //! Explains the policy: how each rule judges one machine, and which rules look like mistakes.
 
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -63,11 +65,14 @@ impl Policy {
         for (index, rule) in rules.iter().enumerate() {
             let earlier = rules.get(..index).unwrap_or_default();
             let of_action: Vec<String> = match rule.action {
-                Action::Allow if !rule.admits_joins() => Vec::new(),
+                Action::Allow if !rule.admits_joins() => unfit_for_adoption(rule).collect(),
                 Action::Allow => too_wide(rule, has_mutual_tls).collect(),
                 Action::Deny => earlier.iter().filter_map(|it| escape(it, rule)).chain(denies_all(rule)).collect(),
             };
-            let of_order = never_reached(earlier, rule).into_iter().chain(kept_waiting(earlier, rule));
+            let of_order = never_reached(earlier, rule)
+                .into_iter()
+                .chain(kept_waiting(earlier, rule))
+                .chain(listed_twice(earlier, rule));
             let problems = (of_action.into_iter().map(SettingProblem::from))
                 .chain(rule.matcher.doubts())
                 .chain(super::kubelet_fields::unknown(&rule.kubelet.config))
@@ -76,6 +81,17 @@ impl Policy {
         }
         warnings
     }
+}
+
+fn unfit_for_adoption(rule: &Rule) -> impl Iterator<Item = String> {
+    let ways = [
+        (
+            rule.certificate_ttl.is_some_and(|ttl| ttl < Duration::from_hours(168)),
+            "its certificateTtl is under a week, and its nodes cannot join again once a certificate has expired",
+        ),
+        (!rule.kubelet.taints.is_empty(), "it only adopts, and a running node is never tainted"),
+    ];
+    ways.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.to_owned())
 }
 
 fn denies_all(deny: &Rule) -> Option<String> {
@@ -99,6 +115,19 @@ fn never_reached(earlier: &[Arc<Rule>], rule: &Rule) -> Option<String> {
 /// Whether the earlier rule is tried wherever the other is: for joins, and for adoptions.
 fn serves_all_of(earlier: &Rule, rule: &Rule) -> bool {
     (earlier.admits_joins() || (rule.adopts && !rule.admits_joins())) && (earlier.adopts || !rule.adopts)
+}
+
+/// Warns of a machine that two rules admit by its own key. Only the first would count.
+fn listed_twice(earlier: &[Arc<Rule>], rule: &Rule) -> Option<String> {
+    let is_decisive = |rule: &Rule| rule.action == Action::Allow && rule.when.is_none() && !rule.is_shadow;
+    ["endorsementKey", "fingerprint"].into_iter().filter(|_| is_decisive(rule)).find_map(|key| {
+        let own: HashSet<&String> = rule.matcher.values_of(key).collect();
+        let (first, value) = earlier
+            .iter()
+            .filter(|it| is_decisive(it))
+            .find_map(|earlier| Some((earlier, earlier.matcher.values_of(key).find(|value| own.contains(value))?)))?;
+        Some(format!("the rule {:?} lists {value} too, and comes first; take it out of one of them", first.name))
+    })
 }
 
 fn kept_waiting(earlier: &[Arc<Rule>], rule: &Rule) -> Option<String> {

@@ -50,6 +50,10 @@ impl KubeletSettings {
         self.config.is_empty() && self.labels.0.is_empty() && self.labels_from.is_empty() && self.taints.is_empty()
     }
 
+    pub(super) fn label_keys(&self) -> Vec<String> {
+        self.labels.0.keys().chain(self.labels_from.keys()).cloned().collect()
+    }
+
     /// Applies these settings on top of `base`. Maps merge key by key, a list replaces a list, and null removes a key.
     pub fn over(&self, base: &KubeletTemplate) -> Result<KubeletTemplate> {
         let KubeletTemplate { fixed: mut merged, mut labels_from } = base.clone();
@@ -78,10 +82,8 @@ impl KubeletSettings {
             merged.labels.remove(key);
             labels_from.insert(key.clone(), source.clone());
         }
-        for Taint { key, value, effect } in self.taints.iter().flat_map(|taints| &taints.0) {
-            check("taints", key, value)?;
-            let effects = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
-            ensure_at!(effects.contains(&effect.as_str()), "taints", "an effect is one of {}", effects.join(", "));
+        for taint @ Taint { key, value, effect } in self.taints.iter().flat_map(|taints| &taints.0) {
+            check_taint(taint)?;
             merged.taints.retain(|taint| taint.key != *key || taint.effect != *effect);
             merged.taints.push(Taint { key: key.clone(), value: value.clone(), effect: effect.clone() });
         }
@@ -113,9 +115,16 @@ fn merge(base: &mut Map<String, Value>, changes: &Map<String, Value>) -> Result<
     Ok(())
 }
 
+pub fn check_taint(Taint { key, value, effect }: &Taint) -> Result<()> {
+    let effects = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
+    check("taints", key, value)?;
+    ensure_at!(effects.contains(&effect.as_str()), "taints", "an effect is one of {}", effects.join(", "));
+    Ok(())
+}
+
 /// Checks a label or taint by Kubernetes' own rules, since a kubelet with a bad taint never registers. The rules also
 /// make the key and the value safe in a header.
-pub(super) fn check(block: &str, key: &str, value: &str) -> Result<()> {
+pub fn check(block: &str, key: &str, value: &str) -> Result<()> {
     let is_word = |text: &str| {
         text.len() <= 63
             && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))

@@ -23,6 +23,9 @@ pub enum MatchValue {
     Map(BTreeMap<String, List<String>>),
 }
 
+/// How many of a condition's values `explain` shows.
+const MOST_SHOWN: usize = 3;
+
 pub struct Matcher(Vec<Condition>);
 
 pub enum Verdict {
@@ -107,7 +110,12 @@ impl Matcher {
         let check = |condition: &Condition| {
             let seen = condition.seen(facts).unwrap_or_default();
             let fact = condition.to_string();
-            let expected = condition.allowed.join(" or ");
+            // Of a long list, only the first few are shown, and the one that the machine has.
+            let is_shown = |(index, value): &(usize, &String)| *index < MOST_SHOWN || seen.contains(value);
+            let shown: Vec<&str> =
+                condition.allowed.iter().enumerate().filter(is_shown).map(|it| it.1.as_str()).collect();
+            let more = Some(condition.allowed.len() - shown.len()).filter(|more| *more > 0);
+            let expected = shown.join(" or ") + &more.map(|more| format!(" or {more} more")).unwrap_or_default();
             let holds = condition.failure(seen, facts).is_none();
             Check { fact, expected, holds, seen: if seen.is_empty() { "nothing".to_owned() } else { seen.join(", ") } }
         };

@@ -17,7 +17,7 @@ mod selector;
 mod variables;
 
 pub use self::assessment::{Assessment, LONGEST_NEW_NAME};
-pub use self::kubelet::{KubeletSettings, defaults as kubelet_defaults};
+pub use self::kubelet::{KubeletSettings, check as check_label, check_taint, defaults as kubelet_defaults};
 pub use self::labels_and_taints::{Labels, Taints};
 pub use self::matcher::Check;
 pub use self::reserved::ReservedNames;

@@ -99,6 +99,8 @@ pub struct Rule {
     pub when: Option<Expression>,
     pub kubelet: Kubelet,
     pub labels_from: BTreeMap<String, Expression>,
+    /// The keys of the labels in its own `kubelet` block, as against the cluster's.
+    pub own_labels: Vec<String>,
     pub naming: &'static str,
     pub source_address: Vec<SourceAddress>,
     pub join_window: Option<Duration>,
@@ -256,6 +258,7 @@ impl Rule {
             when: when.transpose().at_key("when")?,
             labels_from: compile_labels(&template, schema).at_key("labelsFrom").at_key("kubelet")?,
             kubelet: template.fixed,
+            own_labels: settings.kubelet.label_keys(),
             naming: naming(settings, schema)?,
             source_address: source_address(settings, schema, needs_approval)?,
             join_window: join_window(settings, schema)?,
@@ -357,7 +360,7 @@ fn check_adoption(settings: &RuleSettings, schema: &FactSchema) -> Result<()> {
             "it does nothing with `servingCertificate: false`"
         );
         ensure_at!(
-            settings.serving_addresses.iter().all(|range| range.prefix_len() > 0),
+            settings.serving_addresses.iter().all(|range| range.prefix_len() >= 8),
             "servingAddresses",
             "give the nodes' own ranges, or a node could get a certificate for any host"
         );

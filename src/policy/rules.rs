@@ -28,6 +28,8 @@ pub struct Terms {
     pub kubelet: Kubelet,
     /// The keys of `labelsFrom` that have not been evaluated for the node yet.
     pub awaited_labels: Vec<String>,
+    /// The keys of the labels in the rule's own `kubelet` block.
+    pub own_labels: Vec<String>,
     pub lifetime: Duration,
     pub has_serving_certificate: bool,
     pub serving_addresses: Vec<IpNet>,
@@ -82,6 +84,7 @@ impl Policy {
         self.with_action(Action::Allow).find(|known| known.name == rule).map(|rule| Terms {
             kubelet: rule.kubelet_with(computed),
             awaited_labels: rule.labels_from.keys().filter(|key| !computed.contains_key(*key)).cloned().collect(),
+            own_labels: rule.own_labels.clone(),
             lifetime: rule.lifetime(credential),
             has_serving_certificate: rule.serving_certificate,
             serving_addresses: rule.serving_addresses.clone(),
@@ -90,15 +93,20 @@ impl Policy {
 
     /// How long a certificate from a CSR lasts under the first of these rules that exists. `None` means as long as the
     /// cluster's own, which is the default for a node that could not join again after its certificate had expired.
-    pub fn csr_lifetime(&self, rules: &[&str], can_join_again: bool) -> Option<Duration> {
+    pub fn csr_lifetime(&self, rules: &[&str], has_secret: bool) -> Option<Duration> {
         let rule = rules.iter().find_map(|name| self.with_action(Action::Allow).find(|rule| rule.name == *name))?;
-        rule.certificate_ttl.or(can_join_again.then(|| rule.lifetime(CredentialKind::Certificate)))
+        rule.certificate_ttl.or((has_secret && rule.admits_joins()).then(|| rule.lifetime(CredentialKind::Certificate)))
     }
 
     /// The key of every label that a rule can give.
     pub fn label_keys(&self) -> BTreeSet<&str> {
         let keys = self.rules.iter().flat_map(|rule| rule.kubelet.labels.keys().chain(rule.labels_from.keys()));
         keys.map(String::as_str).collect()
+    }
+
+    /// Whether the server may have to label Nodes: for a rule, or for a machine that was enrolled with labels.
+    pub fn gives_labels(&self) -> bool {
+        !self.label_keys().is_empty() || self.rules.iter().any(|rule| rule.schema.approval_unless.is_some())
     }
 
     /// Whether a rule gives this label. A computed one can have any value.

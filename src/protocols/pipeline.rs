@@ -44,7 +44,8 @@ impl Pipeline<'_> {
             client_certificate: issued.client_certificate,
             serving_certificate: issued.serving_certificate,
             token: issued.token,
-            kubelet: Some(grant.assessment().kubelet()).filter(|kubelet| *kubelet != Kubelet::default()),
+            kubelet: Some(issued.enrolment.over(grant.assessment().kubelet()))
+                .filter(|kubelet| *kubelet != Kubelet::default()),
         })
     }
 

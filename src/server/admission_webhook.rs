@@ -96,8 +96,9 @@ async fn respond(app: Arc<App>, body: Vec<u8>) -> Result<Value> {
     let refusal = |uid: &str, why: &str| json!({ "uid": uid, "allowed": false, "status": { "code": 403, "message": format!("node-authorizer: {why}") } });
     // An error would let the request through, so a node could get past us by padding it. The review's ID comes first.
     if body.len() > LARGEST_REVIEW {
-        ensure!(app.admission.observer.is_none(), "the object is too large to check");
         let start = String::from_utf8_lossy(body.get(..256).unwrap_or_default()).into_owned();
+        let is_record = start.contains(r#""kind":"NodeJoin""#);
+        ensure!(app.admission.observer.is_none() && !is_record, "the object is too large to check");
         let uid = start.split_once(r#""uid":""#).and_then(|(_, rest)| rest.split('"').next());
         METRICS.count_admission_review("refused");
         return Ok(refusal(uid.context("the review has no ID")?, "the object is too large to check"));
@@ -107,19 +108,24 @@ async fn respond(app: Arc<App>, body: Vec<u8>) -> Result<Value> {
     let Admission { ledger, judge, listed, observer, .. } = &*app.admission;
     let reviewer = Reviewer {
         ledger,
+        history: &app.admission.history,
         policy: &judge.policy,
         authorizers: &judge.authorizers,
         listed,
         observer: observer.as_ref(),
         second_looks: &app.process.second_looks,
-        refuses_nodes: !app.has_shadow_mode,
+        refuses_nodes: !app.has_shadow_mode || observer.is_some(),
     };
     let uid = &request.uid;
     let (result, response) = match reviewer.review(&request).await? {
         Answer::Allow => ("allowed", json!({ "uid": uid, "allowed": true })),
         Answer::Patch(patch) => {
             let patch = BASE64_STANDARD.encode(json!(patch).to_string());
-            let result = if request.resource.resource == "nodejoins" { "probe" } else { "corrected" };
+            let result = if request.resource.resource == "nodejoins" && request.operation == "CREATE" {
+                "probe"
+            } else {
+                "corrected"
+            };
             (result, json!({ "uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch }))
         }
         Answer::Hold => ("held", refusal(uid, "this server decides on the request")),

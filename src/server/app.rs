@@ -33,6 +33,7 @@ pub struct App {
     pub mutual_tls: Option<MutualTls>,
     /// For `config diff`. Only a standalone server keeps it.
     pub config_text: String,
+    pub config_sha256: String,
     /// When the last CA of the bundle expires.
     pub bundle_expires_at: Option<Timestamp>,
     /// Verifies the kubelet certificate with which a node makes its own calls.
@@ -92,6 +93,8 @@ impl App {
                 ledger: ledger()?,
                 listed: Arc::clone(&process.listed),
                 issuer,
+                history: Arc::clone(&process.history),
+                retention: config.history,
                 lifecycle: config.lifecycle,
                 in_progress: Arc::clone(&process.joins_in_progress),
                 clocks: Arc::clone(&process.clocks),
@@ -108,6 +111,7 @@ impl App {
             proxies,
             mutual_tls,
             config_text: if config.standalone.is_some() { config.text.clone() } else { String::new() },
+            config_sha256: pki::sha256_hex(config.text.as_bytes()),
             kubelets,
             webhook_callers: config.webhook.allow_from.to_vec(),
         })

@@ -53,7 +53,10 @@ async fn settings(app: &App, peer: &Peer, uri: &Uri) -> Result<Kubelet, Refusal>
     let rule = &owner.details().rule;
     let kubelet = match terms_of(&judge.policy, owner) {
         Some(terms) => terms.kubelet,
-        None => judge.decide_for_node(ledger, node.as_str(), owner, Purpose::Renew).await?.into_assessment()?.kubelet(),
+        None => {
+            let decision = judge.decide_for_node(ledger, node.as_str(), owner, Purpose::Renew).await?;
+            owner.details().enrolment.over(decision.into_assessment()?.kubelet())
+        }
     };
     // A node reports the settings that its kubelet died on. That matters only if they are still the present ones.
     if uri.query() == Some(&format!("rejected={}", sha256_hex(kubelet.drop_in().as_bytes()))) {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use anyhow::Context;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
@@ -11,6 +12,7 @@ use tokio_util::task::TaskTracker;
 use crate::authorizers::ReloadCache;
 use crate::config::Config;
 use crate::enforcement::ListedNames;
+use crate::history::{HistoryStore, Recorder};
 use crate::kube::clocks::Clocks;
 use crate::limits::{ConcurrencyLimiter, RateLimiter};
 use crate::net::Limits;
@@ -43,6 +45,7 @@ pub struct Process {
     pub downloads_in_progress: ConcurrencyLimiter,
     pub clocks: Arc<Clocks>,
     pub audit: AuditLog,
+    pub history: Arc<Recorder>,
     pub reload: Mutex<ReloadState>,
     /// The connections and joins that a shutdown waits for.
     pub tasks: TaskTracker,
@@ -58,8 +61,12 @@ pub struct ReloadState {
 
 impl Process {
     pub fn new(config: &Config, connection: Option<kube::Config>) -> anyhow::Result<Self> {
+        let client = connection.clone().map(crate::kube::client).transpose()?;
+        let store =
+            client.clone().map(HistoryStore::Cluster).or(config.ledger_file().map(|it| HistoryStore::beside(&it)));
         Ok(Self {
-            client: connection.clone().map(crate::kube::client).transpose()?,
+            client,
+            history: Arc::new(Recorder::new(store.context("there is no ledger")?)),
             connection,
             listed: Arc::default(),
             api_server_names: Mutex::default(),

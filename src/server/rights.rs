@@ -20,11 +20,12 @@ pub fn needed(config: &Config, policy: &Policy) -> Vec<Right> {
     let has_key = config.signer().ok().flatten().is_some_and(|signer| signer.has_key());
     let all = [
         (true, "get list watch create update delete", "nodejoins.nodeauthorizer.dev"),
-        (true, "get list watch create patch", "decisionlogs.nodeauthorizer.dev"),
+        (true, "get list watch create patch delete", "decisionlogs.nodeauthorizer.dev"),
+        (true, "get list create update delete", "nodehistories.nodeauthorizer.dev"),
         (policy.needs_approvals(), "get create update", "approvallists.nodeauthorizer.dev"),
         (true, "get list", "nodes"),
-        (!policy.label_keys().is_empty() || policy.adopts(), "watch", "nodes"),
-        (!policy.label_keys().is_empty(), "patch", "nodes"),
+        (policy.gives_labels() || policy.adopts(), "watch", "nodes"),
+        (policy.gives_labels(), "patch", "nodes"),
         (config.lifecycle.delete_stale_nodes && config.admits_joins(), "delete", "nodes"),
         (true, "get", "leases.coordination.k8s.io@kube-node-lease"),
         (true, "create", "events@default"),

@@ -20,6 +20,7 @@ use super::{admin, admission_webhook, api_servers, reload, rights, routes};
 use crate::admission::Admission;
 use crate::config::{Config, Origin, Webhook};
 use crate::controller::{self, Reconciler};
+use crate::history::{Entry, GAP};
 use crate::ledger::Ledger;
 use crate::net::AcceptRuntime;
 use crate::system::tasks::{self, supervised};
@@ -35,6 +36,8 @@ pub struct Server {
     config: Config,
     app: App,
     takeover: Takeover,
+    /// Whether another replica was running on this host.
+    is_taking_over: bool,
     listener: TcpListener,
     /// Absent for a config that was generated from flags, which has no such port.
     metrics_listener: Option<TcpListener>,
@@ -80,7 +83,8 @@ impl Server {
         };
         // The ports otherwise come first, so that a start which fails on them leaves no ledger file behind.
         let mut app = None;
-        if takeover.has_other_replica(config.listen.0) {
+        let is_taking_over = takeover.has_other_replica(config.listen.0);
+        if is_taking_over {
             let app = app.insert(App::new(&config, &process, None, ledger).await?);
             takeover.wait_until_ready(app, config.listen.0).await;
         }
@@ -98,7 +102,7 @@ impl Server {
             Some(app) => app,
             None => App::new(&config, &process, None, ledger).await?,
         };
-        Ok(Self { origin, config, app, takeover, listener, metrics_listener, proxy_listeners })
+        Ok(Self { origin, config, app, takeover, is_taking_over, listener, metrics_listener, proxy_listeners })
     }
 
     pub fn address(&self) -> Result<SocketAddr> {
@@ -116,7 +120,8 @@ impl Server {
 
         let log_name = decision_log::own_name(address.port());
         let log_ends = CancellationToken::new();
-        let publishing = publish_decisions(Arc::clone(&process), log_name.clone(), log_ends.clone());
+        let publishing =
+            publish_decisions(Arc::clone(&process), log_name.clone(), self.is_taking_over, log_ends.clone());
         let publisher = tokio::spawn(supervised("publishes decisions", publishing));
 
         let admin_socket = admin::listen(&self.config);
@@ -189,9 +194,32 @@ impl Server {
     }
 }
 
-async fn publish_decisions(process: Arc<Process>, name: String, end: CancellationToken) {
+async fn publish_decisions(process: Arc<Process>, name: String, is_taking_over: bool, end: CancellationToken) {
     if let Some(client) = &process.client {
+        // This comes first, since our own log is about to be replaced.
+        if !is_taking_over {
+            end.run_until_cancelled(note_downtime(&process, client, &name)).await;
+        }
         process.audit.decisions.publish(client, &name, &process.clocks, &end).await;
+    }
+}
+
+/// Adds a gap to the history, if no replica has run for a while.
+async fn note_downtime(process: &Process, client: &kube::Client, own_log: &str) {
+    let logs = loop {
+        match decision_log::list(client).await {
+            Ok(logs) => break logs,
+            Err(error) if error.is_not_found() || error.is_forbidden() => return,
+            Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+        }
+    };
+    let has_other = logs.iter().any(|(name, log)| name != own_log && log.is_of_a_running_replica());
+    if let Some(since) = logs.iter().map(|(_, log)| log.updated_at).max().filter(|_| !has_other) {
+        let detail = format!(
+            "No replica ran until {:.0}. Who edited a record with kubectl in that time is not known, nor if one was deleted.",
+            jiff::Timestamp::now()
+        );
+        process.history.note(Entry::new(since, GAP, detail));
     }
 }
 
@@ -207,7 +235,11 @@ async fn work_in_background(
     let controllers =
         controller::run(process.client.clone(), admissions.subscribe(), &reconciler, &own_log, &process.audit);
     let reloads = async {
+        let mut audited = None;
         loop {
+            if audited.replace(app.config_sha256.clone()).as_ref() != Some(&app.config_sha256) {
+                process.history.note_config(&app.config_sha256);
+            }
             tokio::select! {
                 _ = futures::future::join(app.identity.keep_fresh(), app.admission.gates.report()) => {}
                 Ok(()) = live.0.changed() => {}

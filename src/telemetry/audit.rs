@@ -69,6 +69,11 @@ impl AuditLog {
     }
 
     pub fn record_join(&self, fields: &AuditFields, trace: &JoinTrace, refusal: Option<&Refusal>) {
+        // A challenge is only the first half of a join, and decides nothing.
+        if refusal.is_some_and(|refusal| refusal.reason == Reason::Challenge) {
+            tracing::debug!(requestId = fields.request_id, caller = %fields.caller, "sent a challenge");
+            return;
+        }
         let refusal = refusal.or(fields.waived.as_ref());
         let outcome = refusal.map_or("allow", Refusal::outcome);
         let reason = refusal.map(|refusal| refusal.reason.as_str());
@@ -106,6 +111,7 @@ impl AuditLog {
             credential = fields.credential.map(CredentialKind::as_str),
             machine = trace.machine,
             rule = trace.rule,
+            approvedBy = trace.approved_by,
             node = trace.node,
             outcome,
             reason,

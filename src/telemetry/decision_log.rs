@@ -5,8 +5,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use jiff::Timestamp;
-use kube::api::{ListParams, ObjectMeta, Patch, PatchParams};
+use jiff::{SignedDuration, Timestamp};
+use kube::api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams};
 use kube::core::DeserializeGuard;
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
@@ -33,6 +33,9 @@ pub const KUBELET_FAILED: &str = "kubelet-failed";
 
 /// A log is written at least this often, which shows that its replica is running.
 const HEARTBEAT: Duration = Duration::from_secs(60);
+
+/// A log that has not been written for this long is deleted.
+const FORGOTTEN_AFTER: SignedDuration = SignedDuration::from_hours(24);
 
 /// This annotation repeats `spec.updatedAt`, so that other replicas can read this one's clock from the metadata alone.
 const WRITTEN_AT: &str = "nodeauthorizer.dev/written-at";
@@ -241,6 +244,19 @@ pub fn written_at(metadata: &ObjectMeta) -> Option<Timestamp> {
 pub async fn list(client: &Client) -> Result<Vec<(String, Log)>, CallError> {
     let objects = call("list DecisionLogs", api(client).list(&ListParams::default())).await?;
     Ok(objects.into_iter().map(|object| (object.name_any(), spec_of(object))).collect())
+}
+
+/// Deletes the logs of replicas whose hosts have gone.
+pub async fn remove_old(client: &Client) -> Result<(), CallError> {
+    for (name, log) in list(client).await? {
+        if Timestamp::now().duration_since(log.updated_at) > FORGOTTEN_AFTER {
+            match call("delete a DecisionLog", api(client).delete(&name, &DeleteParams::default())).await {
+                Err(error) if !error.is_not_found() => return Err(error),
+                _ => {}
+            }
+        }
+    }
+    Ok(())
 }
 
 fn api(client: &Client) -> Api<DeserializeGuard<DecisionLog>> {

@@ -1,8 +1,9 @@
-//! Publishes a Kubernetes Event for each join of a verified machine. No request waits for this.
+//! Publishes a Kubernetes Event for each join of a verified machine, and for each admin's action. No request waits for this.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{ObjectMeta, PostParams};
@@ -58,6 +59,22 @@ fn event(decision: LogEntry) -> Event {
     // A machine that no rule matched has no name yet.
     let name = if node.is_empty() { printable(machine.rsplit([':', '/']).next().unwrap_or_default()) } else { node };
     let request = (!request_ids.is_empty()).then(|| format!(" (request {})", request_ids.join(" ")));
+    about_node(at, name, kind, title, printable(&message) + &request.unwrap_or_default())
+}
+
+/// `more` says what exactly was done, and why.
+pub async fn publish_action(client: &Client, at: Timestamp, node: &str, action: &str, by: &str, more: &[&String]) {
+    let who = if by.is_empty() { "an unknown user" } else { by };
+    let more: String = more.iter().filter(|text| !text.is_empty()).map(|text| format!(": {text}")).collect();
+    let event =
+        about_node(at, node.to_owned(), "Normal", "AdminAction", printable(&format!("{action} by {who}{more}")));
+    let events = Api::<Event>::namespaced(client.clone(), "default");
+    if let Err(error) = call("create an Event", events.create(&PostParams::default(), &event)).await {
+        tracing::warn!(%error, node, action, "an admin's action leaves no Event");
+    }
+}
+
+fn about_node(at: Timestamp, name: String, kind: &str, title: &str, message: String) -> Event {
     Event {
         metadata: ObjectMeta { generate_name: Some("node-authorizer-".to_owned()), ..ObjectMeta::default() },
         involved_object: ObjectReference {
@@ -68,7 +85,7 @@ fn event(decision: LogEntry) -> Event {
         },
         type_: Some(kind.to_owned()),
         reason: Some(title.to_owned()),
-        message: Some(printable(&message) + &request.unwrap_or_default()),
+        message: Some(message),
         source: Some(EventSource { component: Some("node-authorizer".to_owned()), host: None }),
         first_timestamp: Some(Time(at)),
         last_timestamp: Some(Time(at)),

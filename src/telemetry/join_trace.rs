@@ -8,6 +8,7 @@ pub struct JoinTrace {
     pub names: Vec<String>,
     /// The proof is valid, and does not by itself fail every rule.
     pub may_be_ours: bool,
+    pub approved_by: Option<String>,
     pub rule: Option<String>,
     pub node: Option<String>,
     /// What policy would have said if the shadow rules were real: `allow` and a rule, or a reason.

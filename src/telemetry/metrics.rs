@@ -55,6 +55,7 @@ pub struct Metrics {
     pub restart_needed: Gauge,
     pub ledger_ready: Gauge,
     pub observing: Gauge,
+    pub revoked_nodes: Gauge,
 }
 
 impl Metrics {
@@ -117,6 +118,7 @@ impl Metrics {
             clock_skew: add(all, "clock_skew_seconds", "The most by which this replica's clock is ahead of another"),
             restart_needed: add(all, "restart_needed", "1 while a changed setting waits for a restart"),
             ledger_ready: add(all, "ledger_ready", "1 while the ledger can be used"),
+            revoked_nodes: add(all, "nodes_revoked", "Names in the admission policy"),
             observing: add(all, "observing", "1 while the config has mode: observe"),
             registry: registry.into(),
         };

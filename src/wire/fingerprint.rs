@@ -24,19 +24,26 @@ impl Fingerprint {
         Self::of_digits(&crate::pki::sha256_hex(key))
     }
 
+    /// The fingerprint in a machine's ID, if its authorizer knows machines by their keys.
+    #[cfg(feature = "server")]
+    pub fn of_machine(id: &str) -> Option<Self> {
+        ["tpm:", "approval:"].iter().find_map(|family| id.strip_prefix(family))?.parse().ok()
+    }
+
     fn of_digits(digits: &str) -> Self {
         let digits: Vec<char> = digits.to_ascii_lowercase().chars().take(DIGITS).collect();
         Self(digits.chunks(GROUP).map(String::from_iter).collect::<Vec<_>>().join("-"))
     }
 }
 
-/// Takes a fingerprint with or without its dashes, a whole SHA-256, or a machine's ID that ends in either.
+/// Takes a fingerprint with or without dashes or colons, a whole SHA-256, or a machine's ID that ends in either.
 impl FromStr for Fingerprint {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let last_part = text.rsplit(':').next().unwrap_or_default();
-        let digits = last_part.replace(|c: char| c == '-' || c.is_whitespace(), "");
+        let is_word = |prefix: &str| prefix.contains(|c: char| c.is_ascii_alphabetic() && !c.is_ascii_hexdigit());
+        let hash = text.split_once(':').filter(|(prefix, _)| is_word(prefix)).map_or(text, |(_, rest)| rest);
+        let digits = hash.replace(|c: char| c == '-' || c == ':' || c.is_whitespace(), "");
         if [DIGITS, SHA256_DIGITS].contains(&digits.len()) && digits.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Ok(Self::of_digits(&digits));
         }

@@ -128,7 +128,10 @@ fn what_a_caller_says_of_itself_stays_one_cell_of_plain_text_and_names_nothing()
     let request = machine.request_with(json!({"nodeName": "master"}), json!({"description": description}));
     server.join(&request).send().problem("503 approval-pending");
     let shown = &list(&world)["pending"][&machine.fingerprint]["claim"];
-    assert!(text(shown).starts_with("a 00000-00000-00000-00000-00000 tpm?[2J?x") && text(shown).len() == 80, "{shown}");
+    assert!(
+        text(shown).starts_with("a 00000-00000-00000-00000-00000 tpm?[2J?x") && text(shown).len() == 200,
+        "{shown}"
+    );
     world.nodes(&format!("approve {} --name worker", machine.fingerprint)).ok();
     assert_eq!(machine.joins(&server)["nodeName"], "worker");
 }

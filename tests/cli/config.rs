@@ -2,6 +2,7 @@
 
 use crate::support::aws::ACCOUNT;
 use crate::support::process::{Finished, command};
+use crate::support::world::named;
 use crate::support::*;
 
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/examples");
@@ -118,9 +119,22 @@ on_both_ledgers! {
 }
 
 #[test]
-fn completions_are_a_script_that_bash_takes() {
-    let script = World::standalone().admin("completions bash").ok();
-    assert_has!(command("bash").feed(script + "complete -p node-authorizer").ok(), "-F _node");
+fn bash_completes_commands_and_the_names_on_record() {
+    let world = World::standalone();
+    let server = world.start();
+    ["web-1", "web-2", "db-1"].iter().for_each(|name| _ = server.join(&named(name)).send().ok());
+    let script = world.admin("completions bash").ok();
+    let complete = |line: &str| {
+        let ask = r#"COMP_WORDS=($0); COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+            $(complete -p node-authorizer | grep -o '_clap[a-z_]*') node-authorizer "${COMP_WORDS[-1]}"; echo "${COMPREPLY[@]}""#;
+        let programs = std::path::Path::new(process::NODE_AUTHORIZER).parent().unwrap().display();
+        let mut bash = command("bash");
+        bash.env("PATH", format!("{programs}:/usr/bin:/bin")).current_dir(world.path(""));
+        bash.args(["-c", &format!("{script}\n{ask}"), &format!("node-authorizer {line}")]).run().ok()
+    };
+    assert_eq!(complete("nodes reti"), "retire\n");
+    assert_eq!(complete("nodes --config admin.yaml revoke we"), "web-1 web-2\n");
+    assert_eq!(complete("why --config admin.yaml d"), "db-1\n");
 }
 
 mod moto {

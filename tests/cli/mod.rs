@@ -5,11 +5,15 @@ mod config;
 mod day_two;
 mod demo;
 mod diff;
+mod enroll_file;
 mod explain;
+mod history;
 mod identifiers;
 mod init;
 mod issue;
+mod like_kubectl;
 mod nodes;
+mod racks;
 mod trust;
 
 mod cluster {

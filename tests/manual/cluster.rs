@@ -157,6 +157,10 @@ mod chart {
         {
             admin.follow("revoke.md", command);
         }
+        admin.wait_for("node-authorizer nodes history --action config", "sha256:");
+        for command in ["adopt-by-rule", "release,retire", "history i-0a1b2c3d4e5f60002", "-o csv", "--action config"] {
+            admin.follow("audit.md", command);
+        }
         admin.shell(block(&read(repository().join("docs/tasks/recover.md")), "nodes export")).run().ok();
         admin.follow("recover.md", "--dry-run");
         let blocks_run = admin.blocks_run;
@@ -177,6 +181,10 @@ mod chart {
         }
         admin.shell("kubectl --namespace kube-node-lease delete lease i-0a1b2c3d4e5f60001").run().ok();
         admin.follow("troubleshoot.md", "release i-0a1b2c3d4e5f60001");
+
+        write(world.path("rack.csv"), blocks(&read(repository().join("docs/tasks/rack.md")), "csv")[0]);
+        admin.follow("rack.md", "4711\"");
+        admin.follow("rack.md", "--yes");
 
         let all: usize = pages().iter().map(|page| blocks(&read(page), "console").len()).sum();
         assert_eq!(admin.blocks_run.get(), all, "a `console` block is not run here");

@@ -173,7 +173,7 @@ impl Cluster {
             let https = json!({"name": "https", "port": 443, "targetPort": port});
             cluster.patch("/api/v1/namespaces/default/services/kubernetes", &json!({"spec": {"ports": [https]}}));
         }
-        for resource in ["nodejoins", "decisionlogs", "approvallists"] {
+        for resource in ["nodejoins", "decisionlogs", "approvallists", "nodehistories"] {
             until(resource, || cluster.poll(&format!("/apis/nodeauthorizer.dev/v1/{resource}")).status == 200);
         }
         cluster

@@ -21,6 +21,7 @@ pub mod nodeup;
 pub mod pki;
 pub mod process;
 pub mod provisioners;
+pub mod rack;
 pub mod relay;
 pub mod storm;
 pub mod sts;

@@ -19,9 +19,7 @@ spec:
   - name: v1
     schema:
       openAPIV3Schema:
-        description: >-
-          The machines that wait for approval, or have it and have not joined. See
-          `node-authorizer nodes pending`.
+        description: The machines that wait for approval. See `node-authorizer nodes pending`.
         properties:
           spec:
             properties:

@@ -73,6 +73,49 @@ spec:
               adoptedByRule:
                 description: A rule with `adopt` put the owner on record.
                 type: boolean
+              approval:
+                description: A machine that may take the name. Its join uses this up.
+                properties:
+                  by:
+                    type: string
+                  enrolment:
+                    description: What the admin has given one machine, on top of what its rule gives.
+                    properties:
+                      addresses:
+                        description: What its serving certificate may hold.
+                        items:
+                          type: string
+                        type: array
+                      labels:
+                        additionalProperties:
+                          type: string
+                        type: object
+                      notes:
+                        additionalProperties:
+                          type: string
+                        description: The file's other columns, by heading.
+                        type: object
+                      taints:
+                        items:
+                          additionalProperties:
+                            type: string
+                          type: object
+                        type: array
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  fingerprint:
+                    type: string
+                  until:
+                    description: >-
+                      It lapses if the machine has not joined by then. An enrolled machine has no
+                      such limit.
+                    format: date-time
+                    type: string
+                required:
+                - by
+                - fingerprint
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               authorizer:
                 description: How the machine proved itself at the latest join.
                 type: string
@@ -158,6 +201,70 @@ spec:
                   the kubelet has reported since.
                 format: date-time
                 type: string
+              enrolment:
+                description: What the admin has given one machine, on top of what its rule gives.
+                properties:
+                  addresses:
+                    description: What its serving certificate may hold.
+                    items:
+                      type: string
+                    type: array
+                  labels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                  notes:
+                    additionalProperties:
+                      type: string
+                    description: The file's other columns, by heading.
+                    type: object
+                  taints:
+                    items:
+                      additionalProperties:
+                        type: string
+                      type: object
+                    type: array
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              exclusions:
+                description: The machines that the admin has rejected or retired.
+                items:
+                  description: A machine that may not join, under any name or rule.
+                  properties:
+                    change:
+                      description: >-
+                        The rejection or the retirement. Its machine is a fingerprint, or else a
+                        machine's ID.
+                      properties:
+                        action:
+                          type: string
+                        at:
+                          format: date-time
+                          type: string
+                        by:
+                          type: string
+                        controlPlane:
+                          description: "In a revocation: the admin has confirmed that a control-plane node is meant."
+                          type: boolean
+                        detail:
+                          description: What exactly was done, where the action alone does not say.
+                          type: string
+                        machine:
+                          description: The machine that it was about, where that is not the owner afterwards.
+                          type: string
+                        note:
+                          type: string
+                        providerId:
+                          description: "In the revocation of a name that has no owner: the provider ID of its Node."
+                          type: string
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    until:
+                      format: date-time
+                      type: string
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
               exposure:
                 description: >-
                   What the node's pods gave it access to when it was revoked. Each item is
@@ -204,6 +311,12 @@ spec:
                     controlPlane:
                       description: "In a revocation: the admin has confirmed that a control-plane node is meant."
                       type: boolean
+                    detail:
+                      description: What exactly was done, where the action alone does not say.
+                      type: string
+                    machine:
+                      description: The machine that it was about, where that is not the owner afterwards.
+                      type: string
                     note:
                       type: string
                     providerId:
@@ -319,6 +432,12 @@ spec:
                   controlPlane:
                     description: "In a revocation: the admin has confirmed that a control-plane node is meant."
                     type: boolean
+                  detail:
+                    description: What exactly was done, where the action alone does not say.
+                    type: string
+                  machine:
+                    description: The machine that it was about, where that is not the owner afterwards.
+                    type: string
                   note:
                     type: string
                   providerId:

@@ -117,7 +117,7 @@ ca.key: {{ required "ca.from is host, so set ca.hostPaths.key" .Values.ca.hostPa
 {{- end }}
 tokens: {{ $tokens }}
 adopts: {{ $adopts }}
-labels: {{ not (empty $labels) }}
+labels: {{ or (not (empty $labels)) (hasKey $config.authorizers "approval") (hasKey $config.authorizers "tpm") }}
 readsNodeClaims: {{ has "karpenter" $provisioners }}
 {{- $clusterApi := $config.clusterApi | default dict }}
 {{- if has "clusterApi" $provisioners }}

@@ -30,7 +30,8 @@ metadata:
 
 {{- include "node-authorizer.grant" (dict "root" . "name" "node-authorizer" "to" $server) }}
 - {apiGroups: [nodeauthorizer.dev], resources: [nodejoins], verbs: [get, list, watch, create, update, delete]}
-- {apiGroups: [nodeauthorizer.dev], resources: [decisionlogs], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [nodeauthorizer.dev], resources: [decisionlogs], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [nodeauthorizer.dev], resources: [nodehistories], verbs: [get, list, create, update, delete]}
 {{- if $on.approvals }}
 - {apiGroups: [nodeauthorizer.dev], resources: [approvallists], verbs: [get, create, update]}
 {{- end }}

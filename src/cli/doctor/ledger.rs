@@ -7,6 +7,7 @@ use super::cluster::Checks;
 use super::findings::Findings;
 use crate::cli::output;
 use crate::controller::renewals;
+use crate::judge::is_waiting;
 use crate::judge::lifecycle::Settings;
 use crate::kube::call;
 use crate::ledger::{Ledger, NameState, Owner};
@@ -30,9 +31,10 @@ pub async fn check(
     if needs_approvals {
         let fix = "kubectl apply -f charts/node-authorizer/crds/";
         findings.require("the approval list can be stored", approval_definition(checks).await, fix);
-        let waiting =
-            ledger.approvals().await.map(|list| list.pending().keys().map(ToString::to_string).collect::<Vec<_>>());
-        let problem = waiting.map(|waiting| some_of(&waiting, "wait for approval")).map_err(Into::into);
+        let problem = ledger.approvals().await.map_err(Into::into).map(|list| {
+            let waiting = list.pending().keys().filter(|it| is_waiting(ledger, it));
+            some_of(&waiting.map(ToString::to_string).collect::<Vec<_>>(), "wait for approval")
+        });
         findings.advise("no machine is waiting", problem, "See `node-authorizer nodes pending`.");
     }
     let survey = match renewals::survey(&checks.client, ledger).await {

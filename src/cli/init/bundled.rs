@@ -7,10 +7,10 @@ use crate::authorizers::setup::bundled_files;
 pub fn chart() -> Vec<File> {
     let sources = bundled_files! { "charts/node-authorizer":
         "Chart.yaml", "values.yaml", "values.schema.json",
-        "crds/approvallists.yaml", "crds/decisionlogs.yaml", "crds/nodejoins.yaml",
+        "crds/approvallists.yaml", "crds/decisionlogs.yaml", "crds/nodehistories.yaml", "crds/nodejoins.yaml",
         "files/alerts.yaml", "files/dashboard.json",
         "templates/NOTES.txt", "templates/_helpers.tpl", "templates/admission-policy.yaml", "templates/config.yaml",
-        "templates/daemonset.yaml", "templates/monitoring.yaml", "templates/rbac.yaml",
+        "templates/daemonset.yaml", "templates/history-policy.yaml", "templates/monitoring.yaml", "templates/rbac.yaml",
     };
     under("chart", sources)
 }

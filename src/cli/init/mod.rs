@@ -34,7 +34,7 @@ pub use self::options::Options;
 use self::options::Provisioner;
 use self::plan::Plan;
 use self::questions::Questions;
-use super::output::{say, warn};
+use super::output::say;
 use crate::config::{self, Config};
 use crate::pki;
 

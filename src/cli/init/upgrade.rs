@@ -23,6 +23,13 @@ pub fn run(folder: &Path) -> Result<()> {
     let text = config::read_file(&values)?;
     checks::report(config::findings(&text)).with_context(|| format!("{}; nothing was replaced", values.display()))?;
 
+    let earlier = version_of(&chart)?;
+    let numbers = |version: &str| version.split(['.', '-']).map_while(|it| it.parse().ok()).collect::<Vec<u32>>();
+    ensure!(
+        numbers(&earlier) <= numbers(VERSION),
+        "its chart is of {earlier}, which is newer than this program, {VERSION}; nothing was replaced"
+    );
+
     let mut copies = bundled::chart();
     for (name, setup) in SETUPS {
         let module = whole_catalog().find(name).map(|(_, schema)| format!("modules/{}", schema.family));
@@ -31,8 +38,18 @@ pub fn run(folder: &Path) -> Result<()> {
         }
     }
     let mut replaced = 0;
+    let saved = folder.join("replaced");
     for copy in &copies {
-        replaced += usize::from(files::update(&folder.join(&copy.name), &copy.contents, PUBLIC)?);
+        let path = folder.join(&copy.name);
+        if let Some(old) = std::fs::read(&path).ok().filter(|old| old != AsRef::<[u8]>::as_ref(&copy.contents)) {
+            files::write(&saved.join(&copy.name), &old, PUBLIC)?;
+        }
+        replaced += usize::from(files::update(&path, &copy.contents, PUBLIC)?);
+    }
+    for file in std::fs::read_dir(chart.join("templates"))?.flatten().map(|entry| entry.path()) {
+        if file.is_file() && !copies.iter().any(|copy| folder.join(&copy.name) == file) {
+            warn(format_args!("{} is not part of {VERSION}; delete it, unless it is your own", file.display()));
+        }
     }
     let image = from_yaml::<serde_json::Value>(&text)?.get("image").cloned().unwrap_or_default();
     if image.get("digest").is_some() || image.get("tag").is_some_and(|tag| tag != VERSION) {
@@ -45,6 +62,9 @@ pub fn run(folder: &Path) -> Result<()> {
         "Replaced {} with those of {VERSION}. Your own files are unchanged.\n",
         counted(replaced, "file")
     ));
+    if saved.exists() {
+        say(format_args!("The earlier copies, with any edits that you made to them, are in {}.\n", word(&saved)));
+    }
     if folder.join(super::folder::KOPS_SPEC_FILE).exists() {
         say("Read CHANGELOG.md. Then render and apply the addon again, as docs/start/kops.md shows.");
         return Ok(());
@@ -59,4 +79,11 @@ pub fn run(folder: &Path) -> Result<()> {
          Repeat every --set and --set-file that you gave at the install."
     ));
     Ok(())
+}
+
+fn version_of(chart: &Path) -> Result<String> {
+    let path = chart.join("Chart.yaml");
+    let fields: serde_json::Value =
+        from_yaml(&config::read_file(&path)?).with_context(|| path.display().to_string())?;
+    Ok(fields.get("version").and_then(|version| version.as_str()).unwrap_or_default().to_owned())
 }

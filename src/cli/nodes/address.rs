@@ -10,7 +10,7 @@ use super::session::Session;
 use crate::cli::output::warn;
 use crate::config::Config;
 use crate::judge::terms_of;
-use crate::ledger::{Action, MOST_ADDRESSES, Usage};
+use crate::ledger::{Action, Change, MOST_ADDRESSES, Usage};
 use crate::wire::NodeName;
 
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub struct Options {
     address: IpAddr,
 
     /// Pin it to this node, and take it from any other
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", add = crate::cli::completion::node_names())]
     to: Option<Identifier>,
 
     /// Leave it to the next node that asks for it
@@ -31,7 +31,7 @@ pub struct Options {
 }
 
 impl Options {
-    pub async fn run(&self, session: &Session, config: impl AsyncFnOnce() -> Result<Config>) -> Result<()> {
+    pub async fn run(&self, session: &Session) -> Result<()> {
         let (ledger, address) = (&session.ledger, self.address.to_canonical());
         let holders = ledger.names_at(address)?;
         let to = match &self.to {
@@ -47,14 +47,13 @@ impl Options {
             }
         };
         match &to {
-            Some(name) => check_may_have(session, &config().await?, name, address).await?,
+            Some(name) => check_may_have(session, session.config().await?, name, address).await?,
             None => ensure!(!holders.is_empty(), "{address} is pinned to no node"),
         }
-        let change = async |what: &str| {
-            session.change(Action::Address, format!("{what} {address}. {}", self.reason).trim_end()).await
-        };
+        let change = session.change(Action::Address, &self.reason).await?;
+        let change = |what: &str| Change { detail: format!("{what} {address}"), ..change.clone() };
         for holder in holders.iter().filter(|holder| to.as_ref().is_none_or(|to| to.as_str() != *holder)) {
-            ledger.unpin(holder, [address].into(), Some(change("Freed").await)).await?;
+            ledger.unpin(holder, [address].into(), Some(change("freed"))).await?;
             let record = ledger.get(holder).await?;
             let serving =
                 record.iter().flat_map(|it| it.state().certificates()).filter(|it| it.usage == Usage::Serving);
@@ -65,7 +64,7 @@ impl Options {
         }
         let mut text = format!("Freed {address}.");
         if let Some(name) = &to {
-            ledger.pin(name.as_str(), &[address].into(), Some(change("Pinned").await)).await?;
+            ledger.pin(name.as_str(), &[address].into(), Some(change("pinned"))).await?;
             text = format!("Pinned {address} to {name}. Its kubelet's next request for it will be approved.");
         }
         session.print(text, &json!({ "address": address, "nodes": Vec::from_iter(to), "earlierNodes": holders }));

@@ -4,24 +4,23 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::identify::Identifier;
+use super::picked::{Picked, required};
 use super::report::{self, Row};
 use super::session::{Session, check_not_control_plane};
 use crate::cli::rules::{IN_FLIGHT, judge_of};
 use crate::cli::terminal::with_progress;
-use crate::config::Config;
 use crate::judge::{Adoption, Judge, RunningMachine};
-use crate::ledger::{Action, Change, Event, Nodes, RecordError};
+use crate::ledger::{Action, Change, Event, Nodes, Owner, RecordError};
 use crate::machine::{Approval, IdentifiedMachine, Simulated};
 use crate::system::files;
 use crate::text::quoted;
 use crate::wire::{NodeName, ProviderId, Reason};
 
 #[derive(clap::Args)]
+#[command(group = required(&["all"]))]
 pub struct Options {
-    /// The Nodes to adopt
-    #[arg(value_name = "NAME", required_unless_present = "all", conflicts_with = "all")]
-    names: Vec<Identifier>,
+    #[command(flatten)]
+    picked: Picked,
 
     /// Adopt every Node that has no record. Those that cannot be adopted are listed, and are no error
     #[arg(long)]
@@ -63,15 +62,15 @@ struct Adopter<'a> {
 }
 
 impl Options {
-    pub(super) async fn run(&self, session: &Session, config: &Config) -> Result<()> {
-        ensure!(self.provider_id.is_none() || self.names.len() == 1, "--provider-id is for one node");
+    pub(super) async fn run(&self, session: &Session) -> Result<()> {
+        ensure!(self.provider_id.is_none() || self.picked.names.len() == 1, "--provider-id is for one node");
         let nodes = session.ledger.nodes().context("adopt needs a cluster, and this config is standalone")?;
-        let judge = &judge_of(config, session.client.as_ref()).await?;
+        let judge = &judge_of(session.config().await?, session.client.as_ref()).await?;
         let proved = self.read_proofs(judge).await?;
-        let change = session.change(Action::Adopt, "").await;
+        let change = session.change(Action::Adopt, "").await?;
         let adopter = Adopter { options: self, session, nodes, judge, proved, change };
 
-        let mut names = session.resolve_all(&self.names).await?;
+        let mut names = self.picked.resolve(session).await?;
         if self.all {
             names = nodes.names().await?.iter().filter_map(|name| name.parse().ok()).collect();
         }
@@ -117,7 +116,10 @@ impl Adopter<'_> {
         let ledger = &self.session.ledger;
         let node = self.nodes.get(name.as_str()).await?.context("there is no such Node")?;
         let record = ledger.get(name.as_str()).await?;
-        if let Some(owner) = record.as_ref().and_then(|record| record.state().live_owner()) {
+        // A node that a rule has adopted by its name alone can be given the identity that it will join by.
+        let gets_identity =
+            |owner: &Owner| owner.is_unmanaged() && !owner.has_cloud() && !self.options.proof.is_empty();
+        if let Some(owner) = record.as_ref().and_then(|it| it.state().live_owner()).filter(|it| !gets_identity(it)) {
             return Ok(("on record", owner.machine().to_owned()));
         }
         let running = &RunningMachine::of(name.clone(), &node);
@@ -136,7 +138,7 @@ impl Adopter<'_> {
             }
             None => self.find_in_cloud(running).await?,
         };
-        adoption.check_no_other_name(ledger, name)?;
+        adoption.check_ledger(ledger, name)?;
         let changes = adoption.label_changes(running);
         let machine = adoption.machine_id().to_owned();
         let summary = [std::slice::from_ref(&machine), &changes].concat().join("; ");
@@ -144,11 +146,13 @@ impl Adopter<'_> {
         if self.options.dry_run {
             return Ok(("would adopt", summary));
         }
-        let event = Event::Adopt { machine, details: adoption.details(), change: Some(self.change.clone()) };
+        let event =
+            Event::Adopt { machine, details: adoption.details(), change: Some(self.session.stamped(&self.change)) };
         let contested = match ledger.record(name.as_str(), &event).await {
             Err(RecordError::Rejected(_)) => bail!("another machine has just joined under this name"),
             recorded => recorded?.after.state().is_contested(self.change.at),
         };
+        adoption.pin_addresses(&self.judge.policy, ledger, running).await?;
         let advice =
             "; its certificate cannot be told from an earlier owner's, so release it and run `node-join --force`";
         Ok(("adopted", format!("{summary}{}", if contested { advice } else { "" })))
@@ -169,7 +173,7 @@ impl Adopter<'_> {
     ) -> Result<IdentifiedMachine<'_, Simulated>> {
         // Such a Node may be a cloud's machine, which would then own its name under an identity that it cannot prove.
         ensure!(
-            !self.options.all || node.provider_id.is_none(),
+            !self.options.picked.names.is_empty() || node.provider_id.is_none(),
             "the Node has a provider ID; if it has no cloud, adopt it by name"
         );
         // The whole name must match, since hosts in two domains can share their first label.
@@ -178,7 +182,7 @@ impl Adopter<'_> {
         match (self.proved.as_slice(), named.next()) {
             ([], _) => Ok(self.judge.authorizers.simulate_proof(authorizer, name.as_str()).await?),
             // With one Node and one proof, the admin has said which belongs to which.
-            ([only], _) if self.options.names.len() == 1 => Ok(only.simulated()),
+            ([only], _) if self.options.picked.names.len() == 1 => Ok(only.simulated()),
             (_, Some(first)) if named.all(|other| other.facts().id == first.facts().id) => Ok(first.simulated()),
             (_, found) => {
                 let how_many = if found.is_some() { "more than one" } else { "none" };

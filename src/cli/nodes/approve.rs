@@ -1,4 +1,4 @@
-//! `nodes pending`, `nodes approve` and `nodes reject`.
+//! `nodes approve` and `nodes reject`, and the checks of a name that `nodes enroll` shares.
 
 use std::time::Duration;
 
@@ -6,12 +6,15 @@ use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use super::session::Session;
-use crate::cli::output::warn;
-use crate::cli::table::table;
-use crate::cli::times::{ago, parse_span, until};
-use crate::ledger::{ApprovalEntry, MOST_PENDING, Owner};
-use crate::policy::LONGEST_NEW_NAME;
+use crate::cli::times::parse_span;
+use crate::ledger::{
+    Action, Change, Enrolment, Event, Exclusion, MachineStatus, NameApproval, NameState, PendingEntry, rejection_record,
+};
+use crate::policy::{LONGEST_NEW_NAME, Policy, ReservedNames};
 use crate::wire::{Fingerprint, NodeName};
+
+/// Anyone can make a new key, so there is no point in keeping a stranger's for longer.
+const REJECTION_LIFETIME: Duration = Duration::from_hours(7 * 24);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -25,59 +28,53 @@ pub struct Options {
     /// How long the machine has to join
     #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = parse_span)]
     valid_for: Duration,
+
+    /// A note of why, which is kept in the history
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    reason: String,
 }
 
-pub(super) async fn pending(session: &Session) -> Result<()> {
-    let list = session.ledger.approvals().await?;
-    let mut waiting =
-        vec![["FINGERPRINT", "AUTHORIZER", "FROM", "FIRST ASKED", "SAYS IT IS (NOT CHECKED)"].map(str::to_owned)];
-    for (fingerprint, it) in list.pending() {
-        let asked = ago(Some(it.first_asked_at));
-        waiting.push([fingerprint.to_string(), it.authorizer.clone(), it.caller.to_string(), asked, it.claim.clone()]);
-    }
-    let mut decided = vec![["FINGERPRINT", "DECISION", "BY", "LAPSES"].map(str::to_owned)];
-    for (fingerprint, it) in list.approved() {
-        decided.push([
-            fingerprint.to_string(),
-            format!("approved as {}", it.name),
-            it.by.clone(),
-            until(Some(it.until)),
-        ]);
-    }
-    for (fingerprint, it) in list.rejected() {
-        decided.push([fingerprint.to_string(), "rejected".to_owned(), it.by.clone(), until(Some(it.until))]);
-    }
-    let advice = "Compare a fingerprint with the machine's own console, and then run:\n  \
-                  node-authorizer nodes approve FINGERPRINT --name NAME";
-    let mut sections = vec![match waiting.len() {
-        1 => "No machine is waiting for approval.".to_owned(),
-        _ => format!("{}\n\n{advice}", table(&waiting)),
-    }];
-    sections.extend((decided.len() > 1).then(|| table(&decided)));
-    session.print(sections.join("\n\n"), &json!(list));
-    if list.pending().len() >= MOST_PENDING {
-        warn("the list is full, so more machines may be waiting; those can be approved all the same");
-    }
-    Ok(())
+#[derive(clap::Args)]
+pub struct Rejection {
+    /// As `nodes pending` shows it
+    fingerprint: Fingerprint,
+
+    /// A note of why, which is kept in the history
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    reason: String,
 }
 
 impl Options {
     pub(super) async fn run(&self, session: &Session) -> Result<()> {
-        let Self { fingerprint, name, .. } = self;
-        ensure!(
-            name.as_str().len() <= LONGEST_NEW_NAME,
-            "--name: a node's name has at most {LONGEST_NEW_NAME} characters"
-        );
-        let joined_as = joined_as(session, fingerprint)?;
-        match &joined_as {
-            Some((own, _)) if own != name.as_str() => bail!("{fingerprint} has joined as {own}, and keeps that name"),
-            Some((_, true)) => bail!("{fingerprint} is already approved, and has joined as {name}"),
-            Some((_, false)) => {}
-            None => check_name_is_free(session, name).await?,
+        let (Self { fingerprint, name, .. }, ledger) = (self, &session.ledger);
+        let status = ledger.status_of(fingerprint.as_str())?;
+        if let Some((own, _)) = status.exclusion.as_ref().filter(|(_, it)| it.is_retirement()) {
+            bail!("{fingerprint} is retired; to let it back, first run `node-authorizer nodes retire {own} --undo`");
         }
-        let until = session.ledger.now().checked_add(Duration::from_secs(self.valid_for.as_secs()))?;
-        let approval = ApprovalEntry { name: name.clone(), by: session.user().await, until };
-        let request = session.ledger.change_approvals(|list| list.approve(fingerprint, &approval)).await?;
+        let record = ledger.get(name.as_str()).await?;
+        let state = record.as_ref().map(|record| record.state());
+        let has_node = ledger.node(name.as_str()).await?.is_some();
+        check_name(session.policy_if_known().await?.as_ref(), name, fingerprint, &status, state, has_node)?;
+        ensure!(!has_joined_by_approval(&status), "{fingerprint} is already approved, and has joined as {name}");
+        if let Some(other) = state.and_then(|it| it.approval(ledger.now())).filter(|it| it.fingerprint != *fingerprint)
+        {
+            bail!(
+                "{0} is already approved as {name}; `node-authorizer nodes reject {0}` withdraws that",
+                other.fingerprint
+            );
+        }
+
+        let change =
+            Change { machine: fingerprint.to_string(), ..session.change(Action::Approve, &self.reason).await? };
+        let until = change.at.checked_add(Duration::from_secs(self.valid_for.as_secs()))?;
+        let approval = NameApproval::new(fingerprint.clone(), &change.by, Some(until), enrolment_of(&status));
+        let request = forget_earlier_decision(session, fingerprint).await?;
+        if let Some((own, _)) = &status.exclusion {
+            ledger.record(own, &Event::Readmit(Change { action: Action::Readmit, ..change.clone() })).await?;
+        }
+        withdraw_other(session, &status, name, &change).await?;
+        let change = Change { detail: format!("until {until}"), ..change };
+        ledger.record(name.as_str(), &Event::Approve(approval.into(), change)).await?;
         let next = match &request {
             Some(request) => format!("It is waiting at {}, and joins when it next asks.", request.caller),
             None => format!("It is not waiting now, and has until {until} to join."),
@@ -88,42 +85,107 @@ impl Options {
     }
 }
 
-pub(super) async fn reject(session: &Session, fingerprint: &Fingerprint) -> Result<()> {
-    if let Some((name, _)) = joined_as(session, fingerprint)? {
-        bail!("{fingerprint} has already joined; to cut it off, run `node-authorizer nodes revoke {name}`");
-    }
-    let by = session.user().await;
-    let until = session.ledger.change_approvals(|list| list.reject(fingerprint, &by, session.ledger.now())).await?;
-    let text = format!("Rejected {fingerprint}. It is denied, and stays off the list until {until}.");
-    session.print(text, &json!({ "fingerprint": fingerprint, "until": until }));
-    Ok(())
-}
-
-/// The name that this key has on record, and whether it got that by an approval.
-fn joined_as(session: &Session, fingerprint: &Fingerprint) -> Result<Option<(String, bool)>> {
-    let records = session.ledger.select(|state| state.owner().is_some_and(|owner| !owner.has_cloud()))?;
-    let is_this_key = |owner: &&Owner| owner.machine().parse().as_ref() == Ok(fingerprint);
-    Ok(records.iter().find_map(|record| {
-        let owner = record.state().owner().filter(is_this_key)?;
-        Some((record.name().to_owned(), owner.details().proven.approved_by().is_some()))
-    }))
-}
-
-/// The join checks this too. It is checked here so that the admin hears of it, and not only the machine.
-async fn check_name_is_free(session: &Session, name: &NodeName) -> Result<()> {
-    let Some(record) = session.ledger.get(name.as_str()).await? else {
-        let node = session.ledger.node(name.as_str()).await?;
+impl Rejection {
+    pub(super) async fn run(&self, session: &Session) -> Result<()> {
+        let (fingerprint, ledger) = (&self.fingerprint, &session.ledger);
+        let MachineStatus { joined, approval, exclusion } = ledger.status_of(fingerprint.as_str())?;
+        if let Some(record) = joined {
+            bail!(
+                "{fingerprint} has already joined; to cut it off, run `node-authorizer nodes revoke {}`",
+                record.name()
+            );
+        }
+        ensure!(!exclusion.as_ref().is_some_and(|(_, it)| it.is_retirement()), "{fingerprint} is retired already");
+        let list = ledger.approvals().await?;
+        // Anything else is most likely a typing mistake, which must not look like success.
         ensure!(
-            node.is_none(),
-            "{name} has a Node that did not join through us; choose another name, or adopt that Node"
+            approval.is_some()
+                || exclusion.is_some()
+                || list.pending().contains_key(fingerprint)
+                || list.has_decision(fingerprint),
+            "{fingerprint} is neither waiting nor approved"
         );
+        let change = Change { machine: fingerprint.to_string(), ..session.change(Action::Reject, &self.reason).await? };
+        // It outlasts the approval that it ends, so that a backup cannot bring that back.
+        let least = change.at.checked_add(REJECTION_LIFETIME)?;
+        let lapses = approval.as_ref().map(|(_, it)| it.until).or(exclusion.as_ref().map(|(_, it)| it.until));
+        let until = lapses.unwrap_or(Some(least)).map(|until| until.max(least));
+        let name = approval.map(|(name, _)| name).or(exclusion.map(|(name, _)| name));
+        let event = Event::Exclude(Exclusion { change, until, ..Exclusion::default() }.into());
+        ledger.record(&name.unwrap_or_else(|| rejection_record(fingerprint)), &event).await?;
+        forget_earlier_decision(session, fingerprint).await?;
+        let end = until.map_or("you approve it".to_owned(), |until| until.to_string());
+        let text = format!("Rejected {fingerprint}. It is denied, and stays off the list until {end}.");
+        session.print(text, &json!({ "fingerprint": fingerprint, "until": until }));
+        Ok(())
+    }
+}
+
+/// Checks that the machine can have the name. Its join checks this too, but then only the machine would hear of it.
+pub(super) fn check_name(
+    policy: Option<&Policy>,
+    name: &NodeName,
+    fingerprint: &Fingerprint,
+    status: &MachineStatus,
+    state: Option<&NameState>,
+    has_node: bool,
+) -> Result<()> {
+    if let Some(own) = status.joined.as_ref().map(|record| record.name()) {
+        ensure!(own == name.as_str(), "{fingerprint} has joined as {own}, and keeps that name");
         return Ok(());
-    };
-    let state = record.state();
+    }
+    ensure!(name.as_str().len() <= LONGEST_NEW_NAME, "a node's name has at most {LONGEST_NEW_NAME} characters");
+    ensure!(!is_reserved(policy, name.as_str()), "{name} is reserved for the control plane");
     ensure!(
-        state.revocation().is_none() && state.live_owner().is_none(),
+        state.is_some_and(|state| state.details().is_some()) || !has_node,
+        "{name} has a Node that did not join through us; choose another name, or adopt that Node"
+    );
+    ensure!(
+        state.is_none_or(|state| state.revocation().is_none() && state.live_owner().is_none()),
         "{name} is taken or revoked. If this machine replaces the one that had it, first run `node-authorizer nodes \
          release {name} --vacate`"
     );
     Ok(())
+}
+
+/// Without the config, only what is reserved in every cluster is known.
+pub(super) fn is_reserved(policy: Option<&Policy>, host: &str) -> bool {
+    policy.map_or_else(|| ReservedNames::new([], &[]).covers(host), |policy| policy.reserves(host))
+}
+
+pub(super) fn has_joined_by_approval(status: &MachineStatus) -> bool {
+    status.joined.as_ref().and_then(|record| record.state().details()?.proven.approved_by()).is_some()
+}
+
+/// What the machine has been enrolled with so far.
+pub(super) fn enrolment_of(status: &MachineStatus) -> Enrolment {
+    let of_owner = status.joined.as_ref().and_then(|record| record.state().enrolment());
+    of_owner.or(status.approval.as_ref().map(|(_, it)| &it.enrolment)).cloned().unwrap_or_default()
+}
+
+/// Takes back the machine's approval for any name but this one.
+pub(super) async fn withdraw_other(
+    session: &Session,
+    status: &MachineStatus,
+    name: &NodeName,
+    change: &Change,
+) -> Result<()> {
+    let Some((own, approval)) = status.approval.as_ref().filter(|(own, _)| own != name.as_str()) else { return Ok(()) };
+    let change = Change {
+        action: Action::Withdraw,
+        detail: format!("the machine is to be {name}"),
+        machine: approval.fingerprint.to_string(),
+        ..session.stamped(change)
+    };
+    session.ledger.record(own, &Event::WithdrawApproval(approval.fingerprint.clone(), Some(change))).await?;
+    Ok(())
+}
+
+/// Removes what an earlier release has stored of the machine in the list, and returns its request if it is waiting.
+async fn forget_earlier_decision(session: &Session, fingerprint: &Fingerprint) -> Result<Option<PendingEntry>> {
+    let list = session.ledger.approvals().await?;
+    if list.has_decision(fingerprint) {
+        session.ledger.change_approvals(|list| list.remove_decision(fingerprint)).await?;
+    }
+    Ok(list.pending().get(fingerprint).cloned())
 }

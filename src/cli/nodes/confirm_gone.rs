@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::identify::Identifier;
+use super::picked::{Picked, required};
 use super::report::{self, Row};
 use super::session::Session;
 use crate::ledger::{Action, Change, Event, NameState, RecordError};
@@ -10,10 +10,10 @@ use crate::machine::NodeState;
 use crate::wire::NodeName;
 
 #[derive(clap::Args)]
+#[command(group = required(&["all"]))]
 pub struct Options {
-    /// The nodes whose machines are gone
-    #[arg(value_name = "NAME", required_unless_present = "all", conflicts_with = "all")]
-    names: Vec<Identifier>,
+    #[command(flatten)]
+    picked: Picked,
 
     /// Every node whose state is `absent`
     #[arg(long)]
@@ -30,11 +30,11 @@ pub struct Options {
 
 impl Options {
     pub(super) async fn run(&self, session: &Session) -> Result<()> {
-        let mut names = session.resolve_all(&self.names).await?;
+        let mut names = self.picked.resolve(session).await?;
         if self.all {
             names = session.names_of(NameState::is_absent)?;
         }
-        let change = session.change(Action::ConfirmGone, "").await;
+        let change = session.change(Action::ConfirmGone, "").await?;
         let mut rows = Vec::new();
         for name in &names {
             let state = session.ledger.node_state(name.as_str()).await?;
@@ -50,7 +50,7 @@ impl Options {
         }
         report::print(session, &rows, "No machine is absent.");
         let skipped = rows.iter().filter(|row| row.is_skipped()).count();
-        ensure!(self.all || skipped == 0, "{skipped} of the nodes were skipped");
+        ensure!(self.picked.names.is_empty() || skipped == 0, "{skipped} of the nodes were skipped");
         Ok(())
     }
 
@@ -59,7 +59,7 @@ impl Options {
         if self.dry_run {
             return Ok(session.ledger.get(name.as_str()).await?.is_some_and(|record| record.state().is_absent()));
         }
-        match session.ledger.record(name.as_str(), &Event::ConfirmGone(change.clone())).await {
+        match session.ledger.record(name.as_str(), &Event::ConfirmGone(session.stamped(change))).await {
             Err(RecordError::Rejected(_)) => Ok(false),
             recorded => Ok(recorded.map(|_| true)?),
         }

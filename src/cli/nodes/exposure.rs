@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kube::{Client, Config};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::contain::{cluster_time, exposure_of};
+use super::picked::Picked;
 use super::revoke_report::evict_command;
 use super::session::Session;
 use crate::cli::enforcement::{Coverage, Enforcement};
@@ -17,7 +18,21 @@ use crate::ledger::{Eviction, Exposure};
 use crate::telemetry::replica_status::Layer;
 use crate::wire::NodeName;
 
-pub async fn run(session: &Session, name: &NodeName) -> Result<()> {
+pub async fn run(session: &Session, picked: &Picked) -> Result<()> {
+    let is_one = picked.names.len() == 1;
+    let (mut items, mut is_safe) = (Vec::new(), true);
+    for name in picked.resolve(session).await? {
+        let (text, json, is_own_safe) = of_node(session, &name).await?;
+        items.push((if is_one { text } else { format!("Node: {name}\n{text}") }, json));
+        is_safe &= is_own_safe;
+    }
+    session.output.print_each(is_one, "\n\n", items);
+    ensure!(is_safe, "it is not safe to rotate them yet");
+    Ok(())
+}
+
+/// Returns the text, the JSON, and whether it is safe to rotate.
+async fn of_node(session: &Session, name: &NodeName) -> Result<(String, Value, bool)> {
     let cluster = session.cluster().context("this needs a cluster, and the config is standalone")?;
     let (client, config) = cluster;
     let record = session.ledger.get(name.as_str()).await?;
@@ -56,15 +71,14 @@ pub async fn run(session: &Session, name: &NodeName) -> Result<()> {
         ),
     };
     let sections = [section("Pods", pods), section("Secrets", secrets), section("Service accounts", service_accounts)];
-    session.print(
+    Ok((
         format!("{}\n\n{verdict}", sections.join("\n")),
-        &json!({
+        json!({
             "name": name, "pods": pods, "secrets": secrets, "serviceAccounts": service_accounts,
             "safeToRotate": left.is_empty(), "stepsLeft": left,
         }),
-    );
-    ensure!(left.is_empty(), "it is not safe to rotate them yet");
-    Ok(())
+        left.is_empty(),
+    ))
 }
 
 /// A watch is authorized only when it is opened, and lasts as long as its caller has asked. Only a restart ends it.

@@ -60,6 +60,11 @@ impl Identifier {
         }
     }
 
+    /// Whether it means this name or this machine.
+    pub fn means(&self, name: &str, machine: &str) -> bool {
+        self.0 == name || is_id_of(instance_of(&self.0), machine)
+    }
+
     /// The text as a name, even if it has the form of an ID.
     pub fn as_name(&self) -> Option<NodeName> {
         self.0.parse().ok()

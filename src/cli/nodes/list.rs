@@ -3,11 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 use jiff::Timestamp;
 use serde_json::Value;
 
+use super::inventory;
+use super::picked::Picked;
 use super::session::Session;
 use super::view::describe;
 use crate::cli::output::{Format, say, warn};
@@ -35,6 +37,9 @@ const NARROW_COLUMNS: usize = 7;
 
 #[derive(clap::Args)]
 pub struct Options {
+    #[command(flatten)]
+    picked: Picked,
+
     /// Only records in this state. Can be repeated, or have commas
     #[arg(long, value_name = "STATE", value_delimiter = ',', value_parser = PossibleValuesParser::new(NameState::SUMMARIES))]
     state: Vec<String>,
@@ -52,15 +57,17 @@ impl Options {
     pub(super) async fn run(&self, session: &Session, format: Format) -> Result<()> {
         let now = session.ledger.now();
         let mut rules = BTreeSet::new();
+        let mut names: BTreeSet<String> =
+            self.picked.resolve_any(session).await?.iter().map(ToString::to_string).collect();
         let records = session.ledger.snapshot()?.filter(|record| {
             rules.extend(record.state().details().map(|details| details.rule.clone()));
-            self.picks(record.state(), now)
+            (self.picked.is_empty() || names.remove(record.name())) && self.picks(record.state(), now)
         })?;
         for rule in self.rule.iter().filter(|rule| !rules.contains(*rule)) {
             let for_deny = "for a deny rule, use `nodes revoke --rule NAME --dry-run`";
             warn(format_args!("no record has the rule {}{}; {for_deny}", quoted(rule), suggest(rule, &rules)));
         }
-        let heartbeats = match session.ledger.nodes().filter(|_| format != Format::Name) {
+        let heartbeats = match session.ledger.nodes().filter(|_| !matches!(format, Format::Name | Format::Csv)) {
             Some(nodes) => nodes.lease_renewals().await?,
             None => HashMap::new(),
         };
@@ -70,10 +77,14 @@ impl Options {
             Format::Json | Format::Yaml => {
                 session.output.print_array(records.iter().map(|it| it.map(|it| describe(&it, heartbeat(&it), now))))?;
             }
+            Format::Csv => inventory::print(&records, now)?,
             Format::Text => print_table(session, &records, NARROW_COLUMNS, heartbeat)?,
             Format::Wide => print_table(session, &records, HEADS.len(), heartbeat)?,
         }
-        session.check_all_readable()
+        session.check_all_readable()?;
+        let missing = Vec::from_iter(names).join(", ");
+        ensure!(self.picked.names.is_empty() || missing.is_empty(), "there is no record named {missing}");
+        Ok(())
     }
 
     fn picks(&self, state: &NameState, now: Timestamp) -> bool {
@@ -113,7 +124,7 @@ fn row(record: &NodeJoin, heartbeat: Option<Timestamp>, now: Timestamp) -> [Stri
     [
         record.name().to_owned(),
         state.summary(now).to_owned(),
-        state.machine().unwrap_or_default().to_owned(),
+        state.machine().or(state.approval(now).map(|it| it.fingerprint.as_str())).unwrap_or_default().to_owned(),
         details.rule,
         ago(state.last_join_at()),
         ago(heartbeat),

@@ -2,13 +2,12 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::identify::Identifier;
+use super::picked::{Picked, required};
 use super::report::{self, Row};
 use super::session::{Session, check_not_control_plane};
 use crate::cli::differences::Difference;
 use crate::cli::rules::{IN_FLIGHT, judge_of};
 use crate::cli::terminal::with_progress;
-use crate::config::Config;
 use crate::controller::relabel;
 use crate::decision::Purpose;
 use crate::judge::{Judge, terms_of};
@@ -16,10 +15,10 @@ use crate::ledger::{Action, Change, Event, RecordError};
 use crate::wire::NodeName;
 
 #[derive(clap::Args)]
+#[command(group = required(&["all"]))]
 pub struct Options {
-    /// The nodes to move
-    #[arg(value_name = "NAME", required_unless_present = "all", conflicts_with = "all")]
-    names: Vec<Identifier>,
+    #[command(flatten)]
+    picked: Picked,
 
     /// Every node that a join would give another rule or label. Those that cannot be moved are listed, and are no error
     #[arg(long)]
@@ -35,13 +34,13 @@ pub struct Options {
 }
 
 impl Options {
-    pub(super) async fn run(&self, session: &Session, config: &Config) -> Result<()> {
-        let judge = judge_of(config, session.client.as_ref()).await?;
-        let mut names = session.resolve_all(&self.names).await?;
+    pub(super) async fn run(&self, session: &Session) -> Result<()> {
+        let judge = judge_of(session.config().await?, session.client.as_ref()).await?;
+        let mut names = self.picked.resolve(session).await?;
         if self.all {
             names = session.names_of(|state| state.active_owner().is_some())?;
         }
-        let change = session.change(Action::Move, "").await;
+        let change = session.change(Action::Move, "").await?;
         let row = async |name: &NodeName| match self.move_one(session, &judge, name, &change).await.transpose() {
             Some(outcome) => Some(Row::new(name, outcome)),
             None => (!self.all).then(|| Row::new(name, Ok(("unchanged", String::new())))),
@@ -70,7 +69,8 @@ impl Options {
 
         let mut differences = Vec::from_iter(Difference::of_rule(&details.rule, assessment.rule()));
         let after = judge.policy.terms_of(assessment.rule(), computed, owner.credential().unwrap_or_default());
-        if let Some((before, after)) = terms_of(&judge.policy, owner).zip(after) {
+        if let Some((before, mut after)) = terms_of(&judge.policy, owner).zip(after) {
+            after.kubelet = details.enrolment.over(after.kubelet);
             differences.extend(Difference::between(&before, &after));
         }
         if differences.is_empty() {
@@ -82,7 +82,7 @@ impl Options {
             return Ok(Some(("would move", summary)));
         }
         let rule = assessment.rule().to_owned();
-        let change = Change { note: format!("from the rule {} to {rule}", details.rule), ..change.clone() };
+        let change = Change { note: format!("from the rule {} to {rule}", details.rule), ..session.stamped(change) };
         let event = Event::Move { owner: owner.version(), rule, labels: computed.clone(), change };
         let moved = match ledger.record(name.as_str(), &event).await {
             Err(RecordError::Rejected(_)) => bail!("it has just joined again"),

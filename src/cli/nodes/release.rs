@@ -1,19 +1,23 @@
-//! `nodes release`: lets a machine back in after a lost secret, a closed join window or a revocation.
+//! `nodes release`: lets machines back in after a re-imaging, a closed join window or a revocation.
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
+use super::confirm::{Confirmation, FEW};
 use super::identify::Identifier;
+use super::picked::{IN_FLIGHT, Picked, required};
+use super::report::{self, Row};
 use super::session::{Session, check_not_control_plane};
 use crate::cli::enforcement::{Coverage, Enforcement};
 use crate::cli::output::warn;
+use crate::cli::terminal::with_progress;
 use crate::config::Config;
 use crate::enforcement::probe::Subject;
 use crate::enforcement::{Edit, admission_policy};
-use crate::ledger::{Action, Event, RecordChange, Release};
+use crate::ledger::{Action, Change, Event, RecordChange, Release};
 use crate::telemetry::replica_status::Layer;
 use crate::text::duration;
 use crate::wire::NodeName;
@@ -22,9 +26,10 @@ use crate::wire::NodeName;
 const RECENT_HEARTBEAT: SignedDuration = SignedDuration::from_secs(50);
 
 #[derive(clap::Args)]
+#[command(group = required(&[]))]
 pub struct Options {
-    /// The node's name, instance ID or provider ID
-    name: Identifier,
+    #[command(flatten)]
+    picked: Picked,
 
     /// How long the machine has to join
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration::parse)]
@@ -49,35 +54,114 @@ pub struct Options {
     /// A note of why, which is kept in the record
     #[arg(long, value_name = "TEXT", default_value = "")]
     reason: String,
+
+    #[command(flatten)]
+    confirmation: Confirmation,
+}
+
+/// A node that may be released.
+struct Target {
+    name: NodeName,
+    listed_at: Result<Option<Timestamp>>,
+    is_active: bool,
+}
+
+struct Released {
+    change: Change,
+    until: Timestamp,
+    is_cut_off: bool,
+    warnings: Vec<String>,
 }
 
 impl Options {
-    pub async fn run(&self, session: &Session, config: Option<&Config>) -> Result<()> {
-        let name = &match (self.name.resolve(session).await, self.name.as_name()) {
+    pub async fn run(&self, session: &Session) -> Result<()> {
+        let names = match self.picked.resolve(session).await {
             // A standalone server keeps no decisions over a restart, so this is the only way to name a machine that has never joined.
-            (Err(_), Some(name)) if session.client.is_none() && config.is_some_and(Config::names_by_instance_id) => {
-                name
+            Err(error)
+                if session.client.is_none() && session.config.get().is_some_and(Config::names_by_instance_id) =>
+            {
+                let names: Option<Vec<NodeName>> = self.picked.names.iter().map(Identifier::as_name).collect();
+                names.filter(|names| !names.is_empty()).ok_or(error)?
             }
-            (resolved, _) => resolved?,
+            resolved => resolved?,
         };
+        let checks = with_progress("Looking up", IN_FLIGHT, names.iter().map(|name| self.check(session, name))).await;
+        let (mut targets, mut skipped) = (Vec::new(), Vec::new());
+        for (name, check) in names.iter().zip(checks) {
+            match check {
+                Ok(target) => targets.push(target),
+                Err(why) if self.picked.selector.is_none() => return Err(why),
+                Err(why) => skipped.push(Row::new(name, Err(why))),
+            }
+        }
+        let mut rows: Vec<Row> =
+            targets.iter().map(|it| Row::new(&it.name, Ok(("would release", self.flags())))).collect();
+        let mut has_failed = targets.is_empty();
+        if let Some(first) = targets.first().filter(|_| !self.confirmation.dry_run) {
+            if self.picked.selector.is_some() || targets.len() > FEW {
+                self.confirmation.ask(
+                    session,
+                    "release",
+                    &rows,
+                    targets.iter().filter(|it| !it.is_active).count(),
+                    "",
+                )?;
+            }
+            let change = Change { detail: self.flags(), ..session.change(Action::Release, &self.reason).await? };
+            if self.picked.names.len() == 1 {
+                return self.print_one(session, &first.name, self.release(session, first, &change).await?).await;
+            }
+            let done =
+                with_progress("Releasing", IN_FLIGHT, targets.iter().map(|it| self.release(session, it, &change)))
+                    .await;
+            if let Some((target, _)) =
+                targets.iter().zip(&done).find(|(_, it)| it.as_ref().is_ok_and(|it| it.is_cut_off))
+            {
+                cut_off_warning(session, &target.name).await.into_iter().for_each(warn);
+            }
+            has_failed = done.iter().any(Result::is_err);
+            let detail =
+                |it: Released| ("released", [vec![self.effects(it.until)], it.warnings].concat().join(" Note: "));
+            rows = targets.iter().zip(done).map(|(target, done)| Row::new(&target.name, done.map(detail))).collect();
+        }
+        rows.extend(skipped);
+        report::print(session, &rows, "");
+        ensure!(!has_failed, "not every node was released");
+        Ok(())
+    }
+
+    async fn check(&self, session: &Session, name: &NodeName) -> Result<Target> {
         let node = session.ledger.node(name.as_str()).await?;
+        let record = session.ledger.get(name.as_str()).await?;
         let listed_at = session.listed_at(name).await;
         let is_listed = listed_at.as_ref().is_ok_and(Option::is_some);
+        let is_active = record.as_ref().is_some_and(|record| record.state().active_owner().is_some());
+        if self.picked.selector.is_some() {
+            // Re-imaging a rack must not end the revocation of a stolen machine in it.
+            let is_revoked = is_listed || record.as_ref().is_some_and(|record| record.state().revocation().is_some());
+            ensure!(!is_revoked || self.keep_secret, "it is revoked; to end that, release it by name");
+            ensure!(is_active || is_revoked, "no machine has joined under this name");
+        }
         // A release could not help, since a Node with no record keeps its name from every machine.
-        if node.as_ref().is_some_and(|node| node.has_had_kubelet)
-            && !self.cut_off
-            && !is_listed
-            && session.ledger.get(name.as_str()).await?.is_none()
-        {
+        if node.as_ref().is_some_and(|node| node.has_had_kubelet) && !self.cut_off && !is_listed && record.is_none() {
             bail!(
                 "{name} has a Node and no record, so there is nothing to release. If its machine is gone, run `kubectl \
                  delete node {name}`. If it is running, run `node-authorizer nodes adopt {name}`"
             );
         }
-        let mut warnings = Vec::new();
         if self.cut_off || self.vacate {
             check_not_control_plane(name, node.as_ref(), self.control_plane)?;
         }
+        Ok(Target { name: name.clone(), listed_at, is_active })
+    }
+
+    async fn release(
+        &self,
+        session: &Session,
+        Target { name, listed_at, .. }: &Target,
+        change: &Change,
+    ) -> Result<Released> {
+        let mut warnings = Vec::new();
         let heartbeat = session.ledger.lease_renewed_at(name.as_str()).await?;
         if let Some(at) =
             heartbeat.filter(|at| !self.keep_secret && session.ledger.now().duration_since(*at) < RECENT_HEARTBEAT)
@@ -86,27 +170,17 @@ impl Options {
                 "a kubelet renewed the Lease of {name} at {at:.0}, so its machine may not have lost anything"
             ));
         }
-        let change = session.change(Action::Release, &self.reason).await;
+        let change = session.stamped(change);
         // A record keeps its times to the second.
         let window_end = change.at.checked_add(Duration::from_secs(self.window.as_secs()))?;
         let window_end = (!self.keep_secret).then_some(window_end);
-        let until = window_end.unwrap_or(change.at);
         let release = Release { until: window_end, cut_off: self.cut_off, vacate: self.vacate, change: change.clone() };
         let RecordChange { before, after } = session.ledger.record(name.as_str(), &Event::Release(release)).await?;
+        let is_listed = listed_at.as_ref().is_ok_and(Option::is_some);
         let was_revoked = is_listed || before.as_ref().is_some_and(|record| record.state().revocation().is_some());
         let is_cut_off = self.cut_off || (self.vacate && after.state().is_contested(change.at));
         if was_revoked && let Err(error) = unlist(session, name, listed_at).await {
             warnings.push(format!("the admission policy refuses it until a running server takes it out: {error:#}"));
-        }
-        if is_cut_off && let Some(cluster) = session.cluster() {
-            let found = Enforcement::find(cluster, &Subject::Any(name.to_string()), Duration::ZERO).await;
-            if found.of(&[Layer::AuthorizationWebhook]) != Coverage::Everywhere {
-                warnings.push(
-                    "without the authorization webhook, its earlier certificates can still read the Secrets of pods under \
-                     this name; if they were stolen, keep the name revoked instead"
-                        .to_owned(),
-                );
-            }
         }
         if before.is_none() && !is_listed {
             warnings
@@ -118,19 +192,53 @@ impl Options {
                     .to_owned(),
             );
         }
+        Ok(Released { until: window_end.unwrap_or(change.at), change, is_cut_off, warnings })
+    }
+
+    async fn print_one(&self, session: &Session, name: &NodeName, released: Released) -> Result<()> {
+        let Released { change, until, is_cut_off, mut warnings } = released;
+        if is_cut_off {
+            warnings.extend(cut_off_warning(session, name).await.map(str::to_owned));
+        }
         warnings.iter().for_each(warn);
-        let text = if self.keep_secret {
-            format!("Released {name}. Its machine may join with the secret that it has.")
-        } else {
-            format!("Released {name}. Its machine may join, with a new secret if need be, until {until}.")
-        };
-        session.print(text, &json!({ "name": name, "change": change, "releasedUntil": until, "warnings": warnings }));
+        let json = json!({ "name": name, "change": change, "releasedUntil": until, "warnings": warnings });
+        session.print(format!("Released {name}. {}", self.effects(until)), &json);
         Ok(())
+    }
+
+    /// The flags that change what a release does, for the history.
+    fn flags(&self) -> String {
+        let all = [(self.keep_secret, "--keep-secret"), (self.cut_off, "--cut-off"), (self.vacate, "--vacate")];
+        all.iter().filter(|(is_given, _)| *is_given).map(|(_, flag)| *flag).collect::<Vec<_>>().join(" ")
+    }
+
+    fn effects(&self, until: Timestamp) -> String {
+        let voided = if self.cut_off { "Its certificates and join secret are void. " } else { "" };
+        if self.keep_secret {
+            "Its machine may join with the secret that it has.".to_owned()
+        } else if self.vacate {
+            format!(
+                "{voided}Its machine is forgotten, with any approval, and its certificates are cut off. Any machine that the \
+                 rules admit may take the name, and needs no join window until {until}."
+            )
+        } else {
+            format!("{voided}Its machine may join, with a new secret if need be, until {until}.")
+        }
     }
 }
 
+/// What certificates that were cut off can still do, unless every API server has the authorization webhook.
+pub async fn cut_off_warning(session: &Session, name: &NodeName) -> Option<&'static str> {
+    let found = Enforcement::find(session.cluster()?, &Subject::Any(name.to_string()), Duration::ZERO).await;
+    (found.of(&[Layer::AuthorizationWebhook]) != Coverage::Everywhere).then_some(
+        "without the authorization webhook, its earlier certificates can still read the Secrets of pods under this name; if \
+         they were stolen, keep the name revoked instead",
+    )
+}
+
 /// A running server would do this too, but none may be running.
-async fn unlist(session: &Session, name: &NodeName, listed_at: Result<Option<Timestamp>>) -> Result<()> {
-    let Some((client, at)) = session.client.as_ref().zip(listed_at?) else { return Ok(()) };
+async fn unlist(session: &Session, name: &NodeName, listed_at: &Result<Option<Timestamp>>) -> Result<()> {
+    let listed_at = *listed_at.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+    let Some((client, at)) = session.client.as_ref().zip(listed_at) else { return Ok(()) };
     admission_policy::update(client, &[(name.to_string(), Edit::Remove(at))].into()).await
 }

@@ -3,23 +3,22 @@
 //! Each step can be repeated, so running the command again finishes one that was interrupted.
 
 use std::collections::BTreeMap;
-use std::io::IsTerminal;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use futures::StreamExt;
 use serde_json::json;
 
+use super::confirm::{Confirmation, FEW};
 use super::contain::{Containment, Steps};
-use super::identify::Identifier;
+use super::picked::{IN_FLIGHT, Picked, required};
 use super::report::{self, Row};
 use super::revoke_report::{self, STATEFUL_SET_RISK};
 use super::select::{Matches, Selection, Target};
 use super::session::{Session, check_not_control_plane};
 use crate::cli::enforcement::Enforcement;
-use crate::cli::output::{counted, warn};
-use crate::cli::terminal::{ask, progress, with_progress};
-use crate::config::Config;
+use crate::cli::output::warn;
+use crate::cli::terminal::{progress, with_progress};
 use crate::enforcement::probe::Subject;
 use crate::enforcement::{Edit, admission_policy};
 use crate::ledger::{Action, Change, Event, NodeSummary};
@@ -27,23 +26,17 @@ use crate::telemetry::replica_status::Layer;
 use crate::text::report;
 use crate::wire::NodeName;
 
-const IN_FLIGHT: usize = 16;
-
 /// How many records are written before the admission policy is.
 const BATCH: usize = 500;
 
 /// How long the API servers get to apply the policy.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// `--yes` alone revokes this many nodes whatever the size of the fleet.
-const FEW: usize = 3;
-
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("which").required(true).multiple(true).args(["names", "rule", "conditions"]))]
+#[command(group = required(&["rule", "conditions"]).multiple(true))]
 pub struct Options {
-    /// Each node's name, instance ID or provider ID
-    #[arg(value_name = "NAME", conflicts_with_all = ["rule", "conditions"])]
-    names: Vec<Identifier>,
+    #[command(flatten)]
+    picked: Picked,
 
     #[command(flatten)]
     selection: Selection,
@@ -60,17 +53,8 @@ pub struct Options {
     #[arg(long)]
     evict: bool,
 
-    /// Say what would be revoked, and change nothing
-    #[arg(long)]
-    dry_run: bool,
-
-    /// Do not ask for confirmation, as --rule, --match, --evict and more than three names do
-    #[arg(long, short)]
-    yes: bool,
-
-    /// With --yes: go on even if more than half of the nodes are picked
-    #[arg(long, requires = "yes")]
-    most_nodes: bool,
+    #[command(flatten)]
+    confirmation: Confirmation,
 
     /// Include control-plane nodes
     #[arg(long)]
@@ -84,14 +68,13 @@ type Checked = (Target, Option<NodeSummary>);
 type Outcome = Result<(Change, Containment)>;
 
 impl Options {
-    /// `config` gives the server's config, which only some selections need.
-    pub(super) async fn run(&self, session: &Session, config: impl AsyncFnOnce() -> Result<Config>) -> Result<()> {
+    pub(super) async fn run(&self, session: &Session) -> Result<()> {
         for (flag, is_given) in [("--cordon", self.cordon), ("--evict", self.evict)] {
             ensure!(!is_given || session.client.is_some(), "{flag} needs a cluster, and this config is standalone");
         }
-        let is_named = !self.names.is_empty();
+        let is_named = !self.picked.names.is_empty();
         let Matches { targets, undecided } =
-            if is_named { self.find_named(session).await? } else { self.selection.find(session, config).await? };
+            if self.picked.is_empty() { self.selection.find(session).await? } else { self.find_named(session).await? };
         let check = async |target: Target| {
             let node = session.ledger.node(target.name.as_str()).await.map_err(anyhow::Error::from);
             (
@@ -120,8 +103,7 @@ impl Options {
 
     /// A mistyped name must not look like success, so it stops the command before it changes anything.
     async fn find_named(&self, session: &Session) -> Result<Matches> {
-        let find = async |identifier: &Identifier| {
-            let name = identifier.resolve(session).await?;
+        let find = async |name: NodeName| {
             let record = session.ledger.get(name.as_str()).await?;
             let is_known = record.is_some()
                 || session.ledger.node(name.as_str()).await?.is_some()
@@ -132,14 +114,15 @@ impl Options {
             let is_revoked = state.is_some_and(|state| state.revocation().is_some());
             Ok((name.to_string(), Target { name, machine, is_revoked }))
         };
-        let found = with_progress("Looking up", IN_FLIGHT, self.names.iter().map(find)).await;
+        let found =
+            with_progress("Looking up", IN_FLIGHT, self.picked.resolve(session).await?.into_iter().map(find)).await;
         let targets = found.into_iter().collect::<Result<BTreeMap<_, _>>>()?.into_values().collect();
         Ok(Matches { targets, undecided: Vec::new() })
     }
 
     async fn revoke_one(&self, session: &Session, checked: &Checked) -> Result<()> {
         let Target { name, is_revoked, .. } = &checked.0;
-        if self.dry_run {
+        if self.confirmation.dry_run {
             let (text, result) =
                 if *is_revoked { ("is already revoked", "unchanged") } else { ("would be revoked", "would revoke") };
             let eviction = if self.evict {
@@ -154,7 +137,7 @@ impl Options {
         if self.evict {
             self.confirm(session, targets)?;
         }
-        let (mut outcomes, enforcement) = self.revoke(session, targets).await;
+        let (mut outcomes, enforcement) = self.revoke(session, targets).await?;
         let (change, done) = outcomes.pop().ok_or_else(|| anyhow!("nothing was revoked"))??;
         revoke_report::print_one(session, name, &change, &done, enforcement.as_ref());
         revoke_report::check_in_force(enforcement.as_ref())?;
@@ -166,12 +149,12 @@ impl Options {
         let mut rows = preview(targets);
         let mut summary = None;
         let mut enforcement = None;
-        if !self.dry_run && !targets.is_empty() {
-            if self.names.is_empty() || self.evict || targets.len() > FEW {
+        if !self.confirmation.dry_run && !targets.is_empty() {
+            if self.picked.names.is_empty() || self.evict || targets.len() > FEW {
                 self.confirm(session, targets)?;
             }
             let outcomes;
-            (outcomes, enforcement) = self.revoke(session, targets).await;
+            (outcomes, enforcement) = self.revoke(session, targets).await?;
             let done: Vec<&Containment> = outcomes.iter().flatten().map(|(_, done)| done).collect();
             failures += outcomes.len() - done.iter().filter(|done| done.failure.is_none()).count();
             summary = (!done.is_empty()).then(|| revoke_report::summary_of_many(&done, enforcement.as_ref()));
@@ -189,39 +172,18 @@ impl Options {
     }
 
     fn confirm(&self, session: &Session, targets: &[Checked]) -> Result<()> {
-        let count = targets.len();
-        let active =
-            session.ledger.snapshot()?.filter(|record| record.state().active_owner().is_some())?.iter().count();
-        let fleet = count.max(active + targets.iter().filter(|(target, _)| target.is_revoked).count());
-        let share = format!("{count} of {}", counted(fleet, "node"));
-        if self.yes {
-            let is_most = count > FEW && count > fleet / 2;
-            ensure!(
-                !is_most || self.most_nodes,
-                "nothing was revoked: this picks {share}; if you mean that, add --most-nodes"
-            );
-            return Ok(());
-        }
-        if !std::io::stdin().is_terminal() {
-            bail!("nothing was revoked: this picks {share}; see them with --dry-run, and confirm with --yes");
-        }
-        report(report::to_table(&preview(targets)));
-        if self.evict {
-            report(format_args!(
-                "\nTheir pods are force-deleted, whatever their disruption budgets. {STATEFUL_SET_RISK}"
-            ));
-        }
-        // Typing the number makes the admin read it.
-        let answer = ask(&format!("\nThis revokes {share}. To confirm, type how many"))?;
-        ensure!(answer == Some(count.to_string()), "nothing was revoked");
-        Ok(())
+        let revoked = targets.iter().filter(|(target, _)| target.is_revoked).count();
+        let risk = self
+            .evict
+            .then(|| format!("Their pods are force-deleted, whatever their disruption budgets. {STATEFUL_SET_RISK}"));
+        self.confirmation.ask(session, "revoke", &preview(targets), revoked, &risk.unwrap_or_default())
     }
 
     /// The policy is in force before a Node is cordoned or a pod is removed, so that the node cannot undo either.
-    async fn revoke(&self, session: &Session, targets: &[Checked]) -> (Vec<Outcome>, Option<Enforcement>) {
+    async fn revoke(&self, session: &Session, targets: &[Checked]) -> Result<(Vec<Outcome>, Option<Enforcement>)> {
         let listed = async || admission_policy::read(session.client.as_ref()?).await.ok();
         let before = listed().await.unwrap_or_default();
-        let changes = self.record_all(session, targets).await;
+        let changes = self.record_all(session, targets).await?;
         // Ask about the name that is the least likely to be in force: one that the policy lacks, or else the newest in it.
         let after = listed().await.unwrap_or_default();
         let revoked = targets
@@ -231,7 +193,7 @@ impl Options {
             .map(|((target, _), _)| target.name.as_str());
         let last = revoked.max_by_key(|name| (!after.contains_key(*name), !before.contains_key(*name)));
         let (Some(cluster), Some(last)) = (session.cluster(), last) else {
-            return (changes.into_iter().map(|change| Ok((change?, Containment::default()))).collect(), None);
+            return Ok((changes.into_iter().map(|change| Ok((change?, Containment::default()))).collect(), None));
         };
         let enforcement = Enforcement::find(cluster, &Subject::Revoked(last.to_owned()), PATIENCE).await;
         let is_closed_to_pods = !enforcement.of(&[Layer::Policy]).has_gap();
@@ -239,12 +201,12 @@ impl Options {
         let contain = async |((target, _), change): (&Checked, Result<Change>)| {
             Ok((change?, Containment::run(session, cluster.0, &target.name, steps).await))
         };
-        (with_progress("Containing", IN_FLIGHT, targets.iter().zip(changes).map(contain)).await, Some(enforcement))
+        Ok((with_progress("Containing", IN_FLIGHT, targets.iter().zip(changes).map(contain)).await, Some(enforcement)))
     }
 
     /// Writes the records, and lists the names in the policy. A running server would list them too, but none may be running.
-    async fn record_all(&self, session: &Session, targets: &[Checked]) -> Vec<Result<Change>> {
-        let change = session.change(Action::Revoke, &self.reason).await;
+    async fn record_all(&self, session: &Session, targets: &[Checked]) -> Result<Vec<Result<Change>>> {
+        let change = session.change(Action::Revoke, &self.reason).await?;
         let bar = progress("Revoking", targets.len());
         let (mut all, mut edits, mut failure) = (Vec::new(), BTreeMap::new(), None);
         for batch in targets.chunks(BATCH) {
@@ -260,7 +222,7 @@ impl Options {
             all.extend(changes);
         }
         failure.into_iter().for_each(|error| warn(format_args!("{error:#}")));
-        all
+        Ok(all)
     }
 }
 
@@ -282,7 +244,7 @@ async fn record(session: &Session, (target, node): &Checked, change: &Change) ->
     if let Some(earlier) = earlier.filter(says_the_same) {
         return Ok(earlier.clone());
     }
-    let change = Change { control_plane, ..change.clone() };
+    let change = Change { control_plane, ..session.stamped(change) };
     let provider_id = node.as_ref().and_then(|node| node.provider_id.clone());
     session.ledger.record(name.as_str(), &Event::Revoke(Change { provider_id, ..change.clone() })).await?;
     Ok(change)

@@ -8,7 +8,6 @@ use super::report::Row;
 use super::session::Session;
 use crate::cli::rules::{IN_FLIGHT, judge_of};
 use crate::cli::terminal::with_progress;
-use crate::config::Config;
 use crate::decision::Purpose;
 use crate::judge::Judge;
 use crate::ledger::{NameState, Owner};
@@ -19,11 +18,11 @@ use crate::wire::{NodeName, Reason, Refusal};
 #[derive(clap::Args)]
 pub struct Selection {
     /// The nodes under this rule; or for a deny rule, the nodes that it matches
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["names", "selector"])]
     rule: Option<String>,
 
     /// The nodes with this fact, as in a rule's `match`: image=ami-0bad, or tags.team=web. Can be repeated
-    #[arg(long = "match", value_name = "KEY=VALUE")]
+    #[arg(long = "match", value_name = "KEY=VALUE", conflicts_with_all = ["names", "selector"])]
     conditions: Vec<Condition>,
 }
 
@@ -50,7 +49,7 @@ struct FactFilter<'a> {
 
 impl Selection {
     /// It also picks nodes that are revoked already, so that an interrupted command can be run again.
-    pub async fn find(&self, session: &Session, config: impl AsyncFnOnce() -> Result<Config>) -> Result<Matches> {
+    pub async fn find(&self, session: &Session) -> Result<Matches> {
         let mut recorded = BTreeSet::new();
         let is_live = |state: &NameState| {
             recorded.extend(state.details().map(|details| details.rule.clone()));
@@ -66,8 +65,8 @@ impl Selection {
         if other_rule.is_some() || !self.conditions.is_empty() {
             let unknown =
                 |rule: &String| format!("no record has the rule {}{}", quoted(rule), suggest(rule, &recorded));
-            let config = config().await.with_context(|| other_rule.map_or("--match".to_owned(), unknown))?;
-            let judge = judge_of(&config, session.client.as_ref()).await?;
+            let config = session.config().await.with_context(|| other_rule.map_or("--match".to_owned(), unknown))?;
+            let judge = judge_of(config, session.client.as_ref()).await?;
             if let Some(rule) = other_rule {
                 ensure!(judge.policy.deny_rules().any(|(name, _)| name == rule), unknown(rule));
             }

@@ -4,20 +4,25 @@ use std::ops::Deref;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
-use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use serde_json::Value;
+use tokio::sync::OnceCell;
 
-use super::identify::Identifier;
+use crate::cli::config_source::Installation;
 use crate::cli::connection::Connection;
 use crate::cli::output::Output;
+use crate::config::Config;
 use crate::enforcement::admission_policy;
 use crate::ledger::{Action, Change, NameState, NodeSummary};
+use crate::policy::Policy;
 use crate::text::printable;
 use crate::wire::NodeName;
 
 pub struct Session {
     pub connection: Connection,
     pub output: Output,
+    pub installation: Installation,
+    /// The config of `--config`, or else the live one once it has been read.
+    pub config: OnceCell<Config>,
 }
 
 impl Deref for Session {
@@ -29,9 +34,13 @@ impl Deref for Session {
 }
 
 impl Session {
-    /// Resolves every identifier, so that one that is unknown stops a command before it changes anything.
-    pub async fn resolve_all(&self, identifiers: &[Identifier]) -> Result<Vec<NodeName>> {
-        futures::future::try_join_all(identifiers.iter().map(|identifier| identifier.resolve(self))).await
+    pub async fn config(&self) -> Result<&Config> {
+        self.config.get_or_try_init(|| self.installation.config(None)).await
+    }
+
+    /// The rules, for a command that can do without them.
+    pub async fn policy_if_known(&self) -> Result<Option<Policy>> {
+        self.config().await.ok().map(|config| config.policy(&config.own_names())).transpose()
     }
 
     /// The names of the records that `wanted` picks, in order.
@@ -46,20 +55,18 @@ impl Session {
         Ok(admission_policy::read(client).await?.remove(name.as_str()))
     }
 
-    /// The name that the API server knows the admin by, or else the local one.
-    pub async fn user(&self) -> String {
-        let mut by = std::env::var("USER").ok();
-        if let Some(client) = &self.client {
-            let review = crate::kube::create("learn who this is", client, SelfSubjectReview::default()).await;
-            by = review.ok().and_then(|review| review.status?.user_info?.username).or(by);
-        }
-        by.unwrap_or_default()
+    /// An entry for a record's history, in the name that the API server knows the admin by, or else the local one.
+    pub async fn change(&self, action: Action, note: &str) -> Result<Change> {
+        let by = match &self.client {
+            Some(client) => crate::kube::own_user(client).await?,
+            None => std::env::var("USER").unwrap_or_default(),
+        };
+        Ok(Change { at: self.ledger.now(), action, by, note: printable(note), ..Change::default() })
     }
 
-    /// An entry for a record's history.
-    pub async fn change(&self, action: Action, note: &str) -> Change {
-        let by = self.user().await;
-        Change { at: self.ledger.now(), action, by, note: printable(note), ..Change::default() }
+    /// The same entry, at the present time. A long command needs this, since an admission policy refuses an old entry.
+    pub fn stamped(&self, change: &Change) -> Change {
+        Change { at: self.ledger.now(), ..change.clone() }
     }
 
     /// Fails if a record cannot be read, so that a list which leaves it out is not mistaken for a whole one.

@@ -1,5 +1,6 @@
 //! `nodes export` and `nodes import`.
 
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -7,34 +8,52 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::session::Session;
-use crate::cli::output::{say, say_json_array};
+use crate::cli::output::{say, say_json_array, warn};
 use crate::cli::table::table;
 use crate::cli::terminal::progress;
+use crate::history::{self, Backup};
 use crate::ledger::{Action, Change, Event, NameState, NodeJoin, NodeSummary, apply};
 use crate::system::files;
+use crate::text::report;
 use crate::wire::NodeName;
 
-/// Prints every record, in the same form as `kubectl get nodejoins -o json`.
+/// An export of 10,000 records and 400 days of history has about a quarter of this.
+const LARGEST_FILE: u64 = 256 << 20;
+
+/// Prints every record, in the same form as `kubectl get nodejoins -o json`, and the history beside them.
 pub async fn export(session: &Session) -> Result<()> {
     let records = session.ledger.snapshot()?;
     say("{\n  \"apiVersion\": \"v1\",");
+    match history::export(&session.history, session.ledger.now()).await {
+        Ok(backup) => say(format_args!("  \"history\": {},", serde_json::to_string(&backup)?)),
+        Err(error) => warn(format_args!("the export lacks the history: {error:#}")),
+    }
+    if session.ledger.approvals().await.is_ok_and(|list| !list.approved().is_empty()) {
+        warn(
+            "the export lacks the approvals of an earlier release, until a server of this one has moved them to records",
+        );
+    }
     say_json_array("  ", ["\"items\": ", ","], records.iter().map(|record| record.map(|record| json!(record))))?;
     say("  \"kind\": \"List\"\n}");
     session.check_all_readable()
 }
 
 pub async fn import(session: &Session, path: &Path, dry_run: bool, live_owners: bool) -> Result<()> {
-    let records = read(path).with_context(|| format!("cannot import {}", path.display()))?;
+    let (records, backup) = read(path).with_context(|| format!("cannot import {}", path.display()))?;
     if !live_owners {
         check_related(session, &records).await?;
     }
-    let change = session.change(Action::Import, "").await;
+    let change = session.change(Action::Import, "").await?;
+    // The history goes first, so that the replicas do not copy the same entries from the records.
+    let entries = history::import(&session.history, &backup, &change.by, dry_run).await;
     let mut rows = vec![["NAME", "RESULT"].map(str::to_owned)];
     let mut items = Vec::new();
     let mut failures = 0;
     for (name, record) in progress("Importing", records.len()).wrap_iter(records.into_iter()) {
-        let result =
-            merge(session, &name, &record, &change, dry_run).await.map(str::to_owned).unwrap_or_else(|error| {
+        let result = merge(session, &name, &record, &session.stamped(&change), dry_run)
+            .await
+            .map(str::to_owned)
+            .unwrap_or_else(|error| {
                 failures += 1;
                 format!("failed: {error:#}")
             });
@@ -42,6 +61,13 @@ pub async fn import(session: &Session, path: &Path, dry_run: bool, live_owners: 
         rows.push([name.to_string(), result]);
     }
     session.print(table(&rows), &items.into());
+    let entries = entries.context("the history could not be imported")?;
+    if entries > 0 {
+        report(format_args!(
+            "Entries that {} added to the history: {entries}.",
+            if dry_run { "would be" } else { "were" }
+        ));
+    }
     ensure!(failures == 0, "{failures} of the records could not be imported");
     Ok(())
 }
@@ -76,19 +102,21 @@ async fn check_related(session: &Session, records: &[(NodeName, NameState)]) -> 
 }
 
 /// Checks the whole file before anything is written.
-fn read(path: &Path) -> Result<Vec<(NodeName, NameState)>> {
+fn read(path: &Path) -> Result<(Vec<(NodeName, NameState)>, Backup)> {
     #[derive(Deserialize)]
     struct List {
         items: Vec<NodeJoin>,
+        #[serde(default)]
+        history: Backup,
     }
 
-    let text = files::read_text(path)?;
+    let text = files::to_text(files::read_at_most(File::open(path)?, LARGEST_FILE)?)?;
     let list: List = serde_json::from_str(&text).context("it is not the output of `nodes export`")?;
     let check = |item: NodeJoin| {
         ensure!(item.has_our_kind(), "{:?} is not a nodeauthorizer.dev/v1 NodeJoin", item.name());
         Ok((item.name().parse().map_err(anyhow::Error::msg)?, item.state().clone()))
     };
-    list.items.into_iter().map(check).collect()
+    Ok((list.items.into_iter().map(check).collect::<Result<_>>()?, list.history))
 }
 
 async fn merge(

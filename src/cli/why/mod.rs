@@ -1,6 +1,7 @@
 //! `why`: what the replicas have decided, and for what reasons.
 
 mod follow;
+mod present;
 mod recent;
 mod subject;
 
@@ -13,6 +14,7 @@ use super::output::Output;
 #[derive(clap::Args)]
 pub struct Options {
     /// A node's name, an instance's ID, a provider ID, a source address, or a request ID [default: list recent refusals]
+    #[arg(add = super::completion::node_names())]
     subject: Option<SearchTerm>,
 
     /// Print each new decision, or each about the subject, until interrupted

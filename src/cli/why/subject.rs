@@ -10,6 +10,7 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
+use super::present;
 use crate::cli::connection::Connection;
 use crate::cli::nodes::identify::{instance_of, is_id_of, is_of_owner};
 use crate::cli::output::Output;
@@ -21,6 +22,9 @@ use crate::ledger::NodeJoin;
 use crate::telemetry::decision_log::{KUBELET_FAILED, Log, LogEntry};
 use crate::text::printable;
 use crate::wire::NodeName;
+
+/// Many nodes can share an address, and the table has them all.
+const MOST_STATES: usize = 3;
 
 /// What the admin asks about. An address or a name is spelled as the logs have it.
 #[derive(Clone)]
@@ -53,12 +57,22 @@ pub async fn run(connection: &Connection, asked: &SearchTerm, output: Output) ->
     let mut decisions: Vec<_> = all.filter(|(_, decision)| asked.covers(decision)).collect();
     decisions.sort_by_key(|(_, decision)| decision.at);
 
+    let mut at_address = Vec::new();
+    if let Ok(address) = subject.parse() {
+        at_address = ledger.names_at(address)?;
+        // An adopted node has never called us, so only its Node shows its address.
+        if let Some(nodes) = ledger.nodes().filter(|_| at_address.is_empty() && decisions.is_empty()) {
+            at_address = nodes.showing(subject).await?;
+        }
+    }
     let mut names: BTreeSet<&str> =
         decisions.iter().map(|(_, decision)| decision.node.as_str()).chain([subject.as_str()]).collect();
+    names.extend(at_address.iter().map(String::as_str));
     let records = ledger.snapshot()?.filter(|record| {
         let source = record.state().details().and_then(|details| details.source_address);
         names.contains(record.name())
             || is_of_owner(subject, record.state())
+            || record.state().machine_keys().iter().any(|key| is_id_of(subject, key))
             || source.is_some_and(|address| address.to_string() == *subject)
     })?;
     let records = records.unpack()?;
@@ -69,11 +83,17 @@ pub async fn run(connection: &Connection, asked: &SearchTerm, output: Output) ->
         requests.extend(all.iter().filter(|request| is_from(request, &names, &records)).map(describe_request));
     }
 
-    let mut nodes = Vec::new();
+    let latest = decisions.last().map(|(_, decision)| *decision);
+    let (mut nodes, mut opening) = (Vec::new(), Vec::new());
     for record in &records {
+        opening.extend(present::describe(record, ledger.now()));
         let kubelet = match ledger.nodes() {
             Some(nodes) => {
                 let heartbeat = nodes.heartbeat(record.name()).await?;
+                let failure = latest.filter(|it| it.reason == KUBELET_FAILED && it.node == record.name());
+                if failure.is_some_and(|it| heartbeat > Some(it.at)) {
+                    opening.push(format!("The kubelet of {} has reported since it failed.", record.name()));
+                }
                 heartbeat.map_or_else(|| "has not reported".to_owned(), |at| format!("reported at {at}"))
             }
             None => String::new(),
@@ -90,7 +110,11 @@ pub async fn run(connection: &Connection, asked: &SearchTerm, output: Output) ->
         ]);
     }
 
-    let answer = answer(subject, decisions.last().map(|(_, decision)| *decision), &logs, !records.is_empty());
+    opening.truncate(MOST_STATES);
+    if latest.is_some() || opening.is_empty() {
+        opening.push(answer(subject, latest, &logs, !records.is_empty()));
+    }
+    let answer = opening.iter().map(|sentence| printable(sentence)).collect::<Vec<_>>().join(" ");
     let row = |(replica, it): &(&String, &LogEntry)| {
         [
             format!("{:.0}", it.at),
@@ -133,7 +157,7 @@ fn answer(subject: &str, latest: Option<&LogEntry>, logs: &[(String, Log)], is_o
             && it.names.iter().all(|name| it.machine.ends_with(name) && name.starts_with("i-"))
     });
     let unnamed: Vec<&str> = unnamed.map(|it| it.machine.as_str()).take(3).collect();
-    printable(&match (latest, since) {
+    match (latest, since) {
         (Some(it), _) if it.outcome == "allow" => {
             format!("It was admitted as {} by the rule {}, at {:.0}.", it.node, it.rule, it.at)
         }
@@ -161,7 +185,7 @@ fn answer(subject: &str, latest: Option<&LogEntry>, logs: &[(String, Log)], is_o
             "It never reached us with a valid proof: no replica has had such a request since {since:.0}. A machine whose proof was not \
              verified is known by its address only. On the machine, `node-join check` tests the route."
         ),
-    })
+    }
 }
 
 /// Returns the rows as a table, unless there are none, and as JSON.

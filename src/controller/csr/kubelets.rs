@@ -75,9 +75,9 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
         (renewal(request, &node), "NodeAuthorizerRenewal", "The node's owner asks, and is still admitted.")
     } else {
         let assessment = decision.into_assessment()?;
-        let checked = serving(request, &node, &assessment, is_control_plane);
+        let checked = serving(request, &node, &assessment, &owner.details().enrolment.addresses, is_control_plane);
         (
-            pin(&admission.ledger, &node, &assessment, checked).await?,
+            pin(&admission.ledger, &node, &assessment, &owner.details().enrolment.addresses, checked).await?,
             "NodeAuthorizerServing",
             "Every name in the request is the machine's.",
         )
@@ -103,7 +103,13 @@ fn renewal(request: &Request, node: &NodeName) -> Checked {
 
 /// Compares the SANs with the cloud's record of the machine, or with the rule's ranges. Neither DNS nor the Node's own
 /// addresses prove anything.
-fn serving(request: &Request, node: &NodeName, assessment: &Assessment, is_control_plane: bool) -> Checked {
+fn serving(
+    request: &Request,
+    node: &NodeName,
+    assessment: &Assessment,
+    enrolled: &BTreeSet<IpAddr>,
+    is_control_plane: bool,
+) -> Checked {
     if !assessment.gives_serving_certificate() {
         return Err(Verdict::NotOurs);
     }
@@ -114,7 +120,9 @@ fn serving(request: &Request, node: &NodeName, assessment: &Assessment, is_contr
             "The request must be for this node, with DNS names and addresses and nothing more.",
         )
     })?;
-    let allowed = assessment.names_on_request(node, &addresses(&hosts).collect(), is_control_plane).unwrap_or_default();
+    let pinned =
+        addresses(&hosts).filter(|it| enrolled.contains(it) || assessment.is_in_serving_addresses(it)).collect();
+    let allowed = assessment.names_on_request(node, &pinned, is_control_plane).unwrap_or_default();
     match hosts.difference(&allowed).next() {
         Some(host) => {
             Err(Verdict::DenyLater("NameNotAllowed", format!("{host} is not this machine's, or is reserved.")))
@@ -124,9 +132,16 @@ fn serving(request: &Request, node: &NodeName, assessment: &Assessment, is_contr
 }
 
 /// Pins to the node those addresses of a valid request that it has from its rule's `servingAddresses`.
-async fn pin(ledger: &Ledger, node: &NodeName, assessment: &Assessment, checked: Checked) -> Result<Checked> {
+async fn pin(
+    ledger: &Ledger,
+    node: &NodeName,
+    assessment: &Assessment,
+    enrolled: &BTreeSet<IpAddr>,
+    checked: Checked,
+) -> Result<Checked> {
     let asked = checked.iter().flat_map(|(_, hosts)| hosts).flat_map(addresses);
-    let wanted: BTreeSet<IpAddr> = asked.filter(|address| assessment.is_in_serving_addresses(address)).collect();
+    let wanted: BTreeSet<IpAddr> =
+        asked.filter(|it| assessment.is_in_serving_addresses(it) && !enrolled.contains(it)).collect();
     if wanted.is_empty() {
         return Ok(checked);
     }

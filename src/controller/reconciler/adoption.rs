@@ -175,11 +175,11 @@ async fn find_work(
     }
     let Some(node) = nodes.get(name).await? else { return Ok(None) };
     let running = RunningMachine::of(node_name, &node);
-    let is_open = state.is_none_or(|state| state.is_open_to_adoption(&running.node));
+    let is_open = state.is_none_or(|state| state.is_open_to_adoption(running.node.created_at));
     if !is_open || listed.check_join(&running.name, state).is_err() {
         return Err(Obstacle::new(
-            "the admin has revoked or vacated their names",
-            "the admin has revoked or vacated its name",
+            "the admin has revoked, vacated or reserved their names",
+            "the admin has revoked, vacated or reserved its name",
         ));
     }
     Ok(Some(running))
@@ -198,19 +198,21 @@ async fn decide(admission: &Admission, pace: &Pace, found: Result<Option<Running
 
 async fn write(admission: &Admission, decided: Decided) -> Result<(), Obstacle> {
     let ledger = &admission.ledger;
-    let Some((RunningMachine { name, .. }, adoption)) = decided? else { return Ok(()) };
-    adoption.check_no_other_name(ledger, &name)?;
+    let Some((running, adoption)) = decided? else { return Ok(()) };
+    let name = &running.name;
+    adoption.check_ledger(ledger, name)?;
     let machine = adoption.machine_id();
     // An owner that was wrongly taken for gone keeps its join secret and its certificates.
     if let Some(own) = readable_record(ledger, name.as_str())?.filter(|it| it.state().machine() == Some(machine)) {
-        return Ok(admission.lifecycle().record_presence(own, Presence::Present).await.map(drop)?);
+        admission.lifecycle().record_presence(own, Presence::Present).await?;
+        return adoption.pin_addresses(&admission.judge.policy, ledger, &running).await;
     }
     let event = Event::Adopt { machine: machine.to_owned(), details: adoption.details(), change: None };
     match ledger.record(name.as_str(), &event).await {
         Ok(_) => {
             let rule = adoption.assessment.rule();
             tracing::info!(target: "audit", node = name.as_str(), machine, rule, action = "adopt", "lifecycle");
-            Ok(())
+            adoption.pin_addresses(&admission.judge.policy, ledger, &running).await
         }
         // Another replica, or a join, was first.
         Err(RecordError::Rejected(_)) => Ok(()),

@@ -114,11 +114,12 @@ impl Labeller {
         Ok(())
     }
 
-    /// Notes a Node's labels, and returns whether they may have to be set. `keys` are those that a rule can give.
-    pub fn note(&self, meta: &Meta, keys: &BTreeSet<&str>, is_listed: bool) -> bool {
-        let node = NodeLabels::of(meta, keys);
+    /// Notes a Node's labels, and returns whether they may have to be set. `keys` are those that a rule can give, and are
+    /// absent if the config gives no label to any node.
+    pub fn note(&self, meta: &Meta, keys: Option<&BTreeSet<&str>>, is_listed: bool) -> bool {
+        let node = NodeLabels::of(meta, keys.unwrap_or(&BTreeSet::new()));
         let mut nodes = self.nodes.lock();
-        if keys.is_empty() && node.ours.is_empty() {
+        if keys.is_none() && node.ours.is_empty() {
             nodes.remove(&meta.name_any());
             return false;
         }
@@ -200,6 +201,11 @@ fn wanted_labels(policy: &Policy, record: &NodeJoin, node: &NodeLabels) -> Optio
     // A label that has moved to `labelsFrom` keeps its value until a review has computed the new one.
     let awaited = terms.awaited_labels.into_iter().filter(|key| node.ours.contains(key));
     labels.extend(awaited.filter_map(|key| Some((key.clone(), node.labels.get(&key)?.clone()))));
+    if owner.is_unmanaged() {
+        // The cluster's own tools look after this Node, so a value that they have set stays.
+        let is_free = |key: &String| node.ours.contains(key) || !node.labels.contains_key(key);
+        labels.retain(|key, _| terms.own_labels.contains(key) && is_free(key));
+    }
     Some(labels)
 }
 

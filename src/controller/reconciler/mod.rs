@@ -6,6 +6,7 @@
 mod absences;
 mod adoption;
 mod batch;
+mod history;
 pub mod labels;
 mod machines;
 mod pace;

@@ -125,6 +125,7 @@ impl PolicyWriter {
                 }
                 Event::ListStarted | Event::Listed(Err(_)) | Event::Changed(Err(_)) | Event::Broken(_) => continue,
             });
+            set_count(&METRICS.revoked_nodes, names.len());
             let earlier = self.listed.replace(Arc::clone(&names)).unwrap_or_default();
             let differing = names.keys().chain(earlier.keys()).filter(|name| names.get(*name) != earlier.get(*name));
             differing.cloned().chain(std::mem::take(&mut *self.waiting.lock())).for_each(&changed);

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use super::absences::AbsenceHistory;
 use super::adoption::Adopter;
+use super::history::{HistoryStep, find_unseen_edits};
 use super::labels::{Labeller, Meta};
 use super::machines::{self, Checks, MachineStep, readable_record, record_queue};
 use super::revocations::PolicyWriter;
@@ -23,6 +24,7 @@ use crate::controller::work_queue::{Attempt, WorkQueue};
 use crate::enforcement::webhook_config::Endpoint;
 use crate::kube::watch::{self, Event};
 use crate::policy::Policy;
+use crate::telemetry::decision_log;
 use crate::telemetry::metrics::METRICS;
 use crate::telemetry::replica_status::Notice;
 
@@ -37,12 +39,18 @@ const OBJECTS_IN_FLIGHT: usize = 16;
 
 /// Stands for a record's name in work that concerns them all.
 const FLEET: &str = "the fleet";
+const HISTORY: &str = "the history";
+const APPROVAL_LIST: &str = "the approval list";
+
+/// How often the list is checked for what a command of an earlier release has put there.
+const APPROVAL_LIST_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Reconciler {
     live: LiveAdmission,
     machines: MachineStep,
     objects: WorkQueue,
-    /// Its only name is [`FLEET`].
+    history: HistoryStep,
+    /// Its names are [`FLEET`], [`HISTORY`] and [`APPROVAL_LIST`].
     survey: WorkQueue,
     /// Absent when standalone.
     cluster: Option<Cluster>,
@@ -74,6 +82,7 @@ impl Reconciler {
             live,
             machines: MachineStep::new(),
             objects: record_queue(),
+            history: HistoryStep::default(),
             survey,
             cluster,
             round_failure: Mutex::default(),
@@ -107,13 +116,17 @@ impl Reconciler {
         let mut live = self.live.clone();
         let first = Arc::clone(&live.borrow_and_update());
         let changes = first.ledger.changes().map(|name| self.objects.add(name.to_string())).collect::<()>();
+        let (recorder, removals) = (Arc::clone(&first.history), first.ledger.removals());
+        self.survey.add(APPROVAL_LIST.to_owned());
         self.start_count(&first).await;
         tokio::join!(
             changes,
+            self.history
+                .run(self.cluster.as_ref().map(|it| &it.client), recorder, removals, || self.admission_once_ready()),
             self.follow_config(live, first),
             self.run_rounds(),
             self.run_adoptions(),
-            self.survey.run(1, |_| self.survey_fleet()),
+            self.survey.run(2, |name| self.survey(name)),
             self.objects.run(OBJECTS_IN_FLIGHT, |name| self.reconcile_objects(name)),
             self.machines.queue.run(machines::IN_FLIGHT, |name| self.reconcile_machine(name)),
         );
@@ -129,8 +142,10 @@ impl Reconciler {
     /// What keeps failing: each record's name, or [`FLEET`], with the cause.
     pub fn failures(&self) -> Vec<(String, String)> {
         let of_writers = self.cluster.iter().flat_map(|it| [it.policy.batch.failure(), it.webhooks.batch.failure()]);
-        let of_fleet =
-            of_writers.chain([self.round_failure.lock().clone()]).flatten().map(|cause| (FLEET.to_owned(), cause));
+        let of_fleet = of_writers
+            .chain([self.round_failure.lock().clone(), self.history.failure()])
+            .flatten()
+            .map(|cause| (FLEET.to_owned(), cause));
         let of_adoption = self.cluster.iter().flat_map(|cluster| cluster.adopter.failures());
         [
             of_fleet.chain(of_adoption).collect(),
@@ -152,7 +167,12 @@ impl Reconciler {
         let repair = ledger.remove_if_duplicate(&name).await;
         let record = readable_record(ledger, &name)?;
         self.machines.note_record(judge, &name, record.as_deref());
-        let Some(cluster) = &self.cluster else { return Ok(None) };
+        let mut tidied = Ok(());
+        if let Some(record) = record.as_deref().filter(|_| !ledger.is_duplicate(&name)) {
+            admission.history.note_record(record);
+            tidied = ledger.drop_useless_approval(record).await.context("cannot remove an approval");
+        }
+        let Some(cluster) = &self.cluster else { return tidied.map(|()| None) };
         if judge.policy.adopts() {
             cluster.adopter.note_record(&name, record.as_deref());
         }
@@ -162,7 +182,7 @@ impl Reconciler {
         let pause =
             cluster.tokens.reconcile(ledger, &name, record.as_deref()).await.context("cannot clean up a token")?;
         repair.context("cannot remove a duplicate record")?;
-        listing.and(labels).map(|()| pause)
+        listing.and(labels).and(tidied).map(|()| pause)
     }
 
     /// Follows the Nodes under each config in turn, and reviews the fleet when the config changes.
@@ -193,12 +213,12 @@ impl Reconciler {
     /// Follows the Nodes, for their labels and their adoption. If no rule needs that, it stops after one list, which finds
     /// the labels that an earlier config gave.
     async fn follow_nodes(&self, Cluster { client, adopter, labels, .. }: &Cluster, policy: &Policy) {
-        let keys = policy.label_keys();
+        let keys = policy.gives_labels().then(|| policy.label_keys());
         let note = |meta: &Meta, is_listed: bool| {
             if policy.adopts() {
                 adopter.note_node(meta.name_any(), meta.uid(), meta.creation_timestamp().map(|time| time.0));
             }
-            if labels.note(meta, &keys, is_listed) {
+            if labels.note(meta, keys.as_ref(), is_listed) {
                 self.objects.add(meta.name_any());
             }
         };
@@ -217,7 +237,7 @@ impl Reconciler {
                     let listed = std::mem::take(&mut listed);
                     labels.note_list(&listed);
                     adopter.note_list(&listed);
-                    if keys.is_empty() && !policy.adopts() {
+                    if keys.is_none() && !policy.adopts() {
                         return;
                     }
                 }
@@ -275,6 +295,9 @@ impl Reconciler {
             let checks =
                 Checks { presence: true, long_gone: number % LONG_GONE_EVERY == 0, review: number % REVIEW_EVERY == 0 };
             self.survey.add(FLEET.to_owned());
+            if checks.review {
+                self.survey.add(HISTORY.to_owned());
+            }
             let answers = self.machines.run_round(names, checks).await;
             let outcome = history.settle(&*self.admission_once_ready().await, answers).await;
             let failure = outcome.context("cannot record that machines are gone").err();
@@ -292,6 +315,35 @@ impl Reconciler {
                 }
             }
         }
+    }
+
+    async fn survey(&self, name: String) -> Attempt {
+        match name.as_str() {
+            HISTORY => self.survey_history().await,
+            APPROVAL_LIST => self.carry_over_approvals().await,
+            _ => self.survey_fleet().await,
+        }
+    }
+
+    async fn survey_history(&self) -> Attempt {
+        let admission = self.admission_once_ready().await;
+        admission.history.prune(admission.retention).await?;
+        if let Some(Cluster { client, .. }) = &self.cluster {
+            let edits = find_unseen_edits(client, &admission.ledger).await?;
+            edits.into_iter().for_each(|edit| admission.history.note_if_new(edit));
+            decision_log::remove_old(client).await?;
+        }
+        Ok(None)
+    }
+
+    async fn carry_over_approvals(&self) -> Attempt {
+        let admission = self.admission_once_ready().await;
+        if admission.judge.policy.needs_approvals() {
+            let list = admission.ledger.approvals().await?;
+            let decided: Vec<_> = list.approved().keys().chain(list.rejected().keys()).collect();
+            admission.ledger.carry_over(&list, &decided).await?;
+        }
+        Ok(Some(APPROVAL_LIST_INTERVAL))
     }
 
     async fn survey_fleet(&self) -> Attempt {

@@ -11,6 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use kube::Client;
 use kube::api::PartialObjectMeta;
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use super::batch::Batch;
 use crate::enforcement::webhook_config::{self, Endpoint, WebhookConfig};
@@ -56,10 +57,19 @@ impl WebhookWriter {
 
     /// Follows the configuration and writes it.
     pub async fn run(&self, endpoint: &Endpoint) {
+        let own_user = OnceCell::new();
         let write = async || {
+            let own_user = own_user.get_or_try_init(|| crate::kube::own_user(&self.client)).await?;
             let can_have_pods = |(name, pods): (&String, &Pods)| (*pods != Pods::Impossible).then(|| name.clone());
             let names: BTreeSet<String> = self.names.lock().iter().filter_map(can_have_pods).collect();
-            webhook_config::update(&self.client, endpoint, &names, self.must_prune.swap(false, Ordering::Relaxed)).await
+            webhook_config::update(
+                &self.client,
+                endpoint,
+                own_user,
+                &names,
+                self.must_prune.swap(false, Ordering::Relaxed),
+            )
+            .await
         };
         let fields = Some(format!("metadata.name={}", webhook_config::NAME));
         let is_broken = METRICS.watch_broken("admission-webhooks");

@@ -1,5 +1,6 @@
 //! The plain values that a record holds. Each keeps the fields that it does not know, which a newer replica may write.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use jiff::Timestamp;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::machine::{ProvenFacts, TlsClient};
 use crate::pki::{self, CaUse, sha256_hex};
 use crate::policy::ComputedLabels;
+use crate::wire::{Kubelet, Taint};
 
 pub(super) type UnknownFields = serde_json::Map<String, serde_json::Value>;
 
@@ -29,6 +31,43 @@ pub struct Details {
     pub earlier_heartbeat: Option<Timestamp>,
     /// What the join gave, or what the node has reported since.
     pub cas: CaUse,
+    pub enrolment: Enrolment,
+}
+
+/// What the admin has given one machine, on top of what its rule gives.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Enrolment {
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<BTreeMap<String, String>>")]
+    pub taints: Vec<Taint>,
+    /// What its serving certificate may hold.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub addresses: BTreeSet<IpAddr>,
+    /// The file's other columns, by heading.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub notes: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub unknown: UnknownFields,
+}
+
+impl Enrolment {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Adds its labels and taints to a rule's, and replaces those that have the same key.
+    pub fn over(&self, mut kubelet: Kubelet) -> Kubelet {
+        kubelet.labels.extend(self.labels.clone());
+        kubelet
+            .taints
+            .retain(|taint| !self.taints.iter().any(|own| own.key == taint.key && own.effect == taint.effect));
+        kubelet.taints.extend(self.taints.clone());
+        kubelet
+    }
 }
 
 /// A certificate that was issued for the name.
@@ -114,6 +153,12 @@ pub struct Change {
     pub action: Action,
     pub by: String,
     pub note: String,
+    /// What exactly was done, where the action alone does not say.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub detail: String,
+    /// The machine that it was about, where that is not the owner afterwards.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub machine: String,
     /// In the revocation of a name that has no owner: the provider ID of its Node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub provider_id: Option<String>,
@@ -135,7 +180,23 @@ pub enum Action {
     Import,
     Move,
     Address,
+    Approve,
+    Enroll,
+    /// An approval was taken back, and its machine was not rejected.
+    Withdraw,
+    Reject,
+    Retire,
+    /// A rejection or a retirement was ended.
+    Readmit,
+    /// The record was edited with kubectl or the like.
+    Edit,
     /// An action that a later release has added.
     #[serde(untagged)]
     Other(String),
+}
+
+impl std::fmt::Display for Action {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(serde_json::json!(self).as_str().unwrap_or_default())
+    }
 }

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::approvals::{Exclusion, NameApproval};
 use super::entries::{CertificateEntry, Change, Details, TokenEntry};
 use super::exposure::Exposure;
 use super::name::{NameState, OwnerVersion};
 use crate::machine::Presence;
 use crate::pki::CaUse;
 use crate::policy::ComputedLabels;
-use crate::wire::{JoinSecret, NodeName, Reason, Refusal};
+use crate::wire::{Fingerprint, JoinSecret, NodeName, Reason, Refusal};
 
 pub enum Event {
     Join(Join),
@@ -71,6 +72,20 @@ pub enum Event {
         remove: BTreeSet<IpAddr>,
         change: Option<Change>,
     },
+    /// The admin lets a machine have the name. An earlier approval is replaced.
+    Approve(Box<NameApproval>, Change),
+    /// This machine's approval is taken back. `change` is absent if the machine has joined under another name.
+    WithdrawApproval(Fingerprint, Option<Change>),
+    /// The admin rejects a machine that is not the owner.
+    Exclude(Box<Exclusion>),
+    /// The admin cuts off the owner, or else the approved machine, and keeps it out for good.
+    Retire(Change),
+    /// The admin ends the exclusion of the machine that the change names.
+    Readmit(Change),
+    /// An approval or a rejection comes from the list in which an earlier release kept them. It is applied only once.
+    CarryOver(Box<Event>, Change),
+    /// Approvals and rejections that have lapsed are removed.
+    DropLapsed,
     /// The admin puts the owner under the rule that matches it now, with the labels that this rule computes.
     Move {
         owner: OwnerVersion,
@@ -195,6 +210,12 @@ pub enum Rejection {
         note: String,
     },
     SecretVoided,
+    Excluded {
+        is_retired: bool,
+        note: String,
+    },
+    /// The approval that the machine was admitted by has been used or taken back.
+    NotApproved,
     AlreadyJoined,
     /// The owner asks again with no join secret, after its kubelet has reported.
     AlreadyRegistered,
@@ -226,6 +247,12 @@ pub enum Rejection {
     StillNeeded,
 }
 
+impl From<&Exclusion> for Rejection {
+    fn from(exclusion: &Exclusion) -> Self {
+        Self::Excluded { is_retired: exclusion.is_retirement(), note: exclusion.change.note.clone() }
+    }
+}
+
 impl Rejection {
     /// The answer for a machine whose own request was rejected.
     pub fn into_refusal(self, name: &NodeName) -> Refusal {
@@ -234,6 +261,16 @@ impl Rejection {
             Self::Revoked { note } => {
                 Refusal::new(Reason::Revoked, format!("The node {name} is revoked. Only {release} ends that."))
                     .because(note)
+            }
+            Self::Excluded { is_retired: true, note } => {
+                Refusal::new(Reason::Revoked, format!("The admin has retired this machine, which was {name}."))
+                    .because(note)
+            }
+            Self::Excluded { note, .. } => {
+                Refusal::new(Reason::ApprovalRejected, "The admin has rejected this machine.").because(note)
+            }
+            Self::NotApproved => {
+                Refusal::new(Reason::ApprovalPending, "This machine's approval has just been used or taken back.")
             }
             Self::SecretVoided => Refusal::new(
                 Reason::SecretVoided,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::entries::{Details, Enrolment};
 use super::event::{Effect, Issuance, Join, NodeSummary, Rejection};
 use super::name::{Access, Liveness, NameState, Occupancy, Owner, OwnerSecret, Tenure, hash_secret};
 use crate::wire::CredentialKind;
@@ -25,6 +26,16 @@ pub(super) fn join(state: &mut NameState, join: &Join, now: Timestamp) -> Result
     if let Some(change) = state.revocation() {
         return Err(Rejection::Revoked { note: change.note.clone() });
     }
+    if let Some(exclusion) = state.exclusion_of(&join.machine, now) {
+        return Err(exclusion.into());
+    }
+    let enrolment = match state.owner().filter(|owner| owner.machine == join.machine) {
+        Some(owner) if state.approval.is_none() => owner.details().enrolment.clone(),
+        _ => match use_approval(state, &join.machine, now)? {
+            None if join.details.proven.approved_by().is_some() => return Err(Rejection::NotApproved),
+            enrolment => enrolment.unwrap_or_default(),
+        },
+    };
     let secret_hash = join.secret.as_ref().map(|secret| hash_secret(&join.machine, secret));
     if secret_hash.as_ref().is_some_and(|hash| state.cut_off.secrets.contains(hash)) {
         return Err(Rejection::SecretVoided);
@@ -62,7 +73,7 @@ pub(super) fn join(state: &mut NameState, join: &Join, now: Timestamp) -> Result
     if let Some(owner) = state.owner_mut() {
         let credential = add_credentials(owner, &join.issuance);
         owner.liveness = Liveness::Present;
-        let mut details = join.details.clone();
+        let mut details = Details { enrolment, ..join.details.clone() };
         if join.is_relayed() {
             owner.secret = OwnerSecret::Repeatable;
             details.earlier_heartbeat = join.node.as_ref().and_then(|node| node.heartbeat);
@@ -70,6 +81,20 @@ pub(super) fn join(state: &mut NameState, join: &Join, now: Timestamp) -> Result
         owner.tenure = Tenure { joined_at, last_join_at: Some(now), credential: Some(credential), details };
     }
     Ok(effects)
+}
+
+/// Uses up the name's approval, and returns what came with it. It fails if the name is kept for another machine.
+pub(super) fn use_approval(
+    state: &mut NameState,
+    machine: &str,
+    now: Timestamp,
+) -> Result<Option<Enrolment>, Rejection> {
+    match state.approval.take().filter(|approval| approval.holds(now)) {
+        Some(other) if !other.is_for(machine) => {
+            Err(Rejection::NameInUse { why: format!("the admin has approved {} for it", other.fingerprint) })
+        }
+        approval => Ok(approval.map(|approval| approval.enrolment)),
+    }
 }
 
 /// Whether the Node belongs to the name's present or last owner. A record outlives its machine, and a control-plane
@@ -205,7 +230,7 @@ fn add_credentials(owner: &mut Owner, issuance: &Issuance) -> CredentialKind {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ledger::state::entries::{CertificateEntry, Details};
+    use crate::ledger::state::entries::CertificateEntry;
 
     #[test]
     fn a_machine_that_keeps_bringing_new_secrets_cannot_grow_its_record_without_end() {

@@ -1,12 +1,12 @@
 //! Merges an exported copy of a record with the one in the ledger.
 //!
-//! The copy that changed later wins. But no fingerprint is lost, and neither is a revocation, unless a later release
+//! The copy that changed later wins. But no fingerprint is lost, and neither is an exclusion or a revocation, unless a later release
 //! ended it.
 
 use jiff::Timestamp;
 
 use super::entries::{Action, Change};
-use super::name::{NameState, Occupancy, OwnerSecret};
+use super::name::{NameState, Occupancy, Owner, OwnerSecret};
 
 pub(super) fn import(current: Option<&NameState>, copy: &NameState, now: Timestamp) -> NameState {
     // Drop the copy's tokens, which have no Secrets in this cluster.
@@ -17,7 +17,9 @@ pub(super) fn import(current: Option<&NameState>, copy: &NameState, now: Timesta
 
     let is_same_holder = is_same_holder(&own, &copy);
     // Times are to the second. Within one second, the copy that has cut off the other's certificates came later.
-    if (changed_at(&copy), has_cut_off(&copy, &own)) > (changed_at(&own), has_cut_off(&own, &copy)) {
+    let order =
+        |one: &NameState, other: &NameState| (changed_at(one), has_cut_off(one, other), has_gone_on(one, other));
+    if order(&copy, &own) > order(&own, &copy) {
         own.end_token();
         copy.ended_tokens = std::mem::take(&mut own.ended_tokens);
         return merge(copy, own, is_same_holder, now);
@@ -28,8 +30,11 @@ pub(super) fn import(current: Option<&NameState>, copy: &NameState, now: Timesta
 fn merge(mut later: NameState, mut earlier: NameState, is_same_holder: bool, now: Timestamp) -> NameState {
     let revocation = earlier.revocation().cloned();
     later.exposure = later.exposure.or(earlier.exposure.take());
+    // An exclusion ends only if the later copy knows of it, and so must have ended it.
+    let unknown_to_later = earlier.exclusions.drain(..).filter(|it| !later.history.contains(&it.change)).collect();
+    add_missing(&mut later.exclusions, unknown_to_later);
     add_missing(&mut later.foreign, std::mem::take(&mut earlier.foreign));
-    if !is_same_holder {
+    if !is_same_holder && !earlier.owner().is_some_and(Owner::is_unmanaged) {
         earlier.cut_off_owners_certificates(now);
     }
     if let (Occupancy::Owned(own), Occupancy::Owned(other)) = (&mut later.occupancy, earlier.occupancy)
@@ -76,10 +81,19 @@ fn has_cut_off(state: &NameState, other: &NameState) -> bool {
     other.certificates().iter().any(|entry| state.cut_off.certificates.contains(entry))
 }
 
+/// Whether the state has used up the other's approval, or has had another change since the other's latest.
+fn has_gone_on(state: &NameState, other: &NameState) -> bool {
+    let has_used = state.machine().zip(other.approval.as_ref()).is_some_and(|(own, approval)| approval.is_for(own));
+    let mut since = state.history.iter().skip_while(|change| Some(*change) != other.history.last()).skip(1);
+    has_used || since.any(|change| change.action != Action::Import)
+}
+
 /// An import does not count as a change, so that a newer backup still wins over an older one that was imported first.
 fn changed_at(state: &NameState) -> Option<Timestamp> {
     let changes = state.history.iter().filter(|change| change.action != Action::Import);
-    changes.map(|change| change.at).max().max(state.last_join_at())
+    // With no cloud, a rule's adoption says only that the Node exists, and so yields to a record of who joined.
+    let adopted_at = state.owner().filter(|owner| owner.has_cloud() && owner.is_unmanaged()).and(state.joined_at());
+    changes.map(|change| change.at).max().max(state.last_join_at()).max(adopted_at)
 }
 
 fn add_missing<T: PartialEq>(list: &mut Vec<T>, more: Vec<T>) {

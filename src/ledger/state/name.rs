@@ -6,12 +6,12 @@ use std::net::IpAddr;
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use jiff::{SignedDuration, Timestamp};
 
-use super::entries::{Action, CertificateEntry, Change, Details, TokenEntry, UnknownFields, Usage};
-use super::event::NodeSummary;
+use super::approvals::{Exclusion, NameApproval, key_of};
+use super::entries::{Action, CertificateEntry, Change, Details, Enrolment, TokenEntry, UnknownFields, Usage};
 use super::exposure::Exposure;
 use crate::machine::StoredMachine;
 use crate::pki::sha256_hex;
-use crate::wire::{CredentialKind, JoinSecret};
+use crate::wire::{CredentialKind, Fingerprint, JoinSecret};
 
 /// How long a certificate that we never saw is assumed to last. kops issues them for up to 485 days.
 pub(super) const UNSEEN_LIFETIME: SignedDuration = SignedDuration::from_hours(24 * 500);
@@ -38,6 +38,9 @@ pub struct NameState {
     pub(super) ended_tokens: Vec<TokenEntry>,
     /// The addresses from a rule's `servingAddresses` that only this name's serving certificates may hold.
     pub(super) addresses: BTreeSet<IpAddr>,
+    /// It is never the live owner's, since a join uses it up.
+    pub(super) approval: Option<Box<NameApproval>>,
+    pub(super) exclusions: Vec<Exclusion>,
     pub(super) history: Vec<Change>,
     pub(super) exposure: Option<Box<Exposure>>,
     pub(super) unknown: UnknownFields,
@@ -151,14 +154,20 @@ pub struct OwnerVersion {
 
 impl NameState {
     /// Every word that [`Self::summary`] gives.
-    pub const SUMMARIES: [&str; 7] = ["joined", "no-secret", "absent", "gone", "vacant", "released", "revoked"];
+    pub const SUMMARIES: [&str; 10] =
+        ["joined", "no-secret", "absent", "gone", "vacant", "released", "revoked", "approved", "rejected", "retired"];
 
     /// The state in one word, as `nodes list` shows it.
     pub fn summary(&self, now: Timestamp) -> &'static str {
         match self.owner() {
             _ if self.revocation().is_some() => "revoked",
+            _ if self.approval(now).is_some() => "approved",
             _ if self.is_released(now) => "released",
-            None => "vacant",
+            None => match self.exclusions.iter().rfind(|exclusion| exclusion.holds(now)) {
+                Some(exclusion) if exclusion.is_retirement() => "retired",
+                Some(_) => "rejected",
+                None => "vacant",
+            },
             Some(Owner { liveness: Liveness::Gone { .. }, .. }) => "gone",
             Some(Owner { liveness: Liveness::Absent { .. }, .. }) => "absent",
             Some(Owner { secret: OwnerSecret::Bound(_), .. }) => "joined",
@@ -224,14 +233,67 @@ impl NameState {
         self.exposure.as_deref()
     }
 
-    pub fn addresses(&self) -> &BTreeSet<IpAddr> {
-        &self.addresses
+    /// The admin's latest changes, oldest first.
+    pub fn history(&self) -> &[Change] {
+        &self.history
     }
 
-    /// Whether a rule may adopt this Node. A name that the admin has vacated is not given back to the Node that had it.
-    pub fn is_open_to_adoption(&self, node: &NodeSummary) -> bool {
-        let is_forgotten = matches!(self.occupancy, Occupancy::Vacated { at, .. } if node.created_at < Some(at));
-        self.live_owner().is_none() && self.revocation().is_none() && (!is_forgotten || !self.foreign.is_empty())
+    /// The approval that a machine can still use.
+    pub fn approval(&self, now: Timestamp) -> Option<&NameApproval> {
+        self.approval.as_deref().filter(|approval| approval.holds(now))
+    }
+
+    pub fn exclusions(&self, now: Timestamp) -> impl Iterator<Item = &Exclusion> {
+        self.exclusions.iter().filter(move |exclusion| exclusion.holds(now))
+    }
+
+    pub fn has_lapsed_entries(&self, now: Timestamp) -> bool {
+        self.approval.iter().any(|it| !it.holds(now)) || self.exclusions.iter().any(|it| !it.holds(now))
+    }
+
+    /// The keys of the machines that it approves or excludes, and the owner's if that is a fingerprint.
+    pub fn machine_keys(&self) -> BTreeSet<String> {
+        let fingerprints = self.approval.iter().map(|approval| approval.fingerprint.clone());
+        let fingerprints = fingerprints.chain(self.machine().and_then(Fingerprint::of_machine));
+        fingerprints
+            .map(|it| it.to_string())
+            .chain(self.exclusions.iter().map(|it| it.change.machine.clone()))
+            .collect()
+    }
+
+    /// The exclusion that keeps this machine out.
+    pub(super) fn exclusion_of(&self, machine: &str, now: Timestamp) -> Option<&Exclusion> {
+        self.exclusions(now).find(|exclusion| exclusion.change.machine == key_of(machine))
+    }
+
+    /// What the admin has given the live owner, or else the machine that is approved.
+    pub fn enrolment(&self) -> Option<&Enrolment> {
+        self.live_owner().map(|owner| &owner.details().enrolment).or(self.approval.as_ref().map(|it| &it.enrolment))
+    }
+
+    /// Every address that only this name may have: those that it has asked for, and those that it was enrolled with.
+    pub fn addresses(&self) -> BTreeSet<IpAddr> {
+        self.addresses_where(|_| true)
+    }
+
+    /// The same, without those that it has asked for and that its rule no longer allows.
+    pub fn addresses_where(&self, is_allowed: impl Fn(&IpAddr) -> bool) -> BTreeSet<IpAddr> {
+        let enrolled = self.enrolment().into_iter().flat_map(|enrolment| &enrolment.addresses);
+        self.addresses.iter().filter(|address| is_allowed(address)).chain(enrolled).copied().collect()
+    }
+
+    /// When the owner first joined, or was adopted.
+    pub fn joined_at(&self) -> Option<Timestamp> {
+        self.tenure()?.joined_at
+    }
+
+    /// Whether a rule may adopt a Node of this age. A name that the admin has vacated is not given back to the Node that had it.
+    pub fn is_open_to_adoption(&self, created_at: Option<Timestamp>) -> bool {
+        let is_forgotten = matches!(self.occupancy, Occupancy::Vacated { at, .. } if created_at < Some(at));
+        self.live_owner().is_none()
+            && self.revocation().is_none()
+            && self.approval.is_none()
+            && (!is_forgotten || !self.foreign.is_empty())
     }
 
     pub fn is_released(&self, now: Timestamp) -> bool {
@@ -327,11 +389,12 @@ impl NameState {
             Some(owner) if owner.is_unmanaged() => (self.foreign.as_slice(), Holder::Owner),
             _ => (&[][..], Holder::Other),
         };
-        let lists = [
-            (self.cut_off.certificates.as_slice(), Holder::Former),
-            (self.certificates(), if has_owner { Holder::Owner } else { Holder::Former }),
-            foreign,
-        ];
+        let own = match self.owner() {
+            _ if has_owner => Holder::Owner,
+            Some(owner) if owner.is_unmanaged() => Holder::Other,
+            _ => Holder::Former,
+        };
+        let lists = [(self.cut_off.certificates.as_slice(), Holder::Former), (self.certificates(), own), foreign];
         let all = lists.into_iter().flat_map(|(list, holder)| list.iter().map(move |it| (it.sha256.as_str(), holder)));
         all.filter(|(sha256, _)| !sha256.is_empty())
     }
@@ -351,7 +414,9 @@ impl NameState {
             }
             (own, other) => own.is_none() && other.is_none(),
         };
-        is_same_machine || other.all_certificates().any(|entry| self.knows(&entry.sha256))
+        let is_approved =
+            self.machine().zip(other.approval.as_ref()).is_some_and(|(own, approval)| approval.is_for(own));
+        is_same_machine || is_approved || other.all_certificates().any(|entry| self.knows(&entry.sha256))
     }
 
     /// Whether any list on the record has this fingerprint.
@@ -389,6 +454,10 @@ impl Owner {
     /// who has the name next, with certificates that we may never see. So when its machine goes, nothing is cut off.
     pub fn is_unmanaged(&self) -> bool {
         self.is_adopted_by_rule && !self.has_any_secret()
+    }
+
+    pub fn is_adopted_by_rule(&self) -> bool {
+        self.is_adopted_by_rule
     }
 
     pub fn latest_join_or_adoption(&self) -> Option<Timestamp> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 
+use super::entries::Action;
 use super::name::{Holder, NameState};
 
 pub const REVOKED: &str = "the node is revoked";
@@ -12,6 +13,7 @@ pub const REVOKED: &str = "the node is revoked";
 pub struct Standing {
     is_revoked: bool,
     released_at: Option<Timestamp>,
+    has_admins_cut_off: bool,
     has_live_owner: bool,
     contested_until: Option<Timestamp>,
     /// By fingerprint. It is empty for most names, whose certificates all get the same answers.
@@ -28,6 +30,8 @@ impl Standing {
         Self {
             is_revoked: state.revocation().is_some(),
             released_at: state.released_at(),
+            has_admins_cut_off: (state.cut_off.unseen_until.is_some() || !state.cut_off.certificates.is_empty())
+                && state.history.iter().any(|change| matches!(change.action, Action::Release | Action::Retire)),
             has_live_owner: state.live_owner().is_some(),
             contested_until,
             holders,
@@ -55,9 +59,9 @@ impl Standing {
         self.has_live_owner && sha256.is_none_or(|sha256| self.holders.get(sha256) != Some(&Holder::Other))
     }
 
-    /// Whether a denial may be the admin's own doing, by a revocation or by a release that cut certificates off.
+    /// Whether a denial may be the admin's own doing, by a revocation, or by a release or retirement that cut certificates off.
     pub fn is_admins_decision(&self) -> bool {
-        self.is_revoked || self.released_at.is_some()
+        self.is_revoked || self.has_admins_cut_off
     }
 
     pub fn has_live_owner(&self) -> bool {

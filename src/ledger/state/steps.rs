@@ -6,7 +6,7 @@ use super::entries::{CertificateEntry, Change, Usage};
 use super::name::{Access, Liveness, NameState, Occupancy, Owner, OwnerSecret, Tenure, UNSEEN_LIFETIME};
 
 /// How many of the admin's changes, and how many voided secrets, a record keeps.
-const LONGEST_HISTORY: usize = 32;
+pub const LONGEST_HISTORY: usize = 32;
 
 impl NameState {
     pub(super) fn owner_mut(&mut self) -> Option<&mut Owner> {

@@ -10,7 +10,8 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::entries::{CertificateEntry, Change, Details, TokenEntry, UnknownFields, Usage};
+use super::approvals::{Exclusion, NameApproval};
+use super::entries::{CertificateEntry, Change, Details, Enrolment, TokenEntry, UnknownFields, Usage};
 use super::exposure::Exposure;
 use super::name::{Access, CutOff, Liveness, NameState, Occupancy, Owner, OwnerSecret, Tenure};
 use crate::machine::{ProvenFacts, TlsClient};
@@ -127,6 +128,13 @@ pub struct StoredRecord {
     /// Tokens that may no longer be used, until they expire.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     replaced_tokens: Vec<TokenEntry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    approval: Option<Box<NameApproval>>,
+    #[serde(skip_serializing_if = "Enrolment::is_empty")]
+    enrolment: Enrolment,
+    /// The machines that the admin has rejected or retired.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    exclusions: Vec<Exclusion>,
     /// The admin's latest changes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     history: Vec<Change>,
@@ -141,6 +149,10 @@ impl TryFrom<StoredRecord> for Spec {
 
     fn try_from(mut stored: StoredRecord) -> Result<Self, Self::Error> {
         let foreign = stored.certificates.extract_if(.., |entry| entry.usage == Usage::Foreign).collect();
+        // A replica of an earlier release admits a machine by its own list, and leaves this field as it is.
+        if let Some(used) = stored.approval.take_if(|approval| approval.is_for(&stored.machine)) {
+            stored.enrolment = used.enrolment;
+        }
         let occupancy = stored.take_occupancy()?;
         let access = match (stored.revoked, stored.released_until) {
             (None, None) => Access::Normal,
@@ -160,6 +172,8 @@ impl TryFrom<StoredRecord> for Spec {
             foreign,
             ended_tokens: stored.replaced_tokens,
             addresses: stored.serving_addresses,
+            approval: stored.approval,
+            exclusions: stored.exclusions,
             history: stored.history,
             exposure: stored.exposure,
             unknown: stored.unknown,
@@ -177,6 +191,8 @@ impl From<Spec> for StoredRecord {
             unknown_cut_off_until: state.cut_off.unseen_until,
             replaced_tokens: state.ended_tokens,
             serving_addresses: state.addresses,
+            approval: state.approval,
+            exclusions: state.exclusions,
             history: state.history,
             exposure: state.exposure,
             unknown: state.unknown,
@@ -262,6 +278,7 @@ impl StoredRecord {
             started_at: self.started_at,
             earlier_heartbeat: self.earlier_heartbeat,
             cas: std::mem::take(&mut self.cas),
+            enrolment: std::mem::take(&mut self.enrolment),
         };
         Ok(Tenure { joined_at: self.joined_at, last_join_at: self.last_join_at, credential, details })
     }
@@ -298,6 +315,7 @@ impl StoredRecord {
         self.started_at = details.started_at;
         self.earlier_heartbeat = details.earlier_heartbeat;
         self.cas = details.cas;
+        self.enrolment = details.enrolment;
     }
 }
 

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::entries::{Change, Details};
 use super::event::{Effect, Event, NodeSummary, Rejection, Release};
 use super::name::{Access, Liveness, MOST_ADDRESSES, NameState, Occupancy, Owner, OwnerSecret, OwnerVersion, Tenure};
-use super::{certificates, join, merge};
+use super::{certificates, decisions, join, merge};
 use crate::machine::Presence;
 
 /// The result of an event. A store accepts nothing else, and only [`apply`] makes one.
@@ -33,7 +33,14 @@ impl Transition {
 pub fn apply(current: Option<&NameState>, event: &Event, now: Timestamp) -> Result<Transition, Rejection> {
     let may_create = matches!(
         event,
-        Event::Join(_) | Event::Revoke(_) | Event::Release(_) | Event::Adopt { .. } | Event::Import { .. }
+        Event::Join(_)
+            | Event::Revoke(_)
+            | Event::Release(_)
+            | Event::Adopt { .. }
+            | Event::Import { .. }
+            | Event::Approve(..)
+            | Event::Exclude(_)
+            | Event::CarryOver(..)
     );
     let mut state = current.cloned().or_else(|| may_create.then(NameState::default)).ok_or(Rejection::NoRecord)?;
     let mut effects = Vec::new();
@@ -82,12 +89,33 @@ pub fn apply(current: Option<&NameState>, event: &Event, now: Timestamp) -> Resu
             return Err(Rejection::OwnerChanged);
         }
         Event::SetAddresses { add, remove, change } => {
+            let owners = state.owner_mut().map(|owner| &mut owner.tenure.details.enrolment);
+            owners.into_iter().for_each(|it| it.addresses = &it.addresses - remove);
+            state.approval.iter_mut().for_each(|it| it.enrolment.addresses = &it.enrolment.addresses - remove);
             state.addresses = &(&state.addresses - remove) | add;
             if !add.is_empty() && state.addresses.len() > MOST_ADDRESSES {
                 return Err(Rejection::TooManyAddresses);
             }
             change.iter().for_each(|change| state.log(change));
         }
+        Event::Approve(approval, change) => decisions::approve(&mut state, approval, change)?,
+        Event::WithdrawApproval(fingerprint, change) => {
+            let withdrawn = state.approval.take_if(|approval| approval.fingerprint == *fingerprint);
+            withdrawn.and(change.as_ref()).into_iter().for_each(|change| state.log(change));
+        }
+        Event::Exclude(exclusion) => decisions::exclude(&mut state, exclusion)?,
+        Event::Retire(change) => decisions::retire(&mut state, change, now)?,
+        Event::Readmit(change) => {
+            if state.exclusions.extract_if(.., |it| it.change.machine == change.machine).count() > 0 {
+                state.log(change);
+            }
+        }
+        Event::CarryOver(event, change) => {
+            if !state.history.iter().any(|it| (&it.machine, &it.detail) == (&change.machine, &change.detail)) {
+                return apply(current, event, now);
+            }
+        }
+        Event::DropLapsed => decisions::drop_lapsed(&mut state, now),
         Event::Move { owner, rule, labels, change } => {
             let details = details_of(&mut state, owner).ok_or(Rejection::OwnerChanged)?;
             details.rule.clone_from(rule);
@@ -137,31 +165,37 @@ fn observe(state: &mut NameState, asked_about: &OwnerVersion, presence: Presence
 }
 
 fn release(state: &mut NameState, request: &Release, now: Timestamp) {
+    let machine = state.machine().filter(|_| request.vacate).unwrap_or_default().to_owned();
     if request.cut_off {
         state.void_credentials(now);
     }
     if request.vacate {
         state.vacate(now);
+        state.approval = None;
     }
     state.access = request.until.map_or(Access::Normal, |until| Access::Released { until });
-    state.log(&request.change);
+    state.log(&Change { machine, ..request.change.clone() });
 }
 
 fn adopt(
     state: &mut NameState,
     machine: &str,
-    tenure: Tenure,
+    mut tenure: Tenure,
     is_by_rule: bool,
     now: Timestamp,
 ) -> Result<(), Rejection> {
-    if let Some(owner) = state.live_owner() {
+    // The admin may say who a node is that a rule has adopted by its name alone.
+    let is_replaceable = |owner: &Owner| !is_by_rule && owner.is_unmanaged() && !owner.has_cloud();
+    if let Some(owner) = state.live_owner().filter(|owner| !is_replaceable(owner)) {
         return Err(Rejection::NameInUse { why: format!("it belongs to {}", owner.machine) });
     }
+    tenure.details.enrolment = join::use_approval(state, machine, now)?.unwrap_or_default();
     if !state.owner().is_some_and(Owner::is_unmanaged) {
         state.vacate(now);
     }
     // The foreign certificates belong to the node that is being adopted, so they become the owner's.
-    let certificates = state.take_foreign();
+    let mut certificates = state.take_foreign();
+    certificates.extend(state.live_owner().into_iter().flat_map(|owner| owner.certificates.clone()));
     let owner = Owner::new(machine, OwnerSecret::Unbound, tenure);
     state.occupancy =
         Occupancy::Owned(Owner { adopted_at: Some(now), is_adopted_by_rule: is_by_rule, certificates, ..owner });
@@ -172,6 +206,8 @@ fn adopt(
 fn is_needed(state: &NameState, node: Option<&NodeSummary>, now: Timestamp) -> bool {
     state.live_owner().is_some()
         || state.has_tokens()
+        || state.approval.is_some()
+        || !state.exclusions.is_empty()
         || state.is_released(now)
         || state.denies_unknown_certificates(now)
         // Without its record, a stale Node would look like a control-plane node's, and keep its name for ever.

@@ -87,5 +87,5 @@ fn own_hosts(offer: &Offer<'_>) -> BTreeSet<HostName> {
     let assessment = offer.grant().assessment();
     let names = offer.grant().machine().facts().names.values().filter_map(|name| name.parse().ok());
     let names = names.filter(|name| assessment.check_name(name).is_ok()).map(HostName::Dns);
-    assessment.names_on_request(offer.name(), offer.addresses(), false).into_iter().flatten().chain(names).collect()
+    assessment.names_on_request(offer.name(), &offer.addresses(), false).into_iter().flatten().chain(names).collect()
 }

@@ -67,6 +67,9 @@ fn an_upgrade_replaces_only_the_copies_and_force_keeps_the_users_files() {
     assert_has!(world.admin(&init).exits(1), "--upgrade");
     assert_has!(world.admin("init --upgrade --out prod").ok(), "Replaced 2 files");
     assert_eq!((copies.map(read), own.each_ref().map(read)), (fresh, edited.clone()));
+    assert_has!(read(world.path("prod/replaced/chart/Chart.yaml")), "# edited");
+    write(world.path("prod/chart/Chart.yaml"), "version: 10.0.0");
+    assert_has!(world.admin("init --upgrade --out prod").exits(1), "newer than this program");
     world.admin(&format!("{init} --force")).ok();
     assert_eq!(own.map(|path| read(path.with_added_extension("old"))), edited);
     assert_has!(world.admin("init --upgrade --out elsewhere").exits(1), "init did not write it");

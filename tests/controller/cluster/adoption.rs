@@ -174,3 +174,35 @@ fn a_stolen_node_stays_out_until_it_is_released_and_kubeadm_has_reinstalled_it()
     cluster.verdict(&asked).unwrap();
     assert_eq!(cluster.ask_to_serve(&stolen, "a", "IP:10.20.0.1").status, 403);
 }
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn a_running_node_keeps_its_address_its_labels_and_its_certificate() {
+    let mut world = without_cloud();
+    let cluster = world.shared_cluster();
+    ["a", "b"].iter().for_each(|name| _ = cluster.register(name, ""));
+    let addresses =
+        json!([{"type": "InternalIP", "address": "10.20.0.1"}, {"type": "ExternalIP", "address": "192.0.2.9"}]);
+    cluster.patch("/api/v1/nodes/a/status", &json!({"status": {"addresses": addresses}}));
+    cluster.label("a", "pool", "db");
+    let server = world.start();
+    until("its address", || world.nodes("address 10.20.0.1").ok() == "10.20.0.1 is pinned to a.\n");
+    until("the other's record", || machine_of(&world, "b") == "alwaysallow:b");
+    assert_has!(world.admin("why 192.0.2.9").ok(), "a was adopted under the rule existing");
+    drop(server);
+
+    let _server = world.rule(0, json!({"kubelet": {"labels": {"pool": "web", "tier": "old"}}})).start_enforcing();
+    let labels = |name: &str| cluster.node(name).unwrap()["metadata"]["labels"].take();
+    until("the labels", || labels("a")["tier"] == "old" && labels("b")["pool"] == "web");
+    assert_eq!(labels("a")["pool"], "db");
+
+    // It was reinstalled once and has renewed, and now its Node is deleted.
+    let csr = node_csr("a");
+    let reinstalled = cluster.use_token(cluster.add_kubeadm_token(), &csr.pem).unwrap() + &csr.key;
+    let renewed = [reinstalled, cluster.foreign_pair("a")].map(|pair| cluster.rotate(&pair, "a").unwrap());
+    cluster.delete("/api/v1/nodes/a");
+    until("it to count as gone", || !world.nodes("list a --state no-secret -o name").stdout.contains('a'));
+    for pair in renewed {
+        cluster.call_as(&pair, "/api/v1/nodes?dryRun=All").json(&json!({"metadata": {"name": "a"}})).send().ok();
+    }
+}

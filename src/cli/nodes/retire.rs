@@ -1,0 +1,152 @@
+//! `nodes retire`: cuts machines off for good, deletes their Nodes, and frees their names.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::confirm::Confirmation;
+use super::picked::{IN_FLIGHT, Picked, required};
+use super::release::cut_off_warning;
+use super::report::{self, Row};
+use super::session::{Session, check_not_control_plane};
+use crate::cli::output::warn;
+use crate::cli::terminal::with_progress;
+use crate::ledger::{Action, Change, Event, Exclusion, NameState, NodeSummary, key_of};
+use crate::wire::NodeName;
+
+const RISK: &str = "Their Nodes are deleted with their pods, so drain them first.";
+
+#[derive(clap::Args)]
+#[command(group = required(&[]))]
+pub struct Options {
+    #[command(flatten)]
+    picked: Picked,
+
+    /// A note of why, which is kept in the history
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    reason: String,
+
+    /// Let the machines that were retired under these names be admitted again
+    #[arg(long, conflicts_with = "selector")]
+    undo: bool,
+
+    /// Include control-plane nodes
+    #[arg(long)]
+    control_plane: bool,
+
+    #[command(flatten)]
+    confirmation: Confirmation,
+}
+
+struct Target {
+    name: NodeName,
+    /// Absent if it is retired already, and at most its Node is left.
+    machine: Option<String>,
+    is_active: bool,
+    node: Option<NodeSummary>,
+}
+
+impl Options {
+    pub(super) async fn run(&self, session: &Session) -> Result<()> {
+        let names = self.picked.resolve(session).await?;
+        if self.undo {
+            return self.undo(session, &names).await;
+        }
+        let checks = with_progress("Looking up", IN_FLIGHT, names.iter().map(|name| self.check(session, name))).await;
+        let (mut targets, mut skipped) = (Vec::new(), Vec::new());
+        for (name, check) in names.iter().zip(checks) {
+            match check {
+                Ok(target) => targets.push(target),
+                Err(why) if self.picked.selector.is_none() => return Err(why),
+                Err(why) => skipped.push(Row::new(name, Err(why))),
+            }
+        }
+        let row = |target: &Target, result: &'static str| match &target.machine {
+            Some(machine) => (result, machine.clone()),
+            None => ("already retired", String::new()),
+        };
+        let mut rows: Vec<Row> = targets.iter().map(|it| Row::new(&it.name, Ok(row(it, "would retire")))).collect();
+        if let Some(first) = targets.first().filter(|_| !self.confirmation.dry_run) {
+            self.confirmation.ask(session, "retire", &rows, targets.iter().filter(|it| !it.is_active).count(), RISK)?;
+            let change = session.change(Action::Retire, &self.reason).await?;
+            let retire =
+                async |it: &Target| Row::new(&it.name, retire(session, it, &change).await.map(|()| row(it, "retired")));
+            rows = with_progress("Retiring", IN_FLIGHT, targets.iter().map(retire)).await;
+            if targets.iter().any(|target| target.node.is_some()) {
+                cut_off_warning(session, &first.name).await.into_iter().for_each(warn);
+            }
+        }
+        rows.extend(skipped);
+        report::print(session, &rows, "");
+        ensure!(!rows.iter().any(Row::is_skipped), "not every node was retired");
+        Ok(())
+    }
+
+    async fn check(&self, session: &Session, name: &NodeName) -> Result<Target> {
+        let record =
+            session.ledger.get(name.as_str()).await?.with_context(|| format!("there is no record named {name}"))?;
+        let (state, mut node) = (record.state(), session.ledger.node(name.as_str()).await?);
+        check_not_control_plane(name, node.as_ref(), self.control_plane)?;
+        let machine = machine_of(session, state);
+        match (&machine, retirements(session, state).last()) {
+            (Some(_), _) => node = node.filter(|_| state.owner().is_some()),
+            (None, Some(retirement)) => node = node.filter(|node| node.created_at <= Some(retirement.change.at)),
+            (None, None) => bail!("no machine has the name {name}"),
+        }
+        // The Node may be that of a machine which took the name without us, after ours had gone.
+        let gone_at = state.owner().and_then(|owner| owner.gone_at());
+        node = node.filter(|node| gone_at.is_none() || node.created_at <= gone_at);
+        Ok(Target { name: name.clone(), machine, is_active: state.active_owner().is_some(), node })
+    }
+
+    async fn undo(&self, session: &Session, names: &[NodeName]) -> Result<()> {
+        let mut found = Vec::new();
+        for name in names {
+            let record = session.ledger.get(name.as_str()).await?;
+            let latest = record.as_ref().and_then(|record| retirements(session, record.state()).last());
+            found.push((
+                name,
+                latest.with_context(|| format!("no machine was retired as {name}"))?.change.machine.clone(),
+            ));
+        }
+        let change = session.change(Action::Readmit, &self.reason).await?;
+        let mut rows = Vec::new();
+        for (name, machine) in found {
+            if !self.confirmation.dry_run {
+                let change = Change { machine: machine.clone(), ..session.stamped(&change) };
+                session.ledger.record(name.as_str(), &Event::Readmit(change)).await?;
+            }
+            rows.push(Row::new(
+                name,
+                Ok((if self.confirmation.dry_run { "would readmit" } else { "readmitted" }, machine)),
+            ));
+        }
+        report::print(session, &rows, "");
+        Ok(())
+    }
+}
+
+/// The record comes first, so that the kubelet cannot register again once its Node is gone.
+async fn retire(session: &Session, Target { name, machine, node, .. }: &Target, change: &Change) -> Result<()> {
+    let ledger = &session.ledger;
+    if machine.is_some() {
+        // The admin may have taken long to confirm.
+        let now = ledger.get(name.as_str()).await?.and_then(|record| machine_of(session, record.state()));
+        ensure!(now == *machine, "its name has passed to another machine");
+        ledger.record(name.as_str(), &Event::Retire(session.stamped(change))).await?;
+    }
+    if let Some((nodes, node)) = ledger.nodes().zip(node.as_ref()) {
+        nodes
+            .delete(name.as_str(), node.uid.clone())
+            .await
+            .context("it is retired, but its Node is left; run this again")?;
+    }
+    Ok(())
+}
+
+/// The owner, or else the machine that is approved for the name.
+fn machine_of(session: &Session, state: &NameState) -> Option<String> {
+    state.machine().map(key_of).or_else(|| Some(state.approval(session.ledger.now())?.fingerprint.to_string()))
+}
+
+fn retirements<'a>(session: &Session, state: &'a NameState) -> impl Iterator<Item = &'a Exclusion> + use<'a> {
+    state.exclusions(session.ledger.now()).filter(|exclusion| exclusion.is_retirement())
+}
