@@ -43,7 +43,7 @@ spec:
     reason: Forbidden
     expression: >-
       !variables.writesRecord || variables.imports || ['revoked', 'approval'].all(key,
-      variables.after[?key].?by.orValue('') in ['', variables.user, variables.before[?key].?by.orValue('')]
+      variables.after[?key].?by.orValue('') in ['', string(variables.user), string(variables.before[?key].?by.orValue(''))]
       || (request.operation == 'CREATE' && variables.all.exists(e, e[2] == variables.after[key].by)))
   # A record keeps its latest 32 entries.
   - message: an entry in a record's history cannot be changed or removed

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap::{CommandFactory, FromArgMatches};
+use clap::{Arg, Args, Command, FromArgMatches};
 use clap_complete::env::Shells;
 use clap_complete::{ArgValueCandidates, CompleteEnv, CompletionCandidate, Shell};
 
+use super::arguments;
 use super::connection::Target;
 use super::output::say;
-use super::{Command, arguments};
 
 const VARIABLE: &str = "NODE_AUTHORIZER_COMPLETE";
 const PROGRAM: &str = "node-authorizer";
@@ -18,8 +18,8 @@ const PROGRAM: &str = "node-authorizer";
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// If the shell is asking, this answers it and exits.
-pub fn answer_shell() {
-    CompleteEnv::with_factory(Command::command).var(VARIABLE).complete();
+pub fn answer_shell(command: fn() -> Command) {
+    CompleteEnv::with_factory(command).var(VARIABLE).complete();
 }
 
 pub fn print_script(shell: Shell) -> Result<()> {
@@ -38,13 +38,9 @@ pub fn node_names() -> ArgValueCandidates {
 }
 
 fn names() -> Result<Vec<String>> {
-    let root = Command::command().ignore_errors(true);
-    // The shell gives the line after `--`. An empty word is the one that is being completed.
-    let line = std::env::args_os().skip_while(|word| word != "--").skip(1).filter(|word| !word.is_empty());
-    let words = arguments::reordered(&root, line);
-    let all = root.try_get_matches_from(words)?;
-    let last = std::iter::successors(Some(&all), |matches| Some(matches.subcommand()?.1)).last();
-    let target = Target::from_arg_matches(last.unwrap_or(&all))?;
+    let parser = Target::augment_args(Command::new(PROGRAM)).arg(Arg::new("output").long("output").short('o'));
+    let flags = arguments::shared_flags(std::env::args_os());
+    let target = Target::from_arg_matches(&parser.no_binary_name(true).try_get_matches_from(flags)?)?;
     let list = async { Ok(target.connect().await?.ledger.names()?) };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async { tokio::time::timeout(PATIENCE, list).await? })

@@ -115,7 +115,7 @@ struct ServerOptions {
 pub fn main() -> ExitCode {
     // kube and reqwest use the process's default crypto provider. Installing it fails only if one is set already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    completion::answer_shell();
+    completion::answer_shell(Command::command);
     let command = parse();
     // Cap the number of threads, because each has a heap of its own. Four already outpace an API server.
     let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));

@@ -141,6 +141,13 @@ impl Recorder {
         Ok(Some(entries))
     }
 
+    /// Writes what is waiting, before the server stops. A record shows only its latest join, and may be deleted.
+    pub async fn flush(&self, ledger: &Ledger) -> Result<()> {
+        self.state.lock().pending.values_mut().for_each(|(_, due)| *due = Instant::now());
+        while self.write(ledger).await?.is_some() {}
+        Ok(())
+    }
+
     pub async fn prune(&self, retention: Retention) -> Result<()> {
         self.refresh().await?;
         self.journal.prune(retention, Timestamp::now()).await

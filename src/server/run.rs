@@ -185,6 +185,8 @@ impl Server {
         if tokio::time::timeout(SHUTDOWN_TIMEOUT, process.tasks.wait()).await.is_err() {
             tracing::warn!(unfinished = process.tasks.len(), "stopped with requests unfinished");
         }
+        // If this fails, the next replica finds the entries in the records.
+        let _ = tokio::time::timeout(Duration::from_secs(1), process.history.flush(&live.get().admission.ledger)).await;
         // A replica that has taken over writes the same log, which must then not say that it has stopped.
         if !self.takeover.has_other_replica(address) {
             log_ends.cancel();

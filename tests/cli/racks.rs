@@ -136,7 +136,8 @@ mod ansible {
         let mut world = World::standalone();
         world.only("approval", json!({}), json!({})).rule(0, json!({"sourceAddress": "127.0.0.1"}));
         let server = world.start();
-        let inventory = block(include_str!("../../docs/tasks/rack.md"), "node_join_server");
+        let inventory =
+            include_str!("../../docs/tasks/rack.md").split("```").find_map(|it| it.strip_prefix("yaml\n")).unwrap();
         write(world.path("inventory.yaml"), inventory);
         write(world.path("ca.crt"), world.ca.pem());
         let variables = json!({

@@ -126,7 +126,7 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
         if own.contains(BREAKS) && own.matches('"').count() % 2 == 1 {
             return Some((row, Err(anyhow!("it has a quotation mark that is not closed"))));
         }
-        let clean = |cell: &str| spreadsheet::unmarked(cell).split_whitespace().collect::<Vec<_>>().join(" ");
+        let clean = |cell: &str| spreadsheet::unmarked(cell.trim()).split_whitespace().collect::<Vec<_>>().join(" ");
         Some((row, Ok(record.iter().map(clean).collect::<Vec<_>>())))
     });
     all.filter(|(_, cells)| !cells.as_ref().is_ok_and(|cells| cells.iter().all(String::is_empty)))
