@@ -43,8 +43,17 @@ spec:
     reason: Forbidden
     expression: >-
       !variables.writesRecord || variables.imports || ['revoked', 'approval'].all(key,
-      variables.after[?key].?by.orValue('') in ['', string(variables.user), string(variables.before[?key].?by.orValue(''))]
+      variables.after[?key].?by.orValue('') in ['', string(variables.user)]
+      || ['by', 'fingerprint', 'until', 'at', 'note'].all(field, variables.after[key][?field] == variables.before[?key][?field])
       || (request.operation == 'CREATE' && variables.all.exists(e, e[2] == variables.after[key].by)))
+  # An edit that brings no entry gets one from the webhook.
+  - message: the end of a revocation or an exclusion must have an entry that says so
+    reason: Forbidden
+    expression: >-
+      !variables.writesRecord || variables.imports || size(variables.added) == 0 || variables.added.exists(e, e[1] == 'edit')
+      || ((!has(variables.before.revoked) || has(variables.after.revoked) || variables.added.exists(e, e[1] == 'release'))
+      && variables.before.?exclusions.orValue([]).all(old, old in variables.after.?exclusions.orValue([])
+      || variables.added.exists(e, e[1] in ['readmit', 'reject', 'retire'] && e[5] == old.change.machine)))
   # A record keeps its latest 32 entries.
   - message: an entry in a record's history cannot be changed or removed
     reason: Forbidden

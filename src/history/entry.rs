@@ -37,6 +37,9 @@ pub const ACTIONS: [&str; 18] = [
     "edit",
 ];
 
+/// It stands for the importer of an entry that came with a restored record.
+pub const RESTORE: &str = "a restore";
+
 /// A record that is created with entries older than this has been restored from a backup. The chart's admission policy
 /// has the same limit, and does not check who such entries name.
 const RESTORED_AFTER: SignedDuration = SignedDuration::from_mins(10);
@@ -102,7 +105,7 @@ impl Entry {
                 node: record.name().to_owned(),
                 machine: state.machine().filter(|_| is_owners).unwrap_or_default().to_owned(),
                 rule: details.filter(|_| is_owners).map(|details| details.rule.clone()).unwrap_or_default(),
-                imported_by: restored.map(|_| "a restore".to_owned()).unwrap_or_default(),
+                imported_by: restored.map(|_| RESTORE.to_owned()).unwrap_or_default(),
                 ..Self::new(at, action, String::new())
             }
         };

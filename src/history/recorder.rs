@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::entry::{CONFIG, DELETE, Entry, GAP};
+use super::entry::{CONFIG, DELETE, Entry, GAP, RESTORE};
 use super::journal::{Journal, Retention};
 use super::segment::Series;
 use super::store::HistoryStore;
@@ -80,6 +80,12 @@ impl Recorder {
                 format!("A record keeps {LONGEST_HISTORY} changes, so earlier ones to this one may be missing.");
             self.note(Entry { node: first.node.clone(), ..Entry::new(first.at, GAP, detail) });
         }
+        // A change may have taken a join out of the record, so that the join is now only in memory.
+        if record.state().owner().is_none() && record.state().details().is_some() {
+            let pending = &mut self.state.lock().pending;
+            let own = pending.values_mut().filter(|(entry, _)| entry.node == record.name() && entry.is_of_a_machine());
+            own.for_each(|(_, due)| *due = Instant::now());
+        }
         for entry in new {
             let delay = if entry.is_of_a_machine() { JOIN_DELAY } else { Duration::ZERO };
             self.add(entry, delay);
@@ -134,9 +140,12 @@ impl Recorder {
         let written = self.journal.append(series, &entries).await?;
         entries.truncate(written);
         entries.iter().for_each(|entry| _ = self.state.lock().pending.remove(&entry.id()));
-        entries.retain(|entry| !entry.is_of_a_machine() && entry.action != CONFIG && entry.imported_by.is_empty());
-        for Entry { at, action, node, machine, by, reason, detail, .. } in &entries {
-            tracing::info!(target: "audit", %at, action, node, machine, by, reason, detail, "admin");
+        // An import has a line of its own, and a restore has none.
+        entries.retain(|entry| {
+            !entry.is_of_a_machine() && entry.action != CONFIG && ["", RESTORE].contains(&&*entry.imported_by)
+        });
+        for Entry { at, action, node, machine, by, reason, detail, imported_by, .. } in &entries {
+            tracing::info!(target: "audit", %at, action, node, machine, by, reason, detail, importedBy = imported_by, "admin");
         }
         Ok(Some(entries))
     }

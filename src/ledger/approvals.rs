@@ -33,24 +33,33 @@ impl Ledger {
     /// `key` is a fingerprint, or else a machine's ID. This makes no call, and may lag.
     pub fn status_of(&self, key: &str) -> Result<MachineStatus, StoreError> {
         let (mut status, now) = (MachineStatus::default(), self.now());
-        for record in self.cache.read(|index| index.about(key))? {
-            let record = record.unpack()?;
+        let records = self.cache.read(|index| index.about(key))?.into_iter().map(|record| record.unpack());
+        let records = records.collect::<Result<Vec<_>, _>>()?;
+        let is_ended = |it: &Exclusion| records.iter().any(|record| record.state().has_approved_since(&it.change));
+        for record in &records {
             let (name, state) = (|| record.name().to_owned(), record.state());
             let approval = state.approval(now).filter(|approval| approval.fingerprint.as_str() == key);
             status.approval = status.approval.or_else(|| Some((name(), approval?.clone())));
-            let exclusion = state.exclusions(now).find(|exclusion| exclusion.change.machine == key);
+            let exclusion =
+                state.exclusions(now).find(|exclusion| exclusion.change.machine == key && !is_ended(exclusion));
             status.exclusion = status.exclusion.or_else(|| Some((name(), exclusion?.clone())));
             if state.machine().is_some_and(|machine| key_of(machine) == key) {
-                status.joined = Some(record);
+                status.joined = Some(Arc::clone(record));
             }
         }
         Ok(status)
     }
 
     /// Removes an approval that has lapsed, or whose machine has joined under another name, and a rejection that has lapsed.
-    pub async fn drop_useless_approval(&self, record: &NodeJoin) -> Result<(), RecordError> {
+    /// It also takes the name from an owner that another record excludes.
+    pub async fn reconcile_decisions(&self, record: &NodeJoin) -> Result<(), RecordError> {
         let (state, now) = (record.state(), self.now());
-        if let Some(NameApproval { fingerprint, .. }) = state.approval(now)
+        if let Some(key) = state.machine().map(key_of)
+            && self.status_of(&key)?.exclusion.is_some()
+        {
+            self.record(record.name(), &Event::Expel(key.clone())).await?;
+            tracing::info!(target: "audit", node = record.name(), machine = key, action = "expel", "lifecycle");
+        } else if let Some(NameApproval { fingerprint, .. }) = state.approval(now)
             && self.status_of(fingerprint.as_str()).map(|it| it.joined.is_some())?
         {
             self.record(record.name(), &Event::WithdrawApproval(fingerprint.clone(), None)).await?;

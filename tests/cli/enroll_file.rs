@@ -61,7 +61,9 @@ fn each_problem_is_named_with_its_row_and_nothing_is_written() {
         (format!("h,{B},,\"a=b"), "row 14: it has a quotation mark that is not closed"),
         (format!("i,{B}"), ""),
     ];
-    let lines: String = rows.iter().map(|(row, _)| format!("{row}\r\n")).collect();
+    let whole = |row: &str| format!("{row}{}", ",".repeat(3usize.saturating_sub(row.matches(',').count())));
+    let lines: String =
+        rows.iter().map(|(row, _)| if row.is_empty() { "\r\n".to_owned() } else { whole(row) + "\r\n" }).collect();
     let said = enroll(&world, format!("\r\nname,fingerprint,addresses,labels\r\n{lines}")).exits(1);
     rows.iter().for_each(|(_, problem)| assert_has!(said, *problem));
     assert_eq!(world.nodes("list -o name").ok(), "");
@@ -70,6 +72,14 @@ fn each_problem_is_named_with_its_row_and_nothing_is_written() {
     assert_has!(enroll(&world, utf16).exits(1), "save it as CSV in UTF-8");
     assert_has!(enroll(&world, "host,hash\na,b").exits(1), "has the columns `name` and `fingerprint`");
     assert_has!(enroll(&world, "name,fingerprint,Name\n").exits(1), "two columns named");
+    for (file, problem) in [
+        (format!("name,fingerprint,site\na,{A},\"\nb,{B},\"\n"), "row 2: it has a quotation mark"),
+        (format!("name,fingerprint,serial,labels\na,{A},rack=a"), "row 2: it ends before the column `labels`"),
+        (format!("name,fingerprint,Lables\na,{A},rack=a"), "meant to be `labels`"),
+        (format!("name,fingerprint,MAC address,IP Address\na,{A},,"), "\"ip address\" meant to be `addresses`"),
+    ] {
+        assert_has!(enroll(&world, file).exits(1), problem);
+    }
     assert_has!(world.nodes("enroll /dev/zero").exits(1), "16 MiB at most");
     assert_has!(world.nodes("import /dev/zero").exits(1), "256 MiB at most");
 }
@@ -81,9 +91,24 @@ fn a_changed_file_applies_the_difference_and_removes_nothing_else() {
     write(world.path("swap.csv"), format!("name,fingerprint,taints\nb,{A},\na,{B},\n"));
     assert_has!(world.nodes("enroll swap.csv --dry-run").ok(), "would update   renamed from b; no taints");
     assert_has!(enroll(&world, clean()).exits(0), "2 unchanged");
-    world.nodes("enroll swap.csv").ok();
+    world.nodes("enroll swap.csv --yes").ok();
     let listed = world.nodes("list -o csv").ok();
     assert_has!(listed, format!("a,9f2c6-d0e4b-7a41c-3a58e-07d1f,,,,\nb,{A},10.0.0.1,disk=ssd rack=r1,,'=1+1\n"));
     let taken = enroll(&world, format!("name,fingerprint,addresses\nc,{},10.0.0.1", "c".repeat(25)));
     assert_has!(taken.exits(1), "10.0.0.1 is pinned to b");
+}
+
+#[test]
+fn a_file_that_would_strip_many_machines_or_take_an_approved_name_needs_confirming() {
+    let world = World::standalone();
+    let file = rack::launch(4).1;
+    enroll(&world, &file).ok();
+    let before = world.nodes("list -o csv").ok();
+    assert_has!(enroll(&world, file.replace("rack=r0", "")).exits(1), "this picks 4 of 4 nodes");
+    let first: Vec<&str> = file.lines().nth(1).unwrap().split(',').collect();
+    assert_has!(enroll(&world, format!("name,fingerprint\n{},{A}", first[0])).exits(1), "confirm with --yes");
+    // A rejection that is taken back loses nothing either.
+    world.nodes(&format!("reject {}", first[1])).ok();
+    world.nodes(&format!("approve {} --name {}", first[1], first[0])).ok();
+    assert_eq!(world.nodes("list -o csv").ok(), before);
 }

@@ -93,7 +93,14 @@ mod cluster {
         };
         let entry = cluster.record("a").unwrap()["spec"]["history"][0].take();
         let forged = with(&entry, json!({"by": "another"}));
+        world.nodes(&format!("approve {} --name d", "a".repeat(25))).ok();
+        let harmless = with(&entry, json!({"action": "address"}));
+        let other =
+            ["--as", "other", "--as-group", "system:masters", "patch", "nodejoin", "d", "--type=merge", "--patch"];
+        let swap = json!({"spec": {"approval": {"fingerprint": "bbbbb-bbbbb-bbbbb-bbbbb-bbbbb"}}}).to_string();
+        assert_has!(cluster.kubectl().args(other).arg(swap).run().exits(1), "an approval must be in your own name");
         for (name, spec, why) in [
+            ("a", json!({"revoked": null, "history": [entry, harmless]}), "must have an entry that says so"),
             ("a", json!({"history": [forged]}), "in your own name"),
             ("b", json!({"history": [forged]}), "in your own name"),
             ("a", json!({"revoked": forged}), "in your own name"),
@@ -104,6 +111,16 @@ mod cluster {
         }
         let edit = r#"kubectl patch nodehistory actions-00000001 --type merge --patch '{"spec": {"entries": ""}}'"#;
         assert_has!(cluster.shell(edit).exits(1), "only the server writes the history");
+
+        for line in
+            [format!("reject {}", "a".repeat(25)), format!("approve {} --name e", "a".repeat(25)), "retire e -y".into()]
+        {
+            world.nodes(&line).ok();
+        }
+        assert_eq!(
+            [actions(&world, "d"), actions(&world, "e")].concat(),
+            ["approve", "reject", "readmit", "approve", "retire"]
+        );
 
         patch("b", json!({"rule": "other"})).ok();
         cluster.delete(&format!("{NODE_JOINS}/c"));

@@ -31,6 +31,11 @@ fn an_approval_admits_once_and_a_retired_machine_stays_out_even_if_a_rule_lists_
     assert_has!(waiting, "serial (unchecked)");
     write(world.path("waiting.csv"), waiting);
     assert_has!(world.nodes("enroll waiting.csv").exits(1), "row 2: it has no name");
+    write(world.path("new.csv"), format!("name,fingerprint\n{},{}", vacated.instance.id, "b".repeat(25)));
+    assert_has!(world.nodes("enroll new.csv --dry-run").ok(), "addresses 10.20.0.1; labels rack=r0");
+    world.nodes(&format!("retire {} --yes", vacated.instance.id)).ok();
+    server.join(&vacated.request).send().problem("403 revoked");
+    assert_has!(world.nodes(&format!("release {}", vacated.instance.id)).exits(1), "is retired");
 
     let name = &retired.instance.id;
     let pair = server.join(&retired.request).send().ok();
@@ -43,6 +48,11 @@ fn an_approval_admits_once_and_a_retired_machine_stays_out_even_if_a_rule_lists_
     let (successor, hash) = rack::machine();
     world.nodes(&format!("approve {hash} --name {name}")).ok();
     server.join(&successor.request).send().ok();
+    server.join(&retired.request).send().problem("403 revoked");
+
+    world.nodes(&format!("retire {name} --yes")).ok();
+    assert_has!(world.nodes(&format!("retire {name} --undo")).exits(1), "pick one with --machine");
+    world.nodes(&format!("retire {name} --undo --machine {hash}")).ok();
     server.join(&retired.request).send().problem("403 revoked");
 
     // A rule that needs no approval does not let a retired machine in either.
@@ -70,9 +80,12 @@ fn after_a_restore_an_import_keeps_a_rejected_machine_out_and_a_used_approval_us
     drop(server);
 
     write(world.path("ledger.redb"), snapshot);
+    // The rejected machine keeps asking, and so gets in before the import.
+    let server = world.start();
+    let early = server.join(&members[0].request).send().ok();
     world.nodes("import export.json").ok();
     assert_eq!(world.nodes("list --state approved -o name").ok().trim(), members[2].instance.id);
-    let server = world.start();
+    assert!(server.denies(&members[0].instance.id, text(&early["clientCertificate"])));
     server.join(&members[0].request).send().problem("403 approval-rejected");
     server.join(&members[2].request).send().ok();
 }

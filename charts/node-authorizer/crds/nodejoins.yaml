@@ -259,6 +259,31 @@ spec:
                           type: string
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                    enrolment:
+                      description: What a rejected machine was enrolled with, in case it is approved again.
+                      properties:
+                        addresses:
+                          description: What its serving certificate may hold.
+                          items:
+                            type: string
+                          type: array
+                        labels:
+                          additionalProperties:
+                            type: string
+                          type: object
+                        notes:
+                          additionalProperties:
+                            type: string
+                          description: The file's other columns, by heading.
+                          type: object
+                        taints:
+                          items:
+                            additionalProperties:
+                              type: string
+                            type: object
+                          type: array
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     until:
                       format: date-time
                       type: string

@@ -1,5 +1,6 @@
 //! `nodes approve` and `nodes reject`, and the checks of a name that `nodes enroll` shares.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -49,7 +50,9 @@ impl Options {
         let (Self { fingerprint, name, .. }, ledger) = (self, &session.ledger);
         let status = ledger.status_of(fingerprint.as_str())?;
         if let Some((own, _)) = status.exclusion.as_ref().filter(|(_, it)| it.is_retirement()) {
-            bail!("{fingerprint} is retired; to let it back, first run `node-authorizer nodes retire {own} --undo`");
+            bail!(
+                "{fingerprint} is retired; to let it back, first run `node-authorizer nodes retire {own} --undo --machine {fingerprint}`"
+            );
         }
         let record = ledger.get(name.as_str()).await?;
         let state = record.as_ref().map(|record| record.state());
@@ -67,7 +70,8 @@ impl Options {
         let change =
             Change { machine: fingerprint.to_string(), ..session.change(Action::Approve, &self.reason).await? };
         let until = change.at.checked_add(Duration::from_secs(self.valid_for.as_secs()))?;
-        let approval = NameApproval::new(fingerprint.clone(), &change.by, Some(until), enrolment_of(&status));
+        let approval =
+            NameApproval::new(fingerprint.clone(), &change.by, Some(until), enrolment_of(session, name, &status)?);
         let request = forget_earlier_decision(session, fingerprint).await?;
         if let Some((own, _)) = &status.exclusion {
             ledger.record(own, &Event::Readmit(Change { action: Action::Readmit, ..change.clone() })).await?;
@@ -157,10 +161,22 @@ pub(super) fn has_joined_by_approval(status: &MachineStatus) -> bool {
     status.joined.as_ref().and_then(|record| record.state().details()?.proven.approved_by()).is_some()
 }
 
-/// What the machine has been enrolled with so far.
-pub(super) fn enrolment_of(status: &MachineStatus) -> Enrolment {
+/// What the machine has been enrolled with so far. A new one has what the name's last machine had, apart from its notes,
+/// since a re-imaged or replaced machine has the same place in its rack.
+pub(super) fn enrolment_of(session: &Session, name: &NodeName, status: &MachineStatus) -> Result<Enrolment> {
     let of_owner = status.joined.as_ref().and_then(|record| record.state().enrolment());
-    of_owner.or(status.approval.as_ref().map(|(_, it)| &it.enrolment)).cloned().unwrap_or_default()
+    if let Some(own) = of_owner.or(status.approval.as_ref().map(|(_, it)| &it.enrolment)) {
+        return Ok(own.clone());
+    }
+    let record = session.ledger.last_seen(name.as_str())?;
+    let of_name =
+        record.as_ref().and_then(|it| it.state().enrolment().or_else(|| Some(&it.state().details()?.enrolment)));
+    let of_name = || Some(Enrolment { notes: BTreeMap::new(), ..of_name?.clone() });
+    let rejected = status.exclusion.as_ref().map(|(_, it)| it.enrolment.clone()).filter(|it| !it.is_empty());
+    let mut enrolment = rejected.or_else(of_name).unwrap_or_default();
+    let is_free = |holders: Vec<String>| holders.iter().all(|holder| holder == name.as_str());
+    enrolment.addresses.retain(|address| session.ledger.names_at(*address).is_ok_and(is_free));
+    Ok(enrolment)
 }
 
 /// Takes back the machine's approval for any name but this one.

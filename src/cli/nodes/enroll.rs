@@ -7,13 +7,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::approve::{check_name, enrolment_of, has_joined_by_approval, is_reserved, withdraw_other};
+use super::confirm::{Confirmation, FEW};
 use super::inventory::{self, Inventory, Machine};
 use super::picked::IN_FLIGHT;
 use super::report::{self, Row};
 use super::session::Session;
 use crate::cli::output::counted;
 use crate::cli::terminal::with_progress;
-use crate::ledger::{Action, Approvals, Change, Event, MachineStatus, NameApproval, RecordError};
+use crate::ledger::{Action, Approvals, Change, Enrolment, Event, MachineStatus, NameApproval, RecordError};
 use crate::policy::Policy;
 use crate::text::{printable, report};
 
@@ -24,9 +25,8 @@ pub struct Options {
     /// A CSV file with the columns name and fingerprint, and optionally addresses, labels and taints
     file: PathBuf,
 
-    /// Say what would change, and change nothing
-    #[arg(long)]
-    dry_run: bool,
+    #[command(flatten)]
+    confirmation: Confirmation,
 
     /// A note of why, which is kept in the history
     #[arg(long, value_name = "TEXT", default_value = "")]
@@ -42,6 +42,14 @@ enum Step {
     Skip(&'static str),
 }
 
+/// The rows that change what a machine has, or that take a name from another. A wrong file could do that to a whole fleet.
+#[derive(Default)]
+struct Risks {
+    rows: Vec<Row>,
+    not_joined: usize,
+    has_replacement: bool,
+}
+
 /// What the rows are checked against.
 struct Checker<'a> {
     session: &'a Session,
@@ -52,6 +60,7 @@ struct Checker<'a> {
     list: Approvals,
     /// The row that has each name, fingerprint and address so far.
     first_rows: HashMap<String, usize>,
+    risks: Risks,
 }
 
 impl Options {
@@ -59,9 +68,12 @@ impl Options {
         let inventory =
             Inventory::read(&self.file).with_context(|| format!("cannot enroll {}", self.file.display()))?;
         session.check_all_readable()?;
-        let steps = plan(session, &inventory).await?;
+        let (steps, risks) = plan(session, &inventory).await?;
         let mut failures = HashMap::new();
-        if !self.dry_run {
+        if !self.confirmation.dry_run {
+            if risks.has_replacement || risks.rows.len() > FEW {
+                self.confirmation.ask(session, "change", &risks.rows, risks.not_joined, "")?;
+            }
             failures = self.apply(session, &inventory, &steps).await?;
         }
         let [mut enrolled, mut updated, mut unchanged, mut skipped] = [0; 4];
@@ -74,10 +86,10 @@ impl Options {
                     continue;
                 }
                 (None, Step::Enroll(detail)) => {
-                    (&mut enrolled, if self.dry_run { "would enroll" } else { "enrolled" }, detail)
+                    (&mut enrolled, if self.confirmation.dry_run { "would enroll" } else { "enrolled" }, detail)
                 }
                 (None, Step::Update(detail)) => {
-                    (&mut updated, if self.dry_run { "would update" } else { "updated" }, detail)
+                    (&mut updated, if self.confirmation.dry_run { "would update" } else { "updated" }, detail)
                 }
                 (None, Step::Skip(why)) => (&mut skipped, "skipped", why.to_owned()),
                 (None, Step::Nothing) => {
@@ -89,7 +101,7 @@ impl Options {
             rows.push(Row::new(&machine.name, Ok((result, detail))));
         }
         report::print(session, &rows, "Nothing differs from the file.");
-        let done = if self.dry_run { ["to enroll", "to update"] } else { ["enrolled", "updated"] };
+        let done = if self.confirmation.dry_run { ["to enroll", "to update"] } else { ["enrolled", "updated"] };
         report(format_args!(
             "{enrolled} {}, {updated} {}, {unchanged} unchanged, {skipped} skipped.",
             done[0], done[1]
@@ -128,7 +140,12 @@ impl Options {
         withdrawn.into_iter().collect::<Result<()>>().context("run this again to finish")?;
 
         let write = async |(machine, detail, status): &(&Machine, &String, Option<Box<MachineStatus>>)| {
-            let enrolment = inventory.applied(machine, status.as_deref().map(enrolment_of).unwrap_or_default());
+            let old = match enrolment_of(session, &machine.name, status.as_deref().unwrap_or(&MachineStatus::default()))
+            {
+                Ok(old) => old,
+                Err(error) => return Some((machine.row, error)),
+            };
+            let enrolment = inventory.applied(machine, old);
             let approval = NameApproval::new(machine.fingerprint.clone(), &change.by, None, enrolment);
             let change = Change {
                 machine: machine.fingerprint.to_string(),
@@ -147,7 +164,7 @@ impl Options {
 }
 
 /// Gives the step of each machine, or reports every problem of the file.
-async fn plan(session: &Session, inventory: &Inventory) -> Result<Vec<Step>> {
+async fn plan(session: &Session, inventory: &Inventory) -> Result<(Vec<Step>, Risks)> {
     let mut checker = Checker {
         session,
         inventory,
@@ -156,6 +173,7 @@ async fn plan(session: &Session, inventory: &Inventory) -> Result<Vec<Step>> {
         nodes: HashSet::new(),
         list: session.ledger.approvals().await?,
         first_rows: HashMap::new(),
+        risks: Risks::default(),
     };
     if let Some(nodes) = session.ledger.nodes() {
         checker.nodes.extend(nodes.names().await?);
@@ -172,7 +190,7 @@ async fn plan(session: &Session, inventory: &Inventory) -> Result<Vec<Step>> {
         report(format_args!("row {row}: {problem}"));
     }
     ensure!(problems.is_empty(), "nothing was enrolled, because of {}", counted(problems.len(), "bad row"));
-    Ok(steps)
+    Ok((steps, checker.risks))
 }
 
 impl Checker<'_> {
@@ -195,8 +213,12 @@ impl Checker<'_> {
         check_name(self.policy.as_ref(), name, fingerprint, &status, state, self.nodes.contains(name.as_str()))?;
         machine.addresses.iter().flatten().try_for_each(|address| self.check_address(machine, *address))?;
 
-        let old = enrolment_of(&status);
-        let mut details = inventory::differences(&old, &self.inventory.applied(machine, old.clone()));
+        let old = enrolment_of(self.session, name, &status)?;
+        let new = self.inventory.applied(machine, old.clone());
+        let (is_known, nothing) = (status.is_decided(), Enrolment::default());
+        let mut details = inventory::differences(if is_known { &old } else { &nothing }, &new);
+        let is_changed = is_known && !details.is_empty();
+        details.extend((is_known && old.notes != new.notes).then(|| "notes".to_owned()));
         match &status.approval {
             Some((own, _)) if own != name.as_str() => details.insert(0, format!("renamed from {own}")),
             Some((_, approval)) if approval.until.is_some() => details.push("its approval no longer lapses".to_owned()),
@@ -205,8 +227,13 @@ impl Checker<'_> {
         }
         let other = state.and_then(|state| state.approval(ledger.now())).filter(|it| it.fingerprint != *fingerprint);
         details.extend(other.map(|other| format!("in place of {}", other.fingerprint)));
-        Ok(match (status.is_decided(), details.is_empty()) {
-            (false, _) => Step::Enroll(details.into_iter().filter(|it| it != "notes").collect::<Vec<_>>().join("; ")),
+        if is_changed || other.is_some() {
+            self.risks.rows.push(Row::new(name, Ok(("would change", details.join("; ")))));
+            self.risks.not_joined += usize::from(status.joined.is_none());
+            self.risks.has_replacement |= other.is_some();
+        }
+        Ok(match (is_known, details.is_empty()) {
+            (false, _) => Step::Enroll(details.join("; ")),
             (true, false) => Step::Update(details.join("; ")),
             (true, true) => Step::Nothing,
         })

@@ -1,6 +1,6 @@
 //! `nodes history`: the joins and the admins' actions, in order of time.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -34,7 +34,7 @@ pub struct Options {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     rule: Vec<String>,
 
-    /// Only this user's actions, and the joins that they approved. Can be repeated
+    /// Only this user's actions, and the joins that they approved. Can be repeated, or have commas
     #[arg(long, value_name = "USER")]
     by: Vec<String>,
 
@@ -58,8 +58,8 @@ impl Options {
         let mut entries = Vec::new();
         let keep = |entry: Entry| entries.extend((is_picked(&entry) && self.picks(&entry)).then_some(entry));
         let mut coverage = history::read(&session.history, &session.ledger, keep).await?;
-        // Times are to the second. Within one, a join comes after its approval, and before whatever ends it.
-        entries.sort_by_key(|it| (it.at, ["revoke", "retire", "delete"].contains(&&*it.action), it.is_of_a_machine()));
+        entries.sort_by_key(|entry| entry.at);
+        entries.chunk_by_mut(|one, other| one.at == other.at).for_each(order_within_a_second);
         coverage.gaps.retain(|gap| self.until.is_none_or(|until| gap.at <= until));
         print(session, &entries, &coverage)?;
         session.check_all_readable()
@@ -70,9 +70,22 @@ impl Options {
         self.since.is_none_or(|since| since <= entry.at)
             && self.until.is_none_or(|until| entry.at <= until)
             && is_among(&self.rule, &entry.rule)
-            && is_among(&self.by, &entry.by)
+            && // A user's name can have commas of its own.
+            (is_among(&self.by, &entry.by) || self.by.iter().any(|given| given.split(',').any(|it| it == entry.by)))
             && is_among(&self.action, &entry.action)
     }
+}
+
+/// The admins' actions are in order already. A join goes after the last of them that let its machine in.
+fn order_within_a_second(entries: &mut [Entry]) {
+    let lets_in = |entry: &Entry| ["approve", "enroll", "release", "readmit"].contains(&entry.action.as_str());
+    let last: HashMap<String, usize> =
+        entries.iter().enumerate().filter(|(_, it)| lets_in(it)).map(|(index, it)| (it.node.clone(), index)).collect();
+    let mut keyed: Vec<_> = entries.iter_mut().map(std::mem::take).enumerate().collect();
+    keyed.sort_by_key(
+        |(index, it)| if it.is_of_a_machine() { (last.get(&it.node).copied(), true) } else { (Some(*index), false) },
+    );
+    entries.iter_mut().zip(keyed).for_each(|(place, (_, entry))| *place = entry);
 }
 
 fn print(session: &Session, entries: &[Entry], coverage: &Coverage) -> Result<()> {

@@ -13,7 +13,7 @@ use crate::cli::spreadsheet;
 use crate::ledger::{Enrolment, MOST_ADDRESSES, NodeJoin, Snapshot};
 use crate::policy::{check_label, check_taint};
 use crate::system::files;
-use crate::text::{printable, quoted};
+use crate::text::{printable, quoted, suggest};
 use crate::wire::{Fingerprint, NodeName, Taint};
 
 const LARGEST_FILE: u64 = 16 << 20;
@@ -52,7 +52,9 @@ pub struct Inventory {
 impl Inventory {
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = files::read_at_most(File::open(path)?, LARGEST_FILE)?;
-        let text = files::to_text(bytes).context("save it as CSV in UTF-8")?;
+        let text = files::to_text(bytes)
+            .ok()
+            .context("it is not text in UTF-8; save it as CSV in UTF-8, which Excel calls \"CSV UTF-8\"")?;
         let (heads, rows) = [b',', b';', b'\t'].into_iter().find_map(|delimiter| after_header(&text, delimiter)).context(
             "no row at its top has the columns `name` and `fingerprint`, with commas, semicolons or tabs between them",
         )?;
@@ -63,7 +65,19 @@ impl Inventory {
             ensure!(seen.insert(head), "it has two columns named {}", quoted(head));
             ensure!(head.len() <= LONGEST_NOTE, "a heading may have {LONGEST_NOTE} characters at most");
         }
-        let note_heads = named.into_iter().filter(|head| !HEADS.contains(&head.as_str())).cloned().collect();
+        let note_heads: Vec<String> =
+            named.into_iter().filter(|head| !HEADS.contains(&head.as_str())).cloned().collect();
+        for (missing, stem) in [("addresses", "address"), ("labels", "label"), ("taints", "taint")] {
+            // It would be kept as a note, and the machines would join without what it was meant to give them.
+            let is_near =
+                |head: &&String| !head.contains("mac") && (head.contains(stem) || !suggest(head, [missing]).is_empty());
+            if let Some(near) = note_heads.iter().find(is_near).filter(|_| !heads.iter().any(|head| head == missing)) {
+                bail!(
+                    "is the column {} meant to be `{missing}`? Give it that heading, or for a note, one that is less like it",
+                    quoted(near)
+                );
+            }
+        }
         let mut inventory = Self { machines: Vec::new(), note_heads, problems: Vec::new() };
         for (count, (row, cells)) in rows.enumerate() {
             ensure!(count < MOST_ROWS, "it may have {MOST_ROWS} rows at most");
@@ -123,7 +137,12 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
         end += raw.len();
         let (before, own) = raw.split_at(raw.len() - raw.trim_start_matches(BREAKS).len());
         row += before.matches('\n').count().max(before.matches('\r').count());
-        if own.contains(BREAKS) && own.matches('"').count() % 2 == 1 {
+        // Two stray marks, such as ditto marks, close each other and take in the rows between them.
+        let has_row = |cell: &str| {
+            cell.contains(BREAKS) && cell.split(char::from(delimiter)).any(|it| it.parse::<Fingerprint>().is_ok())
+        };
+        let has_other_row = record.iter().any(|cell| has_row(cell) && cell.contains(char::from(delimiter)));
+        if has_other_row || (own.contains(BREAKS) && own.matches('"').count() % 2 == 1) {
             return Some((row, Err(anyhow!("it has a quotation mark that is not closed"))));
         }
         let clean = |cell: &str| spreadsheet::unmarked(cell.trim()).split_whitespace().collect::<Vec<_>>().join(" ");
@@ -141,6 +160,10 @@ impl Machine {
                 "{} is in a column with no heading; put a cell that has commas or semicolons in quotation marks",
                 quoted(cell)
             );
+        }
+        // A separator that is missing has moved the later cells, and a cell that is empty would remove something.
+        if let Some(head) = heads.iter().skip(cells.len()).find(|head| HEADS.contains(&head.as_str())) {
+            bail!("it ends before the column `{head}`; give it as many cells as the header, even empty ones");
         }
         let at = |index: usize| cells.get(index).map_or("", String::as_str);
         let [name, fingerprint, addresses, labels, taints] =
@@ -253,7 +276,7 @@ pub fn print(records: &Snapshot, now: Timestamp) -> Result<()> {
     Ok(())
 }
 
-/// Says what differs, with the new values.
+/// Says what differs, other than the notes, with the new values.
 pub fn differences(old: &Enrolment, new: &Enrolment) -> Vec<String> {
     let parts = [
         (old.addresses != new.addresses, "addresses", joined(&new.addresses, ToString::to_string)),
@@ -263,12 +286,7 @@ pub fn differences(old: &Enrolment, new: &Enrolment) -> Vec<String> {
     let describe = |(_, head, text): (bool, &str, String)| {
         if text.is_empty() { format!("no {head}") } else { format!("{head} {text}") }
     };
-    parts
-        .into_iter()
-        .filter(|(differs, ..)| *differs)
-        .map(describe)
-        .chain((old.notes != new.notes).then(|| "notes".to_owned()))
-        .collect()
+    parts.into_iter().filter(|(differs, ..)| *differs).map(describe).collect()
 }
 
 fn pairs(labels: &BTreeMap<String, String>) -> String {

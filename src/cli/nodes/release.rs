@@ -17,7 +17,7 @@ use crate::cli::terminal::with_progress;
 use crate::config::Config;
 use crate::enforcement::probe::Subject;
 use crate::enforcement::{Edit, admission_policy};
-use crate::ledger::{Action, Change, Event, RecordChange, Release};
+use crate::ledger::{Action, Change, Event, Exclusion, RecordChange, Release};
 use crate::telemetry::replica_status::Layer;
 use crate::text::duration;
 use crate::wire::NodeName;
@@ -36,7 +36,7 @@ pub struct Options {
     window: Duration,
 
     /// Only end a revocation: the node must still show its join secret
-    #[arg(long, conflicts_with_all = ["window", "cut_off", "vacate"])]
+    #[arg(long, conflicts_with_all = ["window", "cut_off", "vacate", "selector"])]
     keep_secret: bool,
 
     /// After a theft: void the node's certificates and join secret now
@@ -64,11 +64,13 @@ struct Target {
     name: NodeName,
     listed_at: Result<Option<Timestamp>>,
     is_active: bool,
+    is_retired: bool,
 }
 
 struct Released {
     change: Change,
     until: Timestamp,
+    effects: String,
     is_cut_off: bool,
     warnings: Vec<String>,
 }
@@ -120,8 +122,7 @@ impl Options {
                 cut_off_warning(session, &target.name).await.into_iter().for_each(warn);
             }
             has_failed = done.iter().any(Result::is_err);
-            let detail =
-                |it: Released| ("released", [vec![self.effects(it.until)], it.warnings].concat().join(" Note: "));
+            let detail = |it: Released| ("released", [vec![it.effects], it.warnings].concat().join(" Note: "));
             rows = targets.iter().zip(done).map(|(target, done)| Row::new(&target.name, done.map(detail))).collect();
         }
         rows.extend(skipped);
@@ -136,11 +137,22 @@ impl Options {
         let listed_at = session.listed_at(name).await;
         let is_listed = listed_at.as_ref().is_ok_and(Option::is_some);
         let is_active = record.as_ref().is_some_and(|record| record.state().active_owner().is_some());
+        let now = session.ledger.now();
+        let is_retired = record.as_ref().map(|record| record.state()).is_some_and(|state| {
+            state.latest_machine(now).is_none() && state.exclusions(now).any(Exclusion::is_retirement)
+        });
+        let is_revoked = is_listed || record.as_ref().is_some_and(|record| record.state().revocation().is_some());
+        // On a cloud, a release also lets a successor that started long ago have the name.
+        let has_cloud =
+            record.as_ref().is_some_and(|it| it.state().details().is_some_and(|it| it.provider_id.is_some()));
+        ensure!(
+            !is_retired || is_revoked || has_cloud,
+            "the machine of {name} is retired, and its name is free; `node-authorizer nodes retire {name} --undo` lets it back"
+        );
         if self.picked.selector.is_some() {
             // Re-imaging a rack must not end the revocation of a stolen machine in it.
-            let is_revoked = is_listed || record.as_ref().is_some_and(|record| record.state().revocation().is_some());
-            ensure!(!is_revoked || self.keep_secret, "it is revoked; to end that, release it by name");
-            ensure!(is_active || is_revoked, "no machine has joined under this name");
+            ensure!(!is_revoked, "it is revoked; to end that, release it by name");
+            ensure!(is_active, "no machine has joined under this name");
         }
         // A release could not help, since a Node with no record keeps its name from every machine.
         if node.as_ref().is_some_and(|node| node.has_had_kubelet) && !self.cut_off && !is_listed && record.is_none() {
@@ -152,13 +164,13 @@ impl Options {
         if self.cut_off || self.vacate {
             check_not_control_plane(name, node.as_ref(), self.control_plane)?;
         }
-        Ok(Target { name: name.clone(), listed_at, is_active })
+        Ok(Target { name: name.clone(), listed_at, is_active, is_retired })
     }
 
     async fn release(
         &self,
         session: &Session,
-        Target { name, listed_at, .. }: &Target,
+        Target { name, listed_at, is_retired, .. }: &Target,
         change: &Change,
     ) -> Result<Released> {
         let mut warnings = Vec::new();
@@ -186,23 +198,29 @@ impl Options {
             warnings
                 .push(format!("{name} had no record, so this only lifts the join window for a machine of that name"));
         }
-        if was_revoked && !is_cut_off {
+        if was_revoked && !is_cut_off && !is_retired {
             warnings.push(
                 "its certificates and join secret work again; if they were stolen, run this again with --cut-off"
                     .to_owned(),
             );
         }
-        Ok(Released { until: window_end.unwrap_or(change.at), change, is_cut_off, warnings })
+        let until = window_end.unwrap_or(change.at);
+        let effects = if *is_retired {
+            "Its machine stays retired, and another may take the name.".to_owned()
+        } else {
+            self.effects(until)
+        };
+        Ok(Released { until, effects, change, is_cut_off, warnings })
     }
 
     async fn print_one(&self, session: &Session, name: &NodeName, released: Released) -> Result<()> {
-        let Released { change, until, is_cut_off, mut warnings } = released;
+        let Released { change, until, effects, is_cut_off, mut warnings } = released;
         if is_cut_off {
             warnings.extend(cut_off_warning(session, name).await.map(str::to_owned));
         }
         warnings.iter().for_each(warn);
         let json = json!({ "name": name, "change": change, "releasedUntil": until, "warnings": warnings });
-        session.print(format!("Released {name}. {}", self.effects(until)), &json);
+        session.print(format!("Released {name}. {effects}"), &json);
         Ok(())
     }
 

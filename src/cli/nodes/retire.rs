@@ -3,13 +3,14 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::confirm::Confirmation;
+use super::identify::is_id_of;
 use super::picked::{IN_FLIGHT, Picked, required};
 use super::release::cut_off_warning;
 use super::report::{self, Row};
 use super::session::{Session, check_not_control_plane};
 use crate::cli::output::warn;
 use crate::cli::terminal::with_progress;
-use crate::ledger::{Action, Change, Event, Exclusion, NameState, NodeSummary, key_of};
+use crate::ledger::{Action, Change, Event, Exclusion, NameState, NodeSummary};
 use crate::wire::NodeName;
 
 const RISK: &str = "Their Nodes are deleted with their pods, so drain them first.";
@@ -28,6 +29,10 @@ pub struct Options {
     #[arg(long, conflicts_with = "selector")]
     undo: bool,
 
+    /// With --undo: the fingerprint or ID of the machine, if several were retired under one name
+    #[arg(long, value_name = "ID", requires = "undo")]
+    machine: Option<String>,
+
     /// Include control-plane nodes
     #[arg(long)]
     control_plane: bool,
@@ -41,6 +46,7 @@ struct Target {
     /// Absent if it is retired already, and at most its Node is left.
     machine: Option<String>,
     is_active: bool,
+    is_revoked: bool,
     node: Option<NodeSummary>,
 }
 
@@ -60,6 +66,9 @@ impl Options {
             }
         }
         let row = |target: &Target, result: &'static str| match &target.machine {
+            Some(machine) if target.is_revoked => {
+                (result, format!("{machine}; its name stays revoked until you release it"))
+            }
             Some(machine) => (result, machine.clone()),
             None => ("already retired", String::new()),
         };
@@ -85,27 +94,45 @@ impl Options {
             session.ledger.get(name.as_str()).await?.with_context(|| format!("there is no record named {name}"))?;
         let (state, mut node) = (record.state(), session.ledger.node(name.as_str()).await?);
         check_not_control_plane(name, node.as_ref(), self.control_plane)?;
-        let machine = machine_of(session, state);
+        let machine = state.latest_machine(session.ledger.now());
+        if let Some(key) = machine.as_ref().filter(|_| state.owner().is_none()) {
+            let status = session.ledger.status_of(key)?;
+            let joined = status.joined.or(session.ledger.record_of(key)?).map(|record| record.name().to_owned());
+            if let Some(other) = joined.or(status.approval.map(|(other, _)| other)).filter(|it| it != name.as_str()) {
+                bail!("the machine that had the name {name} is now {other}");
+            }
+        }
         match (&machine, retirements(session, state).last()) {
-            (Some(_), _) => node = node.filter(|_| state.owner().is_some()),
+            (Some(_), _) if state.live_owner().is_some() => {}
+            // The Node may be that of a machine which has taken the name without us since.
+            (Some(_), _) => node = node.filter(|node| state.has_left(node)),
             (None, Some(retirement)) => node = node.filter(|node| node.created_at <= Some(retirement.change.at)),
             (None, None) => bail!("no machine has the name {name}"),
         }
-        // The Node may be that of a machine which took the name without us, after ours had gone.
-        let gone_at = state.owner().and_then(|owner| owner.gone_at());
-        node = node.filter(|node| gone_at.is_none() || node.created_at <= gone_at);
-        Ok(Target { name: name.clone(), machine, is_active: state.active_owner().is_some(), node })
+        Ok(Target {
+            name: name.clone(),
+            machine,
+            is_active: state.active_owner().is_some(),
+            is_revoked: state.revocation().is_some(),
+            node,
+        })
     }
 
     async fn undo(&self, session: &Session, names: &[NodeName]) -> Result<()> {
         let mut found = Vec::new();
         for name in names {
             let record = session.ledger.get(name.as_str()).await?;
-            let latest = record.as_ref().and_then(|record| retirements(session, record.state()).last());
-            found.push((
-                name,
-                latest.with_context(|| format!("no machine was retired as {name}"))?.change.machine.clone(),
-            ));
+            let all = record
+                .iter()
+                .flat_map(|record| retirements(session, record.state()))
+                .map(|it| it.change.machine.clone());
+            let all: Vec<String> =
+                all.filter(|key| self.machine.as_ref().is_none_or(|given| is_id_of(given, key))).collect();
+            match all.as_slice() {
+                [] => bail!("no such machine was retired as {name}"),
+                [machine] => found.push((name, machine.clone())),
+                _ => bail!("several machines were retired as {name}; pick one with --machine: {}", all.join(", ")),
+            }
         }
         let change = session.change(Action::Readmit, &self.reason).await?;
         let mut rows = Vec::new();
@@ -129,7 +156,7 @@ async fn retire(session: &Session, Target { name, machine, node, .. }: &Target, 
     let ledger = &session.ledger;
     if machine.is_some() {
         // The admin may have taken long to confirm.
-        let now = ledger.get(name.as_str()).await?.and_then(|record| machine_of(session, record.state()));
+        let now = ledger.get(name.as_str()).await?.and_then(|record| record.state().latest_machine(ledger.now()));
         ensure!(now == *machine, "its name has passed to another machine");
         ledger.record(name.as_str(), &Event::Retire(session.stamped(change))).await?;
     }
@@ -140,11 +167,6 @@ async fn retire(session: &Session, Target { name, machine, node, .. }: &Target, 
             .context("it is retired, but its Node is left; run this again")?;
     }
     Ok(())
-}
-
-/// The owner, or else the machine that is approved for the name.
-fn machine_of(session: &Session, state: &NameState) -> Option<String> {
-    state.machine().map(key_of).or_else(|| Some(state.approval(session.ledger.now())?.fingerprint.to_string()))
 }
 
 fn retirements<'a>(session: &Session, state: &'a NameState) -> impl Iterator<Item = &'a Exclusion> + use<'a> {

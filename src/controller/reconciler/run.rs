@@ -170,7 +170,7 @@ impl Reconciler {
         let mut tidied = Ok(());
         if let Some(record) = record.as_deref().filter(|_| !ledger.is_duplicate(&name)) {
             admission.history.note_record(record);
-            tidied = ledger.drop_useless_approval(record).await.context("cannot remove an approval");
+            tidied = ledger.reconcile_decisions(record).await.context("cannot update its approval or exclusions");
         }
         let Some(cluster) = &self.cluster else { return tidied.map(|()| None) };
         if judge.policy.adopts() {

@@ -31,6 +31,9 @@ pub struct Exclusion {
     pub change: Change,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<Timestamp>,
+    /// What a rejected machine was enrolled with, in case it is approved again.
+    #[serde(skip_serializing_if = "Enrolment::is_empty")]
+    pub enrolment: Enrolment,
     #[serde(flatten)]
     pub unknown: UnknownFields,
 }

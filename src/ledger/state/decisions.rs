@@ -3,9 +3,9 @@
 use jiff::Timestamp;
 
 use super::approvals::{Exclusion, NameApproval, key_of};
-use super::entries::Change;
+use super::entries::{Change, Enrolment};
 use super::event::Rejection;
-use super::name::{Access, NameState};
+use super::name::{Access, NameState, Occupancy};
 
 /// An approval of the owner itself takes effect at once, and one that changes nothing leaves no entry in the history.
 pub(super) fn approve(state: &mut NameState, approval: &NameApproval, change: &Change) -> Result<(), Rejection> {
@@ -37,25 +37,33 @@ pub(super) fn exclude(state: &mut NameState, exclusion: &Exclusion) -> Result<()
     if state.machine().is_some_and(|machine| key_of(machine) == *key) {
         return Err(Rejection::AlreadyJoined);
     }
-    state.approval.take_if(|approval| approval.fingerprint.as_str() == key);
-    state.exclusions.retain(|earlier| earlier.change.machine != *key);
-    state.exclusions.push(exclusion.clone());
+    let approved = state.approval.take_if(|approval| approval.fingerprint.as_str() == key).map(|it| it.enrolment);
+    let earlier = state.exclusions.extract_if(.., |earlier| earlier.change.machine == *key).last();
+    let enrolment = approved.or(earlier.map(|it| it.enrolment)).filter(|_| !exclusion.is_retirement());
+    state.exclusions.push(Exclusion { enrolment: enrolment.unwrap_or_default(), ..exclusion.clone() });
     state.log(&exclusion.change);
     Ok(())
 }
 
 /// A revoked name stays revoked, since the admission policy refuses more than a cut-off does.
 pub(super) fn retire(state: &mut NameState, change: &Change, now: Timestamp) -> Result<(), Rejection> {
-    let approved = || Some(state.approval.as_ref()?.fingerprint.to_string());
-    let key = state.machine().map(key_of).or_else(approved).ok_or(Rejection::NoRecord)?;
-    if state.owner().is_some() {
-        state.void_credentials(now);
-        state.vacate(now);
-    }
+    let key = state.latest_machine(now).ok_or(Rejection::NoRecord)?;
+    expel(state, &key, now);
     if state.revocation().is_none() {
         state.access = Access::Normal;
     }
     exclude(state, &Exclusion { change: Change { machine: key, ..change.clone() }, ..Exclusion::default() })
+}
+
+/// Takes the name from this machine, and leaves nothing of it for the next one to inherit.
+pub(super) fn expel(state: &mut NameState, key: &str, now: Timestamp) {
+    if state.machine().is_some_and(|machine| key_of(machine) == key) {
+        state.void_credentials(now);
+        state.vacate(now);
+    }
+    if let Occupancy::Vacated { tenure, .. } = &mut state.occupancy {
+        tenure.details.enrolment = Enrolment::default();
+    }
 }
 
 pub(super) fn drop_lapsed(state: &mut NameState, now: Timestamp) {

@@ -80,6 +80,8 @@ pub enum Event {
     Exclude(Box<Exclusion>),
     /// The admin cuts off the owner, or else the approved machine, and keeps it out for good.
     Retire(Change),
+    /// The machine with this key has joined although it is excluded, as after a restore.
+    Expel(String),
     /// The admin ends the exclusion of the machine that the change names.
     Readmit(Change),
     /// An approval or a rejection comes from the list in which an earlier release kept them. It is applied only once.

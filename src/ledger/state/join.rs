@@ -97,6 +97,13 @@ pub(super) fn use_approval(
     }
 }
 
+impl NameState {
+    /// Whether the Node belongs to the name's present or last owner.
+    pub fn has_left(&self, node: &NodeSummary) -> bool {
+        was_left_by_owner(node, self)
+    }
+}
+
 /// Whether the Node belongs to the name's present or last owner. A record outlives its machine, and a control-plane
 /// node can take the name in the meantime. A kubelet writes its own provider ID, so a matching ID alone never proves
 /// that a Node is ours.

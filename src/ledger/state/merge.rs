@@ -5,8 +5,10 @@
 
 use jiff::Timestamp;
 
+use super::decisions::expel;
 use super::entries::{Action, Change};
 use super::name::{NameState, Occupancy, Owner, OwnerSecret};
+use super::steps::LONGEST_HISTORY;
 
 pub(super) fn import(current: Option<&NameState>, copy: &NameState, now: Timestamp) -> NameState {
     // Drop the copy's tokens, which have no Secrets in this cluster.
@@ -31,7 +33,9 @@ fn merge(mut later: NameState, mut earlier: NameState, is_same_holder: bool, now
     let revocation = earlier.revocation().cloned();
     later.exposure = later.exposure.or(earlier.exposure.take());
     // An exclusion ends only if the later copy knows of it, and so must have ended it.
-    let unknown_to_later = earlier.exclusions.drain(..).filter(|it| !later.history.contains(&it.change)).collect();
+    let forgotten_until = later.history.first().filter(|_| later.history.len() >= LONGEST_HISTORY).map(|it| it.at);
+    let is_known = |change: &Change| later.history.contains(change) || Some(change.at) < forgotten_until;
+    let unknown_to_later = earlier.exclusions.drain(..).filter(|it| !is_known(&it.change)).collect();
     add_missing(&mut later.exclusions, unknown_to_later);
     add_missing(&mut later.foreign, std::mem::take(&mut earlier.foreign));
     if !is_same_holder && !earlier.owner().is_some_and(Owner::is_unmanaged) {
@@ -61,6 +65,11 @@ fn merge(mut later: NameState, mut earlier: NameState, is_same_holder: bool, now
         |revoked: &Change| later.history.iter().any(|it| it.action == Action::Release && it.at >= revoked.at);
     if let Some(revoked) = revocation.filter(|revoked| later.revocation().is_none() && !was_ended(revoked)) {
         later.revoke(&revoked);
+    }
+    // After a restore, a machine can use an approval that had been taken back.
+    let exclusion = later.machine().and_then(|machine| later.exclusion_of(machine, now));
+    if let Some(key) = exclusion.map(|it| it.change.machine.clone()) {
+        expel(&mut later, &key, now);
     }
     later
 }

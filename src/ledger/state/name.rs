@@ -261,9 +261,24 @@ impl NameState {
             .collect()
     }
 
+    /// The key of the owner, or else of the approved machine, or else of the one that a release has vacated.
+    pub fn latest_machine(&self, now: Timestamp) -> Option<String> {
+        let approved = || Some(self.approval(now)?.fingerprint.to_string());
+        let ends_tenure =
+            |it: &&Change| matches!(it.action, Action::Release | Action::Retire) && !it.machine.is_empty();
+        let vacated = || self.history.iter().rfind(ends_tenure).filter(|it| it.action == Action::Release);
+        self.machine().map(key_of).or_else(approved).or_else(|| Some(key_of(&vacated()?.machine)))
+    }
+
+    /// Whether the admin has approved a machine after this exclusion of it, which an older backup has then brought back.
+    pub fn has_approved_since(&self, exclusion: &Change) -> bool {
+        let mut approvals = self.history.iter().filter(|it| matches!(it.action, Action::Approve | Action::Enroll));
+        approvals.any(|it| it.machine == exclusion.machine && it.at > exclusion.at)
+    }
+
     /// The exclusion that keeps this machine out.
     pub(super) fn exclusion_of(&self, machine: &str, now: Timestamp) -> Option<&Exclusion> {
-        self.exclusions(now).find(|exclusion| exclusion.change.machine == key_of(machine))
+        self.exclusions(now).find(|it| it.change.machine == key_of(machine) && !self.has_approved_since(&it.change))
     }
 
     /// What the admin has given the live owner, or else the machine that is approved.
@@ -416,7 +431,11 @@ impl NameState {
         };
         let is_approved =
             self.machine().zip(other.approval.as_ref()).is_some_and(|(own, approval)| approval.is_for(own));
-        is_same_machine || is_approved || other.all_certificates().any(|entry| self.knows(&entry.sha256))
+        let shares_a_change = other.history.iter().any(|it| !it.machine.is_empty() && self.history.contains(it));
+        is_same_machine
+            || is_approved
+            || shares_a_change
+            || other.all_certificates().any(|entry| self.knows(&entry.sha256))
     }
 
     /// Whether any list on the record has this fingerprint.

@@ -105,6 +105,7 @@ pub fn apply(current: Option<&NameState>, event: &Event, now: Timestamp) -> Resu
         }
         Event::Exclude(exclusion) => decisions::exclude(&mut state, exclusion)?,
         Event::Retire(change) => decisions::retire(&mut state, change, now)?,
+        Event::Expel(key) => decisions::expel(&mut state, key, now),
         Event::Readmit(change) => {
             if state.exclusions.extract_if(.., |it| it.change.machine == change.machine).count() > 0 {
                 state.log(change);
