@@ -11,7 +11,6 @@ use crate::support::azure::{Azure, GROUP};
 use crate::support::fleet::Member;
 use crate::support::kops_controller::SERVER_NAME;
 use crate::support::nodeup::{CONFIG_CALL, KopsOnAws, certificate_call};
-use crate::support::pki::ANY_CSR;
 use crate::support::storm::Target;
 use crate::support::*;
 use crate::tpm::Tpm;
@@ -36,11 +35,10 @@ pub fn tpm(lab: &mut Lab) -> Row {
         let hashes: Vec<_> = tpms.values().map(|tpm| &tpm.hash).collect();
         write(lab.world.path("challenge.key"), SECRET.repeat(2));
         lab.world.only("tpm", json!({"challengeKeyFile": "challenge.key"}), json!({"endorsementKey": hashes}));
-        let request = json!({"authorizer": "tpm", "joinSecret": SECRET, "clientCsr": ANY_CSR.pem});
         let server = start_with_present_rights(lab, &lab.world.config);
         let target = Target::new(&server.url, &lab.world.ca);
         storm_of(lab, &server, "node-authorizer, tpm", &lab.fleet[..MACHINES], async |it, _| {
-            tpms[&it.instance.id].join(&target, &it.instance.address, &request).await
+            tpms[&it.instance.id].join(&target, &it.instance.address).await
         })
     })
 }

@@ -10,7 +10,6 @@ use crate::memory::command;
 use crate::ours::{grant_rights, p256};
 use crate::support::aws::Instance;
 use crate::support::fleet::Member;
-use crate::support::pki::ANY_CSR;
 use crate::support::storm::{AttemptError, Target};
 use crate::support::*;
 use crate::tpm::Tpm;
@@ -36,9 +35,8 @@ pub fn storms(lab: &Lab) -> Vec<Row> {
 
     let tpms: HashMap<&str, Tpm> = fleet.iter().map(|it| (it.instance.id.as_str(), Tpm::new())).collect();
     let file = rack::file(tpms.iter().map(|(name, tpm)| (*name, tpm.hash.as_str())));
-    let request = json!({"authorizer": "tpm", "joinSecret": SECRET, "clientCsr": ANY_CSR.pem});
     let tpm = storm(lab, &config, "tpm", Some(file), fleet, async |target, it| {
-        tpms[it.instance.id.as_str()].join(target, &it.instance.address, &request).await
+        tpms[it.instance.id.as_str()].join(target, &it.instance.address).await
     });
     vec![aws, approval, tpm]
 }
@@ -52,13 +50,16 @@ fn storm(
     join: impl AsyncFn(&Target, &Member) -> Result<Value, AttemptError>,
 ) -> Row {
     lab.clear_ledger();
-    let servers = at_once(0..3, |_| lab.world.start_from(&config.to_string()));
     if let Some(file) = file {
         write(lab.world.path("rack.csv"), file);
+        // A replica of its own puts the enrolment in the history, so that the storm does not share the cores with its Events.
+        let earlier = lab.world.start_from(&config.to_string());
         lab.world.admin("nodes enroll rack.csv").ok();
+        until("the audit lines", || earlier.daemon.log().matches("\"enroll\"").count() >= fleet.len());
     }
+    let servers = at_once(0..3, |_| lab.world.start_from(&config.to_string()));
     until("the replicas", || servers.iter().all(Server::is_ready));
-    (0..3).for_each(|_| measure::until_idle());
+    measure::until_idle();
     let targets: Vec<_> = servers.iter().map(|it| Target::new(&it.url, &lab.world.ca)).collect();
     let name = format!("Three replicas, {authorizer}");
     let mut row = measure::storm(&name, fleet, usize::MAX, Some(&servers[0].daemon), async |it, tries| {

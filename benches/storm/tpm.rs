@@ -29,10 +29,11 @@ impl Tpm {
     }
 
     /// Makes three calls, as `node-join` does.
-    pub async fn join(&self, target: &Target, address: &str, request: &Value) -> Result<Value, AttemptError> {
+    pub async fn join(&self, target: &Target, address: &str) -> Result<Value, AttemptError> {
+        let request = &rack::request("tpm");
         target.connect(address).await?.post("/v1/info", "", &"").await?;
         let first = target.join(address, &with(request, json!({"proof": self.proof(None)}))).await?;
-        let proof = self.proof(Some(self.answer(text(&first["challenge"]["data"]), &binding("prod", request))));
+        let proof = self.proof(Some(self.answer(text(&first["challenge"]["data"]), &rack::BINDING)));
         let second = with(request, json!({"proof": proof, "challengeState": first["challenge"]["state"]}));
         let reply = target.join(address, &second).await?;
         assert!(reply["clientCertificate"].is_string(), "{reply}");

@@ -18,29 +18,45 @@ const SHORT_PATIENCE: Duration = Duration::from_secs(1);
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Since when we have been waiting for the client. It is `None` while the client is waiting for us.
+/// Since when we have been waiting for the client.
 #[derive(Clone)]
-pub struct Activity(Arc<Mutex<Option<Instant>>>);
+pub struct Activity(Arc<Mutex<Waiting>>);
+
+struct Waiting {
+    since: Instant,
+    /// How much work for the client is in progress. A download goes on after its reply has begun.
+    work: usize,
+}
+
+/// Ends one piece of work, also if that is cancelled.
+struct Working<'a>(&'a Activity);
+
+impl Drop for Working<'_> {
+    fn drop(&mut self) {
+        self.0.restart();
+        self.0.0.lock().work -= 1;
+    }
+}
 
 impl Activity {
     pub(super) fn start() -> Self {
-        Self(Arc::new(Mutex::new(Some(Instant::now()))))
+        Self(Arc::new(Mutex::new(Waiting { since: Instant::now(), work: 0 })))
     }
 
     /// Runs `work`. The connection does not count as slow meanwhile.
     pub async fn during<T>(&self, work: impl Future<Output = T>) -> T {
-        *self.0.lock() = None;
-        let outcome = work.await;
-        self.restart();
-        outcome
+        self.0.lock().work += 1;
+        let _working = Working(self);
+        work.await
     }
 
     fn restart(&self) {
-        *self.0.lock() = Some(Instant::now());
+        self.0.lock().since = Instant::now();
     }
 
     fn has_waited(&self, limit: Duration) -> bool {
-        self.0.lock().is_some_and(|since| since.elapsed() >= limit)
+        let waiting = self.0.lock();
+        waiting.work == 0 && waiting.since.elapsed() >= limit
     }
 }
 

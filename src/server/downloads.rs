@@ -104,7 +104,8 @@ async fn send(mut file: File, chunks: &mpsc::Sender<io::Result<Vec<u8>>>, timeou
     loop {
         let mut chunk = Vec::with_capacity(usize::try_from(CHUNK_BYTES).ok()?);
         if (&mut file).take(CHUNK_BYTES).read_to_end(&mut chunk).await.ok()? == 0 {
-            return Some(());
+            // The last chunks are still on their way.
+            return tokio::time::timeout(timeout, chunks.closed()).await.ok();
         }
         chunks.send_timeout(Ok(chunk), timeout).await.ok()?;
     }

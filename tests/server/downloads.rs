@@ -105,3 +105,25 @@ fn a_reader_that_takes_nothing_loses_its_slot() {
     assert!(!stalled.has_exited());
     assert_eq!(head(&server, "127.0.0.3"), 200);
 }
+
+#[test]
+fn a_steady_reader_finishes_while_every_slot_is_taken() {
+    let mut world = World::standalone();
+    world.configure(json!({"limits": {"maxConnections": 8}}));
+    let server = start(&world, &[("node-join", &vec![0; SIZE])]);
+    let mut curl = command("curl");
+    curl.words("--fail --silent --show-error --interface 127.0.0.2 --limit-rate 12M --output got --cacert")
+        .arg(&world.ca.cert);
+    let mut download =
+        Daemon::start(curl.arg(server.url.clone() + &own_path()).current_dir(world.path("")), &world.path(""));
+    until("the download to begin", || world.path("got").exists());
+    let target = storm::Target::new(&server.url, &world.ca);
+    let silent = (10..80).map(|host| double::RUNTIME.block_on(target.tcp(&format!("127.0.0.{host}"))).unwrap());
+    let mut silent: Vec<_> = silent.collect();
+    // Each begins a handshake, and so takes a slot.
+    silent.iter_mut().for_each(|it| {
+        double::RUNTIME.block_on(tokio::io::AsyncWriteExt::write_all(it, b"\x16\x03\x01\x02\0\x01")).unwrap()
+    });
+    assert!(download.wait().success(), "{}", download.log());
+    assert_eq!(world.path("got").metadata().unwrap().len(), SIZE as u64);
+}

@@ -1,5 +1,7 @@
 //! Many machines that join by approval, each with a key of its own, made without a process for each.
 
+use std::sync::LazyLock;
+
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData, SigningKey};
@@ -7,13 +9,21 @@ use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData, SigningKey};
 use super::aws::Instance;
 use super::fleet::Member;
 use super::pki::ANY_CSR;
-use super::{SECRET, binding, json, with};
+use super::{SECRET, Value, binding, json, with};
+
+/// The binding of every [`request`]. It takes a process to work out.
+pub static BINDING: LazyLock<String> = LazyLock::new(|| binding("prod", &request("any")));
+
+/// A request that lacks only its proof.
+pub fn request(authorizer: &str) -> Value {
+    json!({"authorizer": authorizer, "joinSecret": SECRET, "clientCsr": ANY_CSR.pem})
+}
 
 /// A machine's request, and the hash of its key. Its name is meant to be the instance's ID.
 pub fn machine() -> (Member, String) {
     let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).unwrap();
-    let request = json!({"authorizer": "approval", "joinSecret": SECRET, "clientCsr": ANY_CSR.pem});
-    let (public, signature) = (key.subject_public_key_info(), key.sign(binding("prod", &request).as_bytes()).unwrap());
+    let request = request("approval");
+    let (public, signature) = (key.subject_public_key_info(), key.sign(BINDING.as_bytes()).unwrap());
     let proof = json!({"publicKey": BASE64_STANDARD.encode(&public), "signature": BASE64_STANDARD.encode(signature)});
     let request = with(&request, json!({"proof": proof.to_string()}));
     (Member { instance: Instance::new(), request }, hex::encode(digest(&SHA256, &public)))

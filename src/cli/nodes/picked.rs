@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::identify::Identifier;
 use super::labels::LabelSelector;
+use super::report::Row;
 use super::session::Session;
 use crate::cli::completion::node_names;
 use crate::cli::terminal::with_progress;
@@ -43,7 +44,25 @@ impl Picked {
         Ok(names)
     }
 
-    /// The same, where a selector may pick nothing.
+    /// Checks each node before any is changed. One that fails stops the command if it was named, and is otherwise skipped.
+    pub async fn check_each<T>(
+        &self,
+        names: &[NodeName],
+        check: impl AsyncFn(&NodeName) -> Result<T>,
+    ) -> Result<(Vec<T>, Vec<Row>)> {
+        let checks = with_progress("Looking up", IN_FLIGHT, names.iter().map(|name| check(name))).await;
+        let (mut targets, mut skipped) = (Vec::new(), Vec::new());
+        for (name, check) in names.iter().zip(checks) {
+            match check {
+                Ok(target) => targets.push(target),
+                Err(why) if self.selector.is_none() => return Err(why),
+                Err(why) => skipped.push(Row::new(name, Err(why))),
+            }
+        }
+        Ok((targets, skipped))
+    }
+
+    /// Like [`Self::resolve`], where a selector may pick nothing.
     pub async fn resolve_any(&self, session: &Session) -> Result<Vec<NodeName>> {
         if let Some(selector) = &self.selector {
             return Ok(selector.names(session).await?.iter().filter_map(|name| name.parse().ok()).collect());

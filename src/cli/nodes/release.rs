@@ -87,15 +87,7 @@ impl Options {
             }
             resolved => resolved?,
         };
-        let checks = with_progress("Looking up", IN_FLIGHT, names.iter().map(|name| self.check(session, name))).await;
-        let (mut targets, mut skipped) = (Vec::new(), Vec::new());
-        for (name, check) in names.iter().zip(checks) {
-            match check {
-                Ok(target) => targets.push(target),
-                Err(why) if self.picked.selector.is_none() => return Err(why),
-                Err(why) => skipped.push(Row::new(name, Err(why))),
-            }
-        }
+        let (targets, skipped) = self.picked.check_each(&names, async |name| self.check(session, name).await).await?;
         let mut rows: Vec<Row> =
             targets.iter().map(|it| Row::new(&it.name, Ok(("would release", self.flags())))).collect();
         let mut has_failed = targets.is_empty();

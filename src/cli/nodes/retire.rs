@@ -56,15 +56,7 @@ impl Options {
         if self.undo {
             return self.undo(session, &names).await;
         }
-        let checks = with_progress("Looking up", IN_FLIGHT, names.iter().map(|name| self.check(session, name))).await;
-        let (mut targets, mut skipped) = (Vec::new(), Vec::new());
-        for (name, check) in names.iter().zip(checks) {
-            match check {
-                Ok(target) => targets.push(target),
-                Err(why) if self.picked.selector.is_none() => return Err(why),
-                Err(why) => skipped.push(Row::new(name, Err(why))),
-            }
-        }
+        let (targets, skipped) = self.picked.check_each(&names, async |name| self.check(session, name).await).await?;
         let row = |target: &Target, result: &'static str| match &target.machine {
             Some(machine) if target.is_revoked => {
                 (result, format!("{machine}; its name stays revoked until you release it"))
