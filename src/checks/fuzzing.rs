@@ -93,7 +93,7 @@ pub fn tpm(data: &[u8]) {
     }
     let ders = tpm::endorsement::stored_certificates(data);
     let chain: Vec<_> = ders.iter().filter_map(|der| pki::parse(der).ok()).collect();
-    let trusted = tpm::certificates::Authorities::new(ders.last().cloned().as_slice(), &[]);
+    let trusted = tpm::certificates::Authorities::new(ders.last().cloned().as_slice(), &[], true);
     if let Some(((leaf, sent), trusted)) = chain.split_first().zip(trusted.ok()) {
         let _ = trusted.above(leaf, sent, jiff::Timestamp::now());
     }
