@@ -137,8 +137,10 @@ fn an_answer_by_tpm2_tools_is_good_only_for_its_own_keys_and_request() {
         assert_has!(server.refuses(server.join(&request), "403 invalid-proof")["detail"], cause);
     }
     server.refuses(server.join(&others), "403 no-rule-matched");
-    server.refuses(server.join(&with(&second, json!({"challengeState": "another-key.1"}))), "409 challenge");
+    server.join(&with(&second, json!({"challengeState": "another-key.1"}))).send().problem("409 challenge");
     assert_eq!(server.join(&second).send().ok()["nodeName"], "rack1-u7");
+    // A second round is no refusal.
+    assert!(!world.admin("why -o json --config admin.yaml").ok().contains(r#""reason": "challenge""#));
 }
 
 #[test]

@@ -14,7 +14,7 @@ fn actions(world: &World, flags: &str) -> Vec<String> {
 }
 
 fn admin_lines(server: &Server) -> Vec<Value> {
-    server.audit().into_iter().filter(|line| line["message"] == "admin").collect()
+    server.audit_where(|message| message == "admin")
 }
 
 #[test]
@@ -34,6 +34,7 @@ fn it_outlasts_a_restart_and_the_ledger_and_comes_back_from_an_export() {
 
     assert_eq!(actions(&world, "a"), ["join", "revoke"]);
     assert_eq!(actions(&world, "--action config"), ["config"]);
+    assert_eq!(text(&server.audit_where(|message| message == "config")[0]["sha256"]).len(), 64);
     assert_eq!(actions(&world, "--by operator --since 1d"), ["revoke"]);
     assert_eq!(actions(&world, &format!("--action join --rule {}", text(&world.config["rules"][1]["name"]))).len(), 2);
     assert_eq!(actions(&world, "--until 2020-01-01").len(), 0);

@@ -338,8 +338,14 @@ impl Server<'_> {
         audit
     }
 
+    /// The audit lines about machines, without those about the admin's actions and the config.
     pub fn audit(&self) -> Vec<Value> {
-        lines(&self.daemon.log()).into_iter().filter(|line| line["target"] == "audit").collect()
+        self.audit_where(|message| !["admin", "config"].contains(&message))
+    }
+
+    pub fn audit_where(&self, has_message: impl Fn(&str) -> bool) -> Vec<Value> {
+        let is_wanted = |line: &Value| line["target"] == "audit" && has_message(text(&line["message"]));
+        lines(&self.daemon.log()).into_iter().filter(is_wanted).collect()
     }
 
     #[track_caller]

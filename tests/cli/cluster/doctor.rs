@@ -50,8 +50,8 @@ fn is_clean_when_all_is_well_and_finds_each_fault() {
     );
     world.ec2.state().failure = Some(ec2::error(403, "UnauthorizedOperation", ""));
     let expected = "resource definitions; a running server; the server's RBAC; Node authorization; NodeRestriction; no blanket CSR approval; \
-                    no stock self-renewal; token authentication; the tokens' RBAC; the admission webhooks; the revocation webhook; expiry of cluster.caFile; \
-                    expiry of the signer's certFile; the API server trusts our CA; EC2 in 011122223333, eu-west-1; \
+                    no stock self-renewal; token authentication; the tokens' RBAC; the admission webhooks; the revocation webhook; \
+                    every Node is on record; expiry of cluster.caFile; expiry of the signer's certFile; the API server trusts our CA; EC2 in 011122223333, eu-west-1; \
                     the AWS certificate of us-west-2; EC2 in 011122223333, us-west-2";
     assert_eq!(findings(&world).join("; "), expected);
 }
