@@ -151,9 +151,10 @@ fn installs_admits_upgrades_and_leaves_no_kubelet_stranded() {
     let doctor = eventually("a clean doctor", || {
         Some(cluster.shell(noted(&notes, "kubectl config view")))
             .inspect(|run| eprintln!("{run:?}"))
-            .filter(|run| run.code == Some(0) && run.stdout.matches("Fix:").count() == 1)
+            .filter(|run| run.code == Some(0) && run.stdout.matches("Fix:").count() == 2)
     });
     assert_has!(doctor.stdout, "Remove webhook.admission");
+    assert_has!(doctor.stdout, "Nodes that have no record (1): cp");
     assert_has!(doctor.stdout, "ok       the revocation webhook");
 
     // A new rule reaches the running pod.
