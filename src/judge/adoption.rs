@@ -184,13 +184,7 @@ impl Judge {
         is_admins_id: bool,
     ) -> Result<Option<Adoption>, Obstacle> {
         let mut obstacles: Vec<Obstacle> = Vec::new();
-        let mut tried = Vec::new();
         for identified in self.authorizers.locate(id, &|key| self.policy.values_of(key)).await? {
-            // Two authorizers of one family find the same machine, and have the same rules.
-            if tried.contains(&identified.facts().id) {
-                continue;
-            }
-            tried.push(identified.facts().id.clone());
             match self.decide_adoption(ledger, running, identified.simulated()).await {
                 Ok(found) if is_admins_id || has_name(found.machine.facts(), &running.name) => return Ok(Some(found)),
                 Ok(found) => {
@@ -205,6 +199,8 @@ impl Judge {
                 Err(refusal) => obstacles.push(refusal.into()),
             }
         }
+        // Two authorizers of one family find the same machine, and often have the same rules.
+        obstacles.dedup_by(|one, other| one.detail == other.detail);
         let detail = obstacles.iter().map(|it| it.detail.as_str()).collect::<Vec<_>>().join("; ");
         // The accounts that do not list the machine say the least.
         let telling =

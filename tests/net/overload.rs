@@ -284,6 +284,7 @@ mod cluster {
         let periodic = [
             "/events",
             "/decisionlogs",
+            "/nodehistories",
             "/selfsubject",
             "/subjectaccessreviews",
             "-probe",
@@ -299,6 +300,10 @@ mod cluster {
     fn forget_the_start(api: &FaultyApi) {
         until("both lists", || {
             api.calls.lock().unwrap().iter().filter(|call| *call == "GET /api/v1/nodes").count() == 2
+        });
+        until("the search for edits", || {
+            let calls = api.calls.lock().unwrap();
+            calls.iter().skip_while(|call| !call.contains("/nodehistories")).any(|call| call.ends_with("/nodejoins"))
         });
         calls_made(api);
     }

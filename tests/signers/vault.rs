@@ -146,7 +146,7 @@ fn a_wrong_secret_id_is_sent_only_once_so_that_the_role_is_not_locked_out() {
     while start.elapsed().as_secs() < 3 {
         assert_has!(
             server.refuses(server.join(&named("a")), "503 signer-unavailable")["cause"],
-            "tried again in 16 minutes"
+            "tried again in an hour"
         );
     }
     server.shows("cloud_calls_total{api=\"vault\",result=\"error\"} 1");
