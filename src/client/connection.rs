@@ -11,19 +11,15 @@ use ureq::unversioned::resolver::DefaultResolver;
 use ureq::unversioned::transport::{ConnectionDetails, Connector, NextTimeout, RustlsConnector, TcpConnector};
 
 use crate::outbound::direct_http::agent_config;
-use crate::wire::LONGEST_WAIT;
 
 /// The time allowed for a name's look-up, and for a TCP connection. A host that is down costs no more than this.
-const SHORT_WAIT: Duration = Duration::from_secs(5);
+pub const SHORT_WAIT: Duration = Duration::from_secs(5);
 
-/// The time allowed for the TCP connection and the TLS handshake together. A server that hangs looks like one that is
-/// busy, so the client waits long only when it has no other server to try.
-pub fn time_allowed(is_last_server: bool) -> Duration {
-    if is_last_server { LONGEST_WAIT } else { SHORT_WAIT }
-}
-
+/// An agent for one attempt at one server. `time_allowed` is for the TCP connection and the TLS handshake together. It
+/// keeps its connection from one call to the next, which saves a second wait in the server's queue.
 pub fn agent(tls: TlsConfig, time_allowed: Duration) -> Agent {
-    let config = agent_config().tls_config(tls).timeout_resolve(Some(SHORT_WAIT)).timeout_connect(Some(time_allowed));
+    let config = agent_config().max_idle_connections(1).tls_config(tls);
+    let config = config.timeout_resolve(Some(SHORT_WAIT)).timeout_connect(Some(time_allowed));
     Agent::with_parts(config.build(), QuickTcp.chain(RustlsConnector::default()), DefaultResolver::default())
 }
 

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use rustls::pki_types::PrivateKeyDer;
@@ -13,13 +13,14 @@ use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::certificate::InstalledCertificate;
+use super::connection::SHORT_WAIT;
 use super::options::Options;
 use super::trust::Discovery;
 use super::{connection, tls_failure};
 use crate::outbound::retry::{self, AttemptError, Deadline, Failure};
 use crate::pki;
 use crate::text::printable;
-use crate::wire::{HttpsUrl, INFO_PATH, Info, Outcome, Problem, Reason};
+use crate::wire::{HttpsUrl, INFO_PATH, Info, LONGEST_WAIT, Outcome, Problem, Reason};
 
 /// The times allowed for a call, beyond that for its connection. A POST gets longer than the server gives a join.
 const GET_TIMEOUT: Duration = Duration::from_secs(5);
@@ -81,6 +82,9 @@ impl<'a> Servers<'a> {
     }
 
     /// Tries each server in turn, until one gives a final answer.
+    ///
+    /// A server that hangs looks like one that is busy, so each of several gets only a short time at first. The client
+    /// then waits long for one of those that were slow. It picks that at random, so that a storm is spread over them all.
     pub fn first_answer<T>(
         &self,
         deadline: &Deadline,
@@ -88,8 +92,13 @@ impl<'a> Servers<'a> {
     ) -> Result<T, AttemptError> {
         let mut failures = Vec::new();
         let mut wait = Duration::ZERO;
-        for url in self.urls {
-            let (why, at_least) = match self.verified(url, deadline).and_then(|server| ask(&server)) {
+        let mut slow = Vec::new();
+        let mut turns = self.urls.iter().map(|url| (url, self.first_patience()));
+        while let Some((url, patience)) =
+            turns.next().or_else(|| Some((pick(&std::mem::take(&mut slow))?, LONGEST_WAIT)))
+        {
+            let start = Instant::now();
+            let (why, at_least) = match self.verified_within(url, patience, deadline).and_then(|server| ask(&server)) {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error.into_retry().map_err(AttemptError::Final)?,
             };
@@ -97,6 +106,10 @@ impl<'a> Servers<'a> {
                 failures.push(why);
             }
             wait = wait.max(at_least);
+            // A timer can fire a little early. A server that has asked for a pause was not too slow to answer.
+            if patience == SHORT_WAIT && start.elapsed() >= SHORT_WAIT * 9 / 10 && at_least.is_zero() {
+                slow.push(url);
+            }
             if deadline.left().is_zero() {
                 break;
             }
@@ -107,8 +120,20 @@ impl<'a> Servers<'a> {
     /// Returns a client that verifies the server's certificate. If the CA is known only by pins, it is first fetched by
     /// an unverified call that sends nothing secret, and only a CA that matches a pin is kept.
     pub fn verified<'b>(&self, url: &'b HttpsUrl, deadline: &'b Deadline) -> Result<Server<'b>, AttemptError> {
+        self.verified_within(url, self.first_patience(), deadline)
+    }
+
+    fn first_patience(&self) -> Duration {
+        if self.urls.len() == 1 { LONGEST_WAIT } else { SHORT_WAIT }
+    }
+
+    fn verified_within<'b>(
+        &self,
+        url: &'b HttpsUrl,
+        connect_timeout: Duration,
+        deadline: &'b Deadline,
+    ) -> Result<Server<'b>, AttemptError> {
         let tls = || TlsConfig::builder().unversioned_rustls_crypto_provider(pki::provider());
-        let connect_timeout = connection::time_allowed(self.urls.last() == Some(url));
         let server = |tls: TlsConfig, roots: Vec<pki::Certificate>| Server {
             url,
             agent: connection::agent(tls, connect_timeout),
@@ -145,7 +170,7 @@ pub struct Server<'a> {
 }
 
 impl Server<'_> {
-    /// Fetches the server's info once and caches it, since each call costs the server a TLS handshake.
+    /// Fetches the server's info once, and caches it.
     pub fn info(&self) -> Result<&Info, AttemptError> {
         if let Some(info) = self.info.get() {
             return Ok(info);
@@ -169,6 +194,8 @@ impl Server<'_> {
 
     pub fn post_text<T: DeserializeOwned>(&self, path: &str, body: String) -> Result<T, AttemptError> {
         let call = self.agent.post(format!("{}{path}", self.url)).content_type("application/json");
+        // A TPM can take seconds to answer a challenge, and must not hold one of the server's slots meanwhile.
+        let call = call.header("connection", "close");
         self.read(path, call.config().timeout_global(self.limit(POST_TIMEOUT)).build().send(body))
     }
 
@@ -213,6 +240,11 @@ impl Server<'_> {
             },
         })
     }
+}
+
+fn pick<'a>(urls: &[&'a HttpsUrl]) -> Option<&'a HttpsUrl> {
+    let number = pki::random().map_or(0, usize::from_ne_bytes);
+    urls.get(number.checked_rem(urls.len())?).copied()
 }
 
 fn convert(certificates: &[pki::Certificate]) -> Vec<Certificate<'static>> {

@@ -182,7 +182,13 @@ impl Reviewer<'_> {
             return Ok(Answer::Allow);
         }
         // A registration is the only chance to set taints, so it must not miss a record that another replica has just made.
-        let record = if old.is_none() { self.latest_record(node).await? } else { self.ledger.last_seen(node)? };
+        // A record that lists the caller's certificate is no older than its join.
+        let has_caller = |state: &NameState| sha256.is_some_and(|sha256| state.has_certificate(sha256));
+        let record = match self.ledger.last_seen(node) {
+            Ok(Some(seen)) if has_caller(seen.state()) && !self.ledger.is_duplicate(node) => Some(seen),
+            _ if old.is_none() => self.latest_record(node).await?,
+            seen => seen?,
+        };
         let state = record.as_deref().map(NodeJoin::state).filter(|state| Standing::of(state).is_held_to_rule(sha256));
         let Some((state, owner)) = state.and_then(|state| Some((state, state.live_owner()?))) else {
             return Ok(Answer::Allow);
@@ -193,8 +199,7 @@ impl Reviewer<'_> {
         }
         // A certificate that we cannot trace to the owner may be another machine's, which has the name of one that we have not
         // yet seen go. A Node with the dead machine's provider ID would be deleted by the cloud's controller.
-        let is_traced =
-            state.token().is_some() || state.certificates().iter().any(|it| Some(it.sha256.as_str()) == sha256);
+        let is_traced = state.token().is_some() || has_caller(state);
         let presence = match old {
             None if !is_traced => in_time(self.authorizers.presence(&owner.stored_machine())).await,
             _ => Some(Presence::Present),

@@ -1,13 +1,14 @@
 //! The certificate for a CSR that we have approved. The steps are a join's: sign, record, and only then release.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::authority::Authority;
 use super::credentials::spread;
 use super::csr::Csr;
 use super::profile::Profile;
-use crate::ledger::{Event, Ledger, Lineage, RecordError, StoreError};
+use crate::ledger::{Event, Ledger, Lineage, NodeJoin, RecordError, StoreError};
 use crate::machine::HostName;
 use crate::pki;
 use crate::wire::NodeName;
@@ -17,6 +18,8 @@ const CLUSTERS_LIFETIME: Duration = Duration::from_hours(8760);
 
 pub struct ApprovedRequest {
     pub node: NodeName,
+    /// The record by which it was judged.
+    pub record: Arc<NodeJoin>,
     pub csr: Csr,
     /// The SANs, for a serving certificate.
     pub hosts: Option<BTreeSet<HostName>>,
@@ -38,7 +41,7 @@ impl Authority {
         asked: Option<Duration>,
         ledger: &Ledger,
     ) -> Result<String, SigningError> {
-        let ApprovedRequest { node, csr, hosts, lineage, lifetime } = request;
+        let ApprovedRequest { node, record, csr, hosts, lineage, lifetime } = request;
         let profile = hosts.as_ref().map_or(Profile::KubeletClient(node), |hosts| Profile::KubeletServing(node, hosts));
         let ttl = spread(lifetime.unwrap_or(CLUSTERS_LIFETIME), node).min(asked.unwrap_or(Duration::MAX));
         let signed = self.sign(&profile, csr.key(), ttl).await.map_err(SigningError::Signer)?;
@@ -47,7 +50,7 @@ impl Authority {
             lineage: lineage.clone(),
             issuer: self.ca_id(),
         };
-        let record = ledger.record(node.as_str(), &event).await.map_err(SigningError::Ledger)?.after;
+        let record = ledger.record_after(Arc::clone(record), &event).await.map_err(SigningError::Ledger)?.after;
         // The name may have been revoked or released since the request was judged.
         if record.state().active_owner().is_none() || !record.state().certificates().contains(&signed.entry) {
             return Err(SigningError::Ledger(StoreError::Conflict.into()));

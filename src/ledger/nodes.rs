@@ -44,10 +44,19 @@ impl Nodes {
         Ok(call("get a Node", self.0.get_opt(name)).await?.map(|node| node.0))
     }
 
+    /// It reads only the metadata, which is a small part of a Node.
+    pub(super) async fn is_control_plane(&self, name: &str) -> Result<bool, StoreError> {
+        let node = call("get a Node", self.metadata().get_opt(name)).await?;
+        Ok(node.is_some_and(|node| marks_control_plane(node.labels())))
+    }
+
+    fn metadata(&self) -> Api<Clamped<PartialObjectMeta<Node>>> {
+        Api::all(self.0.clone().into_client())
+    }
+
     /// Lists every Node's name. It reads only their metadata.
     pub async fn names(&self) -> Result<Vec<String>, StoreError> {
-        let nodes: Api<Clamped<PartialObjectMeta<Node>>> = Api::all(self.0.clone().into_client());
-        Ok(list_in_pages("list Nodes", &nodes, |node| node.0.metadata.name).await?)
+        Ok(list_in_pages("list Nodes", &self.metadata(), |node| node.0.metadata.name).await?)
     }
 
     /// The labels of every Node, as far as `is_wanted` picks their keys.
@@ -55,12 +64,11 @@ impl Nodes {
         &self,
         is_wanted: impl Fn(&str) -> bool,
     ) -> Result<HashMap<String, BTreeMap<String, String>>, StoreError> {
-        let nodes: Api<Clamped<PartialObjectMeta<Node>>> = Api::all(self.0.clone().into_client());
         let keep = |Clamped(node): Clamped<PartialObjectMeta<Node>>| {
             let labels = node.metadata.labels.into_iter().flatten().filter(|(key, _)| is_wanted(key));
             Some((node.metadata.name?, labels.collect()))
         };
-        Ok(list_in_pages("list Nodes", &nodes, keep).await?.into_iter().collect())
+        Ok(list_in_pages("list Nodes", &self.metadata(), keep).await?.into_iter().collect())
     }
 
     /// The Nodes that show this address. Their kubelets wrote it, so it proves nothing.

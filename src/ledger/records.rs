@@ -7,6 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::approval_list::{ApprovalList, Approvals, OBJECT_NAME};
 use super::cache::Cache;
+use super::duplicates::WatchLag;
 use super::nodes::{Nodes, summarize};
 use super::object::NodeJoin;
 use super::packed::{PackedRecord, Snapshot};
@@ -22,6 +23,7 @@ const LIVE_LEASE: SignedDuration = SignedDuration::from_mins(2);
 pub struct Ledger {
     pub(super) store: Box<dyn Store>,
     pub(super) cache: Cache,
+    pub(super) watch_lag: WatchLag,
     /// Absent when standalone.
     pub(super) nodes: Option<Nodes>,
     pub(super) deletes_stale_nodes: bool,
@@ -46,7 +48,14 @@ pub enum RecordError {
 impl Ledger {
     pub(super) fn new(store: impl Store + 'static, cache: Cache) -> Self {
         let clock_offset = SignedDuration::ZERO;
-        Self { store: Box::new(store), cache, nodes: None, deletes_stale_nodes: false, clock_offset }
+        Self {
+            store: Box::new(store),
+            cache,
+            watch_lag: WatchLag::default(),
+            nodes: None,
+            deletes_stale_nodes: false,
+            clock_offset,
+        }
     }
 
     /// Takes the time from the server that keeps the records, so that nothing rests on the clock of an admin's laptop.
@@ -69,18 +78,49 @@ impl Ledger {
     /// Applies an event to the name's present record, and stores the result in one conditional write if it differs.
     pub async fn record(&self, name: &str, event: &Event) -> Result<RecordChange, RecordError> {
         for _ in 0..ATTEMPTS {
-            let before = self.get(name).await?;
-            let state = before.as_deref().map(NodeJoin::state);
-            let transition = apply(state, event, self.now()).map_err(RecordError::Rejected)?;
-            if let Some(same) = before.clone().filter(|before| before.state() == transition.state()) {
-                return Ok(RecordChange { before, after: same });
-            }
-            match self.write(name, before.as_deref(), transition).await {
-                Err(StoreError::Conflict) => {}
-                written => return Ok(RecordChange { before, after: Arc::new(written?) }),
+            match self.record_on(name, self.get(name).await?, event).await {
+                Err(RecordError::Store(StoreError::Conflict)) => {}
+                outcome => return outcome,
             }
         }
         Err(StoreError::Conflict.into())
+    }
+
+    /// The same, but it saves the read if `known` is still the record. Only a write proves that it is, so any other
+    /// outcome is worked out again from a fresh read.
+    pub async fn record_after(&self, known: Arc<NodeJoin>, event: &Event) -> Result<RecordChange, RecordError> {
+        let name = known.name();
+        if !self.is_duplicate(name) {
+            match self.record_on(name, Some(Arc::clone(&known)), event).await {
+                Ok(change) if Arc::ptr_eq(&change.after, &known) => {}
+                Err(RecordError::Rejected(_) | RecordError::Store(StoreError::Conflict)) => {}
+                outcome => return outcome,
+            }
+        }
+        self.record(name, event).await
+    }
+
+    /// The same, starting from the record as it was last seen.
+    pub async fn record_after_last_seen(&self, name: &str, event: &Event) -> Result<RecordChange, RecordError> {
+        match self.last_seen(name) {
+            Ok(Some(known)) => self.record_after(known, event).await,
+            Ok(None) | Err(_) => self.record(name, event).await,
+        }
+    }
+
+    async fn record_on(
+        &self,
+        name: &str,
+        before: Option<Arc<NodeJoin>>,
+        event: &Event,
+    ) -> Result<RecordChange, RecordError> {
+        let transition =
+            apply(before.as_deref().map(NodeJoin::state), event, self.now()).map_err(RecordError::Rejected)?;
+        let after = match before.clone().filter(|before| before.state() == transition.state()) {
+            Some(same) => same,
+            None => Arc::new(self.write(name, before.as_deref(), transition).await?),
+        };
+        Ok(RecordChange { before, after })
     }
 
     /// Deletes a record that nothing needs any more, and returns whether it did.
@@ -203,7 +243,8 @@ impl Ledger {
 
     /// Whether a Node of this name exists and is labelled as control plane.
     pub async fn is_control_plane(&self, name: &str) -> Result<bool, StoreError> {
-        Ok(self.node(name).await?.is_some_and(|node| node.is_control_plane))
+        let Some(nodes) = &self.nodes else { return Ok(false) };
+        nodes.is_control_plane(name).await
     }
 
     /// When the node's kubelet last renewed its Lease.
@@ -257,16 +298,24 @@ impl Ledger {
             Some(current) => current.next(transition),
             None => NodeJoin::first(name, transition),
         };
-        let record = self.store.put(record).await?;
         // `is_settled` alone is not enough here. A restored object's generation starts again, although its owner is not
         // new.
-        if current.is_some_and(|current| current.state().machine() == record.state().machine()) {
-            return Ok(record);
+        let machine = record.state().machine();
+        if machine.is_none() || current.is_some_and(|current| current.state().machine() == machine) {
+            return self.store.put(record).await;
         }
+        self.watch_lag.check()?;
+        let record = self.store.put(record).await?;
         match self.withdraw_if_duplicate(&record).await {
-            Ok(false) => Ok(record),
+            Ok(false) => {
+                self.watch_lag.note_caught_up();
+                Ok(record)
+            }
             Ok(true) => Err(StoreError::Conflict),
             Err(error) => {
+                if matches!(error, StoreError::Unavailable(_)) {
+                    self.watch_lag.note_behind();
+                }
                 // The record may be a duplicate. If it cannot be withdrawn either, each reader checks it.
                 let _ = self.withdraw(&record).await;
                 Err(error)

@@ -13,6 +13,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
@@ -24,7 +25,8 @@ use tower::{Layer, ServiceExt};
 
 use super::queue::Ticket;
 use super::settings::Limits;
-use super::slot::{ActiveConnection, Activity};
+use super::slot::{ActiveConnection, Activity, Slot};
+use crate::limits::SharedSlot;
 use crate::pki::Certificate;
 use crate::telemetry::metrics::METRICS;
 use crate::wire::LONGEST_WAIT;
@@ -34,6 +36,12 @@ const MOST_HEADERS: usize = 64;
 
 /// After this, a connection gets no further request, so a busy client cannot keep its slot for ever.
 const LIFETIME: Duration = Duration::from_secs(60);
+
+/// A download that keeps moving gets this much longer. The user data's curl gives up by then.
+const LONGEST_DOWNLOAD: Duration = Duration::from_mins(5);
+
+/// How much of a reply is held, encrypted, for a client that is slow to read.
+const TLS_BUFFER: usize = 32 << 10;
 
 /// How long unread input is drained. Closing with input unread resets the connection, and the client may then lose
 /// the reply that says what was wrong.
@@ -48,7 +56,14 @@ pub struct Peer {
     pub certificates: Arc<[Certificate]>,
     pub activity: Activity,
     /// A join outlives a caller who hangs up, and keeps the slot until it ends.
-    _slot: Arc<OwnedSemaphorePermit>,
+    slot: Arc<Mutex<Slot>>,
+}
+
+impl Peer {
+    /// Gives the port's slot back, so that no join waits for a download. The reply must close the connection.
+    pub fn begin_download(&self, slot: SharedSlot) {
+        *self.slot.lock() = Slot::Download { _slot: slot };
+    }
 }
 
 /// What a port needs from the server. The answers can change with each reload.
@@ -105,14 +120,14 @@ impl Service {
             return;
         }
         let activity = Activity::start();
-        let slot = Arc::new(slot);
+        let slot = Arc::new(Mutex::new(Slot::Port { _permit: slot }));
         let address = ticket.source();
-        let peer = Peer { address, certificates: Arc::new([]), activity: activity.clone(), _slot: Arc::clone(&slot) };
-        let active = ActiveConnection::new(ticket, activity);
+        let peer = Peer { address, certificates: Arc::new([]), activity: activity.clone(), slot: Arc::clone(&slot) };
+        let active = ActiveConnection::new(ticket, slot, activity);
         tokio::select! {
             biased;
             () = self.handshake(stream, peer, &active) => {}
-            () = active.until_too_slow() => METRICS.count_drop("slow"),
+            () = active.until_too_slow(self.limits.read_timeout.0) => METRICS.count_drop("slow"),
         }
     }
 
@@ -123,7 +138,8 @@ impl Service {
         let mut start = [0; 6];
         let _ = stream.peek(&mut start).now_or_never();
         // The TLS state is boxed. Otherwise each future that it passes through would reserve memory for a copy.
-        let handshake = Box::pin(tls.accept(stream).map_ok(Box::new));
+        let handshake = tls.accept_with(stream, |session| session.set_buffer_limit(Some(TLS_BUFFER)));
+        let handshake = Box::pin(handshake.map_ok(Box::new));
         match self.stopping.run_until_cancelled(timeout(self.limits.read_timeout.0, handshake)).await {
             Some(Ok(Ok(stream))) => {
                 let certificates = stream.get_ref().1.peer_certificates().unwrap_or_default().into();
@@ -163,7 +179,10 @@ impl Service {
         connection.as_mut().graceful_shutdown();
         // A request that has begun still gets time for its headers, its body and its join.
         let Limits { read_timeout, join_timeout, .. } = self.limits;
-        let _ = timeout(read_timeout.0.saturating_mul(2).saturating_add(join_timeout.0), connection).await;
+        let ended = timeout(read_timeout.0.saturating_mul(2).saturating_add(join_timeout.0), &mut connection).await;
+        if ended.is_err() && active.is_download() {
+            let _ = timeout(LONGEST_DOWNLOAD, self.stopping.run_until_cancelled(connection)).await;
+        }
     }
 }
 

@@ -17,6 +17,11 @@ use crate::telemetry::metrics::METRICS;
 /// The kernel caps it at `net.core.somaxconn`.
 const BACKLOG: i32 = 8192;
 
+/// The kernel would otherwise take a whole download at once. That counts against the pod's memory, and hides whether the
+/// client still reads.
+#[cfg(target_os = "linux")]
+const MOST_UNSENT: u32 = 128 << 10;
+
 /// About as many as can be served before a client gives up its handshake.
 const MOST_WAITING: u64 = 8192;
 
@@ -42,6 +47,8 @@ fn listen(address: SocketAddr, is_shared: bool) -> io::Result<TcpListener> {
     }
     socket.set_reuse_address(true)?;
     socket.set_reuse_port(is_shared)?;
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_notsent_lowat(MOST_UNSENT)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;

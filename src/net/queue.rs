@@ -1,7 +1,8 @@
 //! Decides which connection is served next, and which is dropped when there are too many.
 //!
 //! A connection that is served takes tens of KiB, and one that waits takes little more than its socket.
-//! Sources take turns, so a source with many connections delays only itself.
+//! Sources take turns, so a source with many connections delays only itself. Networks take turns in the same way, since
+//! one host can use every address of an IPv6 /64.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -12,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::stalls::Stalls;
+use crate::limits::network_of;
 
 pub struct ConnectionQueue {
     slots: Arc<Semaphore>,
@@ -26,8 +28,11 @@ struct State {
     /// Dropping a sender evicts its connection.
     waiting: BTreeMap<Place, oneshot::Sender<()>>,
     sources: HashMap<IpAddr, Source>,
-    /// The sources that have a waiting connection. The last is the next to lose one.
-    ranking: BTreeSet<Rank>,
+    networks: HashMap<IpAddr, Source>,
+    /// The sources that have a waiting connection, by network. A network's last is its next to lose one.
+    ranking: BTreeSet<(IpAddr, Rank)>,
+    /// That last source of each network, with the whole network's count. The last is the next to lose a connection.
+    network_ranking: BTreeSet<Rank>,
 }
 
 /// A waiting connection. A source's connections sort in the order of their eviction: silent ones, and then the oldest.
@@ -39,7 +44,7 @@ struct Place {
 }
 
 /// A source, by how many of its connections wait, and then by the first of them.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     waiting: usize,
     is_silent: bool,
@@ -47,6 +52,7 @@ struct Rank {
     source: IpAddr,
 }
 
+/// An address, or a network.
 struct Source {
     /// Lets one of its connections at a time wait for a slot.
     turn: Arc<Semaphore>,
@@ -77,9 +83,13 @@ impl ConnectionQueue {
     pub fn enter(self: &Arc<Self>, source: IpAddr) -> Option<Ticket> {
         let mut state = self.state.lock();
         if state.waiting.len() >= self.capacity {
-            let worst = state.ranking.last()?;
-            let own = state.sources.get(&source).map_or(0, |source| source.waiting) + 1;
-            if worst.waiting <= own && !worst.is_silent {
+            let worst = *state.network_ranking.last()?;
+            let (groups, theirs, own) = match (network_of(worst.source), network_of(source)) {
+                (theirs, own) if theirs != own => (&state.networks, theirs, own),
+                _ => (&state.sources, worst.source, source),
+            };
+            let waiting = |key: IpAddr| groups.get(&key).map_or(0, |group| group.waiting);
+            if waiting(theirs) <= waiting(own) + 1 && !worst.is_silent {
                 return None;
             }
             let place = Place { source: worst.source, has_sent_data: !worst.is_silent, id: worst.id.0 };
@@ -103,18 +113,30 @@ impl State {
     }
 
     fn change(&mut self, address: IpAddr, change: impl FnOnce(&mut BTreeMap<Place, oneshot::Sender<()>>)) {
+        let network = network_of(address);
+        if let Some(rank) = self.network_rank(network) {
+            self.network_ranking.remove(&rank);
+        }
         if let Some(rank) = self.rank(address) {
-            self.ranking.remove(&rank);
+            self.ranking.remove(&(network, rank));
         }
         let before = self.waiting.len();
         change(&mut self.waiting);
-        let new = || Source { turn: Arc::new(Semaphore::new(1)), waiting: 0 };
-        let source = self.sources.entry(address).or_insert_with(new);
-        source.waiting = source.waiting + self.waiting.len() - before;
-        match self.rank(address) {
-            Some(rank) => _ = self.ranking.insert(rank),
-            None => _ = self.sources.remove(&address),
+        for (groups, key) in [(&mut self.sources, address), (&mut self.networks, network)] {
+            let group = groups.entry(key).or_insert_with(|| Source { turn: Arc::new(Semaphore::new(1)), waiting: 0 });
+            group.waiting = group.waiting + self.waiting.len() - before;
+            if group.waiting == 0 {
+                groups.remove(&key);
+            }
         }
+        self.ranking.extend(self.rank(address).map(|rank| (network, rank)));
+        self.network_ranking.extend(self.network_rank(network));
+    }
+
+    fn network_rank(&self, network: IpAddr) -> Option<Rank> {
+        let end = Rank { waiting: usize::MAX, is_silent: true, id: Reverse(0), source: network };
+        let (_, worst) = self.ranking.range(..(network, end)).next_back().filter(|(own, _)| *own == network)?;
+        Some(Rank { waiting: self.networks.get(&network)?.waiting, ..*worst })
     }
 
     fn rank(&self, source: IpAddr) -> Option<Rank> {
@@ -131,8 +153,9 @@ impl Ticket {
         let evicted = self.evicted.take()?;
         let wait = async {
             readable.await;
-            let turn = self.note_data()?;
-            let _turn = turn.acquire().await.ok()?;
+            let turns = self.note_data()?;
+            let _source = turns[0].acquire().await.ok()?;
+            let _network = turns[1].acquire().await.ok()?;
             Arc::clone(&self.queue.slots).acquire_owned().await.ok()
         };
         let slot = tokio::select! {
@@ -157,8 +180,8 @@ impl Ticket {
         &self.queue.stalls
     }
 
-    /// Marks the connection as no longer silent, and returns its source's turn.
-    fn note_data(&mut self) -> Option<Arc<Semaphore>> {
+    /// Marks the connection as no longer silent, and returns the turns of its source and its network.
+    fn note_data(&mut self) -> Option<[Arc<Semaphore>; 2]> {
         let mut state = self.queue.state.lock();
         let silent = self.place;
         self.place.has_sent_data = true;
@@ -167,7 +190,8 @@ impl Ticket {
                 waiting.insert(self.place, sender);
             }
         });
-        Some(Arc::clone(&state.sources.get(&self.place.source)?.turn))
+        let groups = [state.sources.get(&silent.source)?, state.networks.get(&network_of(silent.source))?];
+        Some(groups.map(|group| Arc::clone(&group.turn)))
     }
 }
 
@@ -189,8 +213,16 @@ mod tests {
     type Waiter = BoxFuture<'static, Option<OwnedSemaphorePermit>>;
 
     fn wait(queue: &Arc<ConnectionQueue>, source: u8, sends_data: bool) -> Option<Waiter> {
+        wait_from(queue, [10, 0, 0, source].into(), sends_data)
+    }
+
+    fn wait_in(queue: &Arc<ConnectionQueue>, network: u16, host: u16) -> Option<Waiter> {
+        wait_from(queue, [0x2001, 0xdb8, 0, network, 0, 0, 0, host].into(), true)
+    }
+
+    fn wait_from(queue: &Arc<ConnectionQueue>, source: IpAddr, sends_data: bool) -> Option<Waiter> {
         let readable = if sends_data { ready(()).boxed() } else { pending().boxed() };
-        let mut ticket = queue.enter([10, 0, 0, source].into())?;
+        let mut ticket = queue.enter(source)?;
         let mut waiter = async move { ticket.slot(readable).await }.boxed();
         assert!((&mut waiter).now_or_never().is_none());
         Some(waiter)
@@ -213,6 +245,27 @@ mod tests {
         drop(second.now_or_never().unwrap().unwrap());
         let state = queue.state.lock();
         assert!(state.sources.is_empty() && state.waiting.is_empty() && state.ranking.is_empty());
+        assert!(state.networks.is_empty() && state.network_ranking.is_empty());
+    }
+
+    #[test]
+    fn a_host_with_many_ipv6_addresses_gives_way_to_another_network() {
+        let (queue, slot) = full(4);
+        let [first, mut second, mut third, _fourth] = [1, 2, 3, 4].map(|host| wait_in(&queue, 1, host).unwrap());
+        assert!(wait_in(&queue, 1, 5).is_none());
+        let other = wait_in(&queue, 2, 1).unwrap();
+        assert!(first.now_or_never().unwrap().is_none());
+        drop(slot);
+        assert!((&mut second).now_or_never().is_none() && (&mut third).now_or_never().is_none());
+        assert!(other.now_or_never().unwrap().is_some());
+    }
+
+    #[test]
+    fn one_busy_address_gives_way_to_its_neighbours_in_an_ipv6_network() {
+        let (queue, _slot) = full(4);
+        let [mut quiet, oldest, _second, _third] = [1, 2, 2, 2].map(|host| wait_in(&queue, 1, host).unwrap());
+        let _neighbour = wait_in(&queue, 1, 3).unwrap();
+        assert!(oldest.now_or_never().unwrap().is_none() && (&mut quiet).now_or_never().is_none());
     }
 
     #[test]

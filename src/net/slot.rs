@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep};
 
 use super::queue::Ticket;
+use crate::limits::SharedSlot;
 
 /// While every slot is taken, a client has this long for its handshake and its first request. A booting machine can be
-/// slow. It is under five seconds, after which `node-join` gives up on any server but its last.
+/// slow. It is under five seconds, after which `node-join` tries its next server.
 const PATIENCE: Duration = Duration::from_secs(4);
 
 /// This replaces [`PATIENCE`] in a flood, and for a connection that has had a reply.
@@ -18,13 +20,19 @@ const SHORT_PATIENCE: Duration = Duration::from_secs(1);
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
+/// What lets a connection be served. Each kind is only held, and is given back when it is dropped.
+pub(super) enum Slot {
+    Port { _permit: OwnedSemaphorePermit },
+    Download { _slot: SharedSlot },
+}
+
 /// Since when we have been waiting for the client.
 #[derive(Clone)]
 pub struct Activity(Arc<Mutex<Waiting>>);
 
 struct Waiting {
     since: Instant,
-    /// How much work for the client is in progress. A download goes on after its reply has begun.
+    /// How much work for the client is in progress.
     work: usize,
 }
 
@@ -50,7 +58,8 @@ impl Activity {
         work.await
     }
 
-    fn restart(&self) {
+    /// Notes that the client has taken something.
+    pub fn restart(&self) {
         self.0.lock().since = Instant::now();
     }
 
@@ -63,6 +72,7 @@ impl Activity {
 /// A connection that has a slot.
 pub(super) struct ActiveConnection {
     ticket: Ticket,
+    slot: Arc<Mutex<Slot>>,
     activity: Activity,
     has_had_reply: Arc<AtomicBool>,
     /// Whether its first request kept others waiting.
@@ -70,8 +80,8 @@ pub(super) struct ActiveConnection {
 }
 
 impl ActiveConnection {
-    pub fn new(ticket: Ticket, activity: Activity) -> Self {
-        Self { ticket, activity, has_had_reply: Arc::default(), was_slow: AtomicBool::new(false) }
+    pub fn new(ticket: Ticket, slot: Arc<Mutex<Slot>>, activity: Activity) -> Self {
+        Self { ticket, slot, activity, has_had_reply: Arc::default(), was_slow: AtomicBool::new(false) }
     }
 
     /// The function to call with each reply.
@@ -97,12 +107,20 @@ impl ActiveConnection {
         self.has_had_reply.load(Ordering::Relaxed)
     }
 
-    /// Returns once the client is too slow to keep its slot.
-    pub async fn until_too_slow(&self) {
+    pub fn is_download(&self) -> bool {
+        matches!(*self.slot.lock(), Slot::Download { .. })
+    }
+
+    /// Returns once the client is too slow to keep its slot. A download may stand still for `read_timeout`.
+    pub async fn until_too_slow(&self, read_timeout: Duration) {
         let keeps_others_waiting = |limit: Duration| self.ticket.is_port_full() && self.activity.has_waited(limit);
         sleep(SHORT_PATIENCE).await;
         loop {
-            if keeps_others_waiting(SHORT_PATIENCE) {
+            if self.is_download() {
+                if self.activity.has_waited(read_timeout) {
+                    return;
+                }
+            } else if keeps_others_waiting(SHORT_PATIENCE) {
                 if self.has_had_reply() {
                     return;
                 }

@@ -1,25 +1,27 @@
 //! `GET /v1/node-join/{arch}`: hands out the client, so that a node needs no other download host.
 
+use std::collections::HashMap;
+use std::fs::{File, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::SystemTime;
 
 use axum::Extension;
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::State;
-use axum::http::Uri;
-use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use axum::http::header::{ACCEPT_ENCODING, CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, VARY};
+use axum::http::{HeaderMap, Uri};
 use axum::response::{IntoResponse, Response};
-use tokio::fs::File;
-use tokio::io::AsyncReadExt;
-use tokio::sync::{mpsc, oneshot};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use futures::stream::{self, BoxStream, StreamExt};
+use tokio_util::io::ReaderStream;
 
 use super::app::App;
 use super::problem::problem;
-use super::process::Process;
-use crate::limits::Permit;
-use crate::net::Peer;
+use crate::limits::SharedSlots;
+use crate::net::{Activity, Limits, Peer};
 use crate::telemetry::audit::request_id;
 use crate::telemetry::metrics::METRICS;
 use crate::wire::{Reason, Refusal};
@@ -28,12 +30,38 @@ use crate::wire::{Reason, Refusal};
 const ARCHITECTURES: [(&str, &str); 5] =
     [("amd64", "x86_64"), ("arm64", "aarch64"), ("ppc64le", "ppc64le"), ("riscv64", "riscv64"), ("s390x", "s390x")];
 
-/// Downloads may take one in this many of the connections that are served at once. The rest are for joins.
-const SHARE_OF_CONNECTIONS: usize = 8;
+const CHUNK_BYTES: usize = 32 << 10;
 
-const CHUNK_BYTES: u64 = 32 << 10;
+/// A larger client is sent as it is, since the compressed one stays in memory.
+const LARGEST_TO_COMPRESS: u64 = 32 << 20;
 
-pub async fn node_join(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, uri: Uri) -> Response {
+pub struct Downloads {
+    slots: SharedSlots,
+    /// Each client that has been asked for with gzip.
+    compressed: tokio::sync::Mutex<HashMap<PathBuf, (FileVersion, Bytes)>>,
+}
+
+/// When a file was last changed, and its length.
+type FileVersion = (SystemTime, u64);
+
+struct Content {
+    chunks: BoxStream<'static, io::Result<Bytes>>,
+    length: u64,
+    is_compressed: bool,
+}
+
+/// Counts a download when its body is dropped, which happens however it ends.
+struct Progress {
+    left: u64,
+    activity: Activity,
+}
+
+pub async fn node_join(
+    State(app): State<Arc<App>>,
+    Extension(peer): Extension<Peer>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Response {
     let refuse = |result: &'static str, refusal: &Refusal| {
         METRICS.count_download(result);
         problem(refusal, request_id())
@@ -43,35 +71,87 @@ pub async fn node_join(State(app): State<Arc<App>>, Extension(peer): Extension<P
         return refuse("unknown", &not_found("that architecture"));
     };
     let Some(path) = find_client(names) else { return refuse("missing", &not_found(wanted)) };
-    let (file, length) = match open(&path).await {
-        Ok(opened) => opened,
+    let downloads = &app.process.downloads;
+    let Some(slot) = downloads.slots.take(peer.address) else {
+        return refuse("busy", &Refusal::new(Reason::RateLimited, "Too many downloads are in progress. Try again."));
+    };
+    peer.begin_download(slot);
+    let response = match peer.activity.during(downloads.content(&path, accepts_gzip(&headers))).await {
+        Ok(content) => content.into_response(peer.activity),
         Err(error) => {
             tracing::error!(file = %path.display(), %error, "cannot read the client");
-            return refuse("missing", &Refusal::new(Reason::ServerError, "The server cannot read its node-join."));
+            refuse("missing", &Refusal::new(Reason::ServerError, "The server cannot read its node-join."))
         }
     };
-
-    // A task feeds the body, because a body is not polled while its reader stalls, and so cannot time itself out.
-    let (chunks, mut body) = mpsc::channel(1);
-    let (has_slot, slot_given) = oneshot::channel();
-    tokio::spawn(async move {
-        let Some(_slot) = take_slot(&app.process, &peer) else { return };
-        let _ = has_slot.send(());
-        let sent = peer.activity.during(send(file, &chunks, app.process.limits.read_timeout.0)).await;
-        METRICS.count_download(if sent.is_some() { "ok" } else { "abandoned" });
-    });
-    if slot_given.await.is_err() {
-        return refuse("busy", &Refusal::new(Reason::RateLimited, "Too many downloads are in progress. Try again."));
-    }
-    let headers = [(CONTENT_TYPE, "application/octet-stream".to_owned()), (CONTENT_LENGTH, length.to_string())];
-    (headers, Body::from_stream(futures::stream::poll_fn(move |context| body.poll_recv(context)))).into_response()
+    ([(CONNECTION, "close")], response).into_response()
 }
 
-/// One address gets a quarter of the slots at most, so that it cannot keep other machines from booting.
-fn take_slot<'a>(process: &'a Process, peer: &Peer) -> Option<[Permit<'a>; 2]> {
-    let slots = usize::from(process.limits.max_connections.get()).div_ceil(SHARE_OF_CONNECTIONS);
-    let own = process.downloads_in_progress.take(&peer.address.to_string(), slots.div_ceil(4))?;
-    Some([own, process.downloads_in_progress.take("all", slots)?])
+impl Downloads {
+    /// Downloads have slots of their own, half as many as the port has for everything else.
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            slots: SharedSlots::new(limits.max_connections.get().div_ceil(2).into()),
+            compressed: Default::default(),
+        }
+    }
+
+    async fn content(&self, path: &Path, accepts_gzip: bool) -> io::Result<Content> {
+        let file = File::open(path)?;
+        let metadata = file.metadata()?;
+        if !accepts_gzip || metadata.len() > LARGEST_TO_COMPRESS {
+            let chunks = ReaderStream::with_capacity(tokio::fs::File::from(file), CHUNK_BYTES).boxed();
+            return Ok(Content { chunks, length: metadata.len(), is_compressed: false });
+        }
+        let mut rest = self.compress(path, file, &metadata).await?;
+        let length = rest.len() as u64;
+        let chunks =
+            std::iter::from_fn(move || (!rest.is_empty()).then(|| Ok(rest.split_to(rest.len().min(CHUNK_BYTES)))));
+        Ok(Content { chunks: stream::iter(chunks).boxed(), length, is_compressed: true })
+    }
+
+    async fn compress(&self, path: &Path, mut file: File, metadata: &Metadata) -> io::Result<Bytes> {
+        let version = (metadata.modified()?, metadata.len());
+        let mut compressed = self.compressed.lock().await;
+        if let Some((_, bytes)) = compressed.get(path).filter(|(known, _)| *known == version) {
+            return Ok(bytes.clone());
+        }
+        let work = tokio::task::spawn_blocking(move || {
+            let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+            io::copy(&mut file, &mut encoder).and_then(|_| encoder.finish())
+        });
+        let bytes = Bytes::from(work.await??.into_boxed_slice());
+        compressed.insert(path.to_owned(), (version, bytes.clone()));
+        Ok(bytes)
+    }
+}
+
+impl Content {
+    fn into_response(self, activity: Activity) -> Response {
+        let mut progress = Progress { left: self.length, activity };
+        let chunks = self.chunks.inspect(move |chunk| progress.note(chunk.as_ref().map_or(0, Bytes::len)));
+        let headers = [(CONTENT_TYPE, "application/octet-stream"), (VARY, "accept-encoding")];
+        let encoding = self.is_compressed.then_some([(CONTENT_ENCODING, "gzip")]);
+        (headers, encoding, [(CONTENT_LENGTH, self.length)], Body::from_stream(chunks)).into_response()
+    }
+}
+
+impl Progress {
+    fn note(&mut self, bytes: usize) {
+        self.left = self.left.saturating_sub(bytes as u64);
+        self.activity.restart();
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        METRICS.count_download(if self.left == 0 { "ok" } else { "abandoned" });
+    }
+}
+
+/// The plain file is always a right answer, so gzip with a weight counts as not accepted.
+fn accepts_gzip(headers: &HeaderMap) -> bool {
+    let lists = headers.get_all(ACCEPT_ENCODING).iter().filter_map(|value| value.to_str().ok());
+    lists.flat_map(|list| list.split(',')).any(|coding| coding.trim().eq_ignore_ascii_case("gzip"))
 }
 
 /// Looks beside the server's own program for `node-join-linux-ARCH` or, for the server's own architecture, `node-join`.
@@ -91,22 +171,4 @@ fn not_found(wanted: &str) -> Refusal {
          beside the server's own program."
     );
     Refusal::new(Reason::NotFound, detail)
-}
-
-async fn open(path: &Path) -> io::Result<(File, u64)> {
-    let file = File::open(path).await?;
-    let length = file.metadata().await?.len();
-    Ok((file, length))
-}
-
-/// `None` if the caller hangs up, or takes no chunk for `timeout`. It then sees a body shorter than its length.
-async fn send(mut file: File, chunks: &mpsc::Sender<io::Result<Vec<u8>>>, timeout: Duration) -> Option<()> {
-    loop {
-        let mut chunk = Vec::with_capacity(usize::try_from(CHUNK_BYTES).ok()?);
-        if (&mut file).take(CHUNK_BYTES).read_to_end(&mut chunk).await.ok()? == 0 {
-            // The last chunks are still on their way.
-            return tokio::time::timeout(timeout, chunks.closed()).await.ok();
-        }
-        chunks.send_timeout(Ok(chunk), timeout).await.ok()?;
-    }
 }

@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::downloads::Downloads;
 use crate::authorizers::ReloadCache;
 use crate::config::Config;
 use crate::enforcement::ListedNames;
@@ -42,7 +43,7 @@ pub struct Process {
     /// The authorizers' caches and limits.
     pub cache: ReloadCache,
     pub joins_in_progress: Arc<ConcurrencyLimiter>,
-    pub downloads_in_progress: ConcurrencyLimiter,
+    pub downloads: Downloads,
     pub clocks: Arc<Clocks>,
     pub audit: AuditLog,
     pub history: Arc<Recorder>,
@@ -78,7 +79,7 @@ impl Process {
             protocols: config.protocols(&[])?,
             cache: ReloadCache::default(),
             joins_in_progress: Arc::default(),
-            downloads_in_progress: ConcurrencyLimiter::default(),
+            downloads: Downloads::new(config.limits),
             clocks: Arc::default(),
             audit: AuditLog::new(),
             reload: Mutex::default(),

@@ -106,6 +106,21 @@ fn retries_through_metadata_errors_and_a_dead_server() {
 }
 
 #[test]
+fn clients_that_find_every_server_busy_do_not_all_wait_at_the_same_one() {
+    const CLIENTS: usize = 24;
+    let world = World::standalone();
+    // The kernel accepts the connections, and nothing answers them.
+    let busy = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let [first, second] = busy.each_ref().map(|it| format!("https://{}", it.local_addr().unwrap()));
+    let flags = format!("{ANYONE} --server {second} --timeout 15s");
+    at_once(0..CLIENTS, |number| {
+        assert_ne!(node_join(&world, &first, &format!("n{number}"), &flags).run().code, Some(0))
+    });
+    let calls = busy.map(|it| it.set_nonblocking(true).map(|()| it.incoming().map_while(Result::ok).count()).unwrap());
+    assert!(calls.iter().all(|calls| *calls > CLIENTS) && calls[0] + calls[1] <= 3 * CLIENTS, "{calls:?}");
+}
+
+#[test]
 fn gives_up_with_the_last_reason() {
     let world = World::standalone();
     let server = world.start();

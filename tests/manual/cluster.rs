@@ -129,6 +129,8 @@ mod chart {
         let admin = Admin { world: &world, replica: replica.clone(), blocks_run: Cell::new(0) };
         admin.follow("install.md", "adopt --all --dry-run");
         admin.follow("install.md", "adopt --all");
+        // The history has whole seconds, and sorts the entries of one second by name.
+        std::thread::sleep(std::time::Duration::from_secs(1));
 
         let join = |instance: &Instance| {
             let request = sts::request(&sts.session_of(instance, "aws:ec2-instance"), REGION, minutes_ago(0), "prod");

@@ -61,6 +61,32 @@ fn serves_each_client_whole_under_both_names_of_its_architecture() {
 }
 
 #[test]
+fn compresses_for_a_caller_that_asks_and_follows_a_change_of_the_file() {
+    let world = World::standalone();
+    let server = start(&world, &[("node-join", b"")]);
+    for program in ["first ".repeat(50_000), "second ".repeat(50_000)] {
+        write(world.path("bin/node-join"), &program);
+        let mut curl = command("curl");
+        curl.words("--fail --compressed --write-out %{size_download} --output got --cacert").arg(&world.ca.cert);
+        let sent = curl.arg(server.url.clone() + &own_path()).current_dir(world.path("")).run().ok();
+        assert!(sent.parse::<usize>().unwrap() < 5000);
+        assert!(read(world.path("got")) == program);
+        assert!(server.call(&own_path()).header("Accept-Encoding: gzip;q=0").send().body == program);
+    }
+}
+
+#[test]
+fn a_download_leaves_the_only_slot_to_joins() {
+    let mut world = World::standalone();
+    world.configure(json!({"limits": {"maxConnections": 1, "readTimeout": "10m"}}));
+    let server = start(&world, &[("node-join", &vec![0; SIZE])]);
+    let _download = stall(&server, "127.0.0.2");
+    until("the download to begin", || head(&server, "127.0.0.3") == 429);
+    server.join(&named("a")).from("127.0.0.3").send().ok();
+    assert_eq!(head(&server, "127.0.0.3"), 429);
+}
+
+#[test]
 fn says_which_architectures_it_has_and_serves_no_other_file() {
     let world = World::standalone();
     let server = start(&world, &[("node-join-linux-s390x", b"a"), ("node-join-linux-secret", b"b")]);
@@ -78,7 +104,7 @@ fn stalled_downloads_keep_out_neither_joins_nor_the_webhook_nor_another_address(
     let mut world = World::standalone();
     // Two downloads at once, and one for each address.
     world.configure(
-        json!({"limits": {"maxConnections": 16, "readTimeout": "10m"}, "webhook": {"allowFrom": "127.0.0.1/32"}}),
+        json!({"limits": {"maxConnections": 4, "readTimeout": "10m"}, "webhook": {"allowFrom": "127.0.0.1/32"}}),
     );
     let server = start(&world, &[("node-join", &vec![0; SIZE])]);
     let _first = stall(&server, "127.0.0.2");
@@ -109,10 +135,11 @@ fn a_reader_that_takes_nothing_loses_its_slot() {
 #[test]
 fn a_steady_reader_finishes_while_every_slot_is_taken() {
     let mut world = World::standalone();
-    world.configure(json!({"limits": {"maxConnections": 8}}));
+    // Any other request would be cut after three seconds, and this one takes six.
+    world.configure(json!({"limits": {"maxConnections": 8, "readTimeout": "1s", "joinTimeout": "1s"}}));
     let server = start(&world, &[("node-join", &vec![0; SIZE])]);
     let mut curl = command("curl");
-    curl.words("--fail --silent --show-error --interface 127.0.0.2 --limit-rate 12M --output got --cacert")
+    curl.words("--fail --silent --show-error --interface 127.0.0.2 --limit-rate 8M --output got --cacert")
         .arg(&world.ca.cert);
     let mut download =
         Daemon::start(curl.arg(server.url.clone() + &own_path()).current_dir(world.path("")), &world.path(""));

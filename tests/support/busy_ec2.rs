@@ -1,11 +1,13 @@
 //! A double of DescribeInstances for load: EC2's latency, its throttle, and replies of a real instance's size.
+//!
+//! It answers for STS too, after 20 ms. It checks no signature, and takes a session token `i-…` as that instance's.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::aws::ACCOUNT;
-use super::double::{Double, pairs};
+use super::double::{Double, header, pairs};
 use super::ec2::{error, reservation};
 use super::fleet::Member;
 use super::{World, sts};
@@ -50,9 +52,14 @@ impl BusyEc2 {
         };
         let state = Arc::new(Mutex::new(state));
         let shared = state.clone();
-        let double = Double::start("127.0.0.1", move |_, body| {
+        let double = Double::start("127.0.0.1", move |head, body| {
             if body.contains("GetCallerIdentity") {
-                return (200, sts::identity(&format!("arn:aws:sts::{ACCOUNT}:assumed-role/masters/i-0abc")));
+                let role = match header(head, "x-amz-security-token") {
+                    id if id.starts_with("i-") => format!("aws:ec2-instance/{id}"),
+                    _ => "masters/i-0abc".to_owned(),
+                };
+                std::thread::sleep(Duration::from_millis(20));
+                return (200, sts::identity(&format!("arn:aws:sts::{ACCOUNT}:assumed-role/{role}")));
             }
             let (reply, mood) = shared.lock().unwrap().answer(&body);
             if mood != Mood::Instant {

@@ -26,6 +26,8 @@ pub enum Fault {
     DropsReplies,
     /// Each watch ends as one does whose resource version is too old.
     ExpiresWatches,
+    /// Watches stay open, and deliver nothing until the fault ends.
+    HoldsWatches,
     /// No reply has a date that can be read, so the server cannot tell that its clock is wrong.
     HidesDate,
 }
@@ -103,6 +105,7 @@ async fn forward(client: &reqwest::Client, url: &str, request: Request, faults: 
             chunk = reply.chunk() => chunk.ok()??,
             _ = faults.wait_for(|fault| is_watch && *fault == Fault::ExpiresWatches) => return Some((Ok(Bytes::from(format!("{expired}\n"))), None)),
         };
+        drop(faults.wait_for(|fault| !is_watch || *fault != Fault::HoldsWatches).await);
         Some((Ok(chunk), Some((reply, faults))))
     });
     (status, headers, Body::from_stream(chunks)).into_response()

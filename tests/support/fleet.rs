@@ -1,4 +1,6 @@
-//! Thousands of instances, each with a document, keys and a join secret of its own, made without a process for each.
+//! Thousands of instances, each with a document, CSRs and a join secret of its own, made without a process for each.
+
+use std::sync::LazyLock;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use aws_lc_rs::signature::{RSA_PKCS1_SHA256, RsaKeyPair};
@@ -7,6 +9,9 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PKCS_ECDSA_P2
 
 use super::aws::{Instance, REGION_KEY, wrap};
 use super::{SECRET, Value, at_once, json};
+
+/// The key of every CSR. The server does the same work for a shared key as for many.
+pub static KEY: LazyLock<KeyPair> = LazyLock::new(|| KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).unwrap());
 
 pub struct Member {
     pub instance: Instance,
@@ -39,7 +44,7 @@ fn csr(node: &str, hosts: &[String]) -> String {
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
     params.distinguished_name.push(DnType::CommonName, format!("system:node:{node}"));
-    params.serialize_request(&KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).unwrap()).unwrap().pem().unwrap()
+    params.serialize_request(&*KEY).unwrap().pem().unwrap()
 }
 
 /// A message that openssl signed, in which the document, its digest and the signature are then replaced.

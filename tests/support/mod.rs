@@ -155,11 +155,11 @@ pub fn block<'a>(page: &'a str, marker: &str) -> &'a str {
 
 /// The binding for a request to `cluster`, worked out by the shell as the manual shows.
 pub fn binding(cluster: &str, request: &Value) -> String {
-    let mut shell = process::command("sh");
-    shell.args(["-c", r#"for part; do printf '%d:%s,' ${#part} "$part"; done | sha256sum"#, "-"]);
-    shell.arg(request["credential"].as_str().unwrap_or("certificate"));
-    shell.args(["clientCsr", "servingCsr", "joinSecret"].map(|field| request[field].as_str().unwrap_or("")));
-    format!("node-authorizer:v1:{cluster}:{}", &shell.run().ok()[..64])
+    let fields = ["clientCsr", "servingCsr", "joinSecret"].map(|field| request[field].as_str().unwrap_or(""));
+    let parts = [request["credential"].as_str().unwrap_or("certificate")].into_iter().chain(fields);
+    let netstrings: String = parts.map(|part| format!("{}:{part},", part.len())).collect();
+    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, netstrings.as_bytes());
+    format!("node-authorizer:v1:{cluster}:{}", hex::encode(hash))
 }
 
 pub fn minutes_ago(minutes: i64) -> Timestamp {

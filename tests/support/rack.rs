@@ -11,7 +11,7 @@ use super::fleet::Member;
 use super::pki::ANY_CSR;
 use super::{SECRET, Value, binding, json, with};
 
-/// The binding of every [`request`]. It takes a process to work out.
+/// The binding of every [`request`].
 pub static BINDING: LazyLock<String> = LazyLock::new(|| binding("prod", &request("any")));
 
 /// A request that lacks only its proof.

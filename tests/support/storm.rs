@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
+use axum::http::request::Builder;
 use axum::http::{Request, Response};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::StreamExt;
@@ -13,6 +14,7 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -64,6 +66,15 @@ impl Target {
         Self { address, name: address.ip().into(), patience: Duration::from_secs(30), tls: Arc::new(config).into() }
     }
 
+    /// The same target, for a client that shows this certificate.
+    #[allow(dead_code, reason = "only the benchmark uses it")]
+    pub fn presenting(&self, chain: &str, key: Arc<dyn rustls::sign::SigningKey>) -> Self {
+        let chain = CertificateDer::pem_slice_iter(chain.as_bytes()).map(Result::unwrap).collect();
+        let mut config = rustls::ClientConfig::clone(self.tls.config());
+        config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key)));
+        Self { tls: Arc::new(config).into(), ..self.clone() }
+    }
+
     pub async fn tcp(&self, source: &str) -> std::io::Result<TcpStream> {
         let socket = TcpSocket::new_v4()?;
         socket.bind(SocketAddr::new(source.parse().unwrap(), 0))?;
@@ -90,7 +101,15 @@ impl Connection {
     /// Sends a request and returns the streaming response. It is a GET if the body is empty, and otherwise a POST. The
     /// token is a bearer token, unless it starts with a scheme.
     pub async fn open(&mut self, path: &str, token: &str, body: String) -> Result<Response<Body>, AttemptError> {
-        let mut request = Request::builder().method(if body.is_empty() { "GET" } else { "POST" }).uri(path);
+        self.send(Request::builder().method(if body.is_empty() { "GET" } else { "POST" }).uri(path), token, body).await
+    }
+
+    pub async fn send(
+        &mut self,
+        mut request: Builder,
+        token: &str,
+        body: String,
+    ) -> Result<Response<Body>, AttemptError> {
         if !token.is_empty() {
             let scheme = if token.contains(' ') { "" } else { "Bearer " };
             request = request.header("authorization", format!("{scheme}{token}"));

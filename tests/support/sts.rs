@@ -76,10 +76,14 @@ impl Sts {
 
 /// A request whose proof was signed with `credentials`, at `date`, for `cluster`.
 pub fn request(credentials: &Credentials, region: &str, date: Timestamp, cluster: &str) -> Value {
-    let request = json!({"authorizer": "aws-sts", "joinSecret": SECRET, "clientCsr": ANY_CSR.pem});
+    prove(&json!({"joinSecret": SECRET, "clientCsr": ANY_CSR.pem}), credentials, region, date, cluster)
+}
+
+/// The same, for these CSRs and this secret.
+pub fn prove(request: &Value, credentials: &Credentials, region: &str, date: Timestamp, cluster: &str) -> Value {
     let host = format!("sts.{region}.amazonaws.com");
     let date = date.strftime(DATE).to_string();
-    let binding = binding(cluster, &request);
+    let binding = binding(cluster, request);
     let headers = [
         ("content-type", "application/x-www-form-urlencoded"),
         ("host", &host),
@@ -90,7 +94,7 @@ pub fn request(credentials: &Credentials, region: &str, date: Timestamp, cluster
         "region": region, "accessKeyId": credentials[0], "sessionToken": credentials[2], "date": date,
         "signatures": {&host: signature(credentials, region, &headers)},
     });
-    with(&request, json!({"proof": proof.to_string()}))
+    with(request, json!({"authorizer": "aws-sts", "proof": proof.to_string()}))
 }
 
 /// The ARN of whoever signed a POST, or a presigned GET.

@@ -21,6 +21,8 @@ pub struct World {
     /// The server's config. It starts with one rule for aws, and then one for alwaysallow.
     pub config: Value,
     pub environment: Vec<(&'static str, String)>,
+    /// The `node-authorizer` that is run.
+    pub program: PathBuf,
     pub ca: Pair,
     pub ec2: Ec2,
     pub host: String,
@@ -95,7 +97,7 @@ impl World {
             ("AWS_SECRET_ACCESS_KEY", "test"),
         ];
         let environment = environment.map(|(name, value)| (name, value.to_owned())).into();
-        Self { config, environment, ca, ec2, host: host.into(), id, cluster, folder }
+        Self { config, environment, program: NODE_AUTHORIZER.into(), ca, ec2, host: host.into(), id, cluster, folder }
     }
 
     pub fn cluster(&self) -> &Cluster {
@@ -141,7 +143,7 @@ impl World {
     }
 
     pub fn server_command(&self, config: &Path) -> Command {
-        let mut server = command(NODE_AUTHORIZER);
+        let mut server = command(&self.program);
         server
             .current_dir(&self.folder)
             .envs(self.environment.clone())
@@ -211,7 +213,7 @@ impl World {
 
     pub fn admin_command(&self, arguments: &str) -> Command {
         write(self.path("admin.yaml"), self.config.to_string());
-        let mut admin = command(NODE_AUTHORIZER);
+        let mut admin = command(&self.program);
         admin
             .envs(self.environment.clone())
             .envs(self.cluster.iter().map(|cluster| ("KUBECONFIG", cluster.admin_kubeconfig())));

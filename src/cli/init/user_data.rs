@@ -35,7 +35,8 @@ pub fn yaml_commands(commands: impl IntoIterator<Item = String>) -> String {
 pub fn download(plan: &Plan) -> Option<String> {
     let Download { client_url, checksums, client_preinstalled } = &plan.download;
     let program = program(plan);
-    let curl = format!("curl --fail --silent --show-error --max-time 300 --create-dirs --output {program}");
+    let curl =
+        format!("curl --fail --silent --show-error --compressed --max-time 300 --create-dirs --output {program}");
     let attempt = match client_url {
         _ if *client_preinstalled => return None,
         None => format!(

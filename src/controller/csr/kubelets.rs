@@ -84,7 +84,8 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
     };
     Ok(match checked {
         Ok((csr, hosts)) => {
-            let approved = ApprovedRequest { node, csr, hosts, lineage: Lineage::Renewal(sha256.to_owned()), lifetime };
+            let lineage = Lineage::Renewal(sha256.to_owned());
+            let approved = ApprovedRequest { node, record, csr, hosts, lineage, lifetime };
             Verdict::Approve(reason, message.to_owned(), approved.into())
         }
         Err(verdict) => verdict,

@@ -22,8 +22,14 @@ pub async fn record(admission: &Admission, request: &Request) -> Result<bool> {
     };
     let lineage = lineage(request, &node, sha256_hex(leaf.public_key().raw));
     let is_newcomer = matches!(lineage, Lineage::OtherToken { .. });
+    let entry = CertificateEntry::of(der, Usage::Client)?;
+    // One that a replica has signed was recorded first.
+    let seen = admission.ledger.last_seen(node.as_str()).ok().flatten();
+    if !is_newcomer && seen.is_some_and(|record| record.state().has_certificate(&entry.sha256)) {
+        return Ok(true);
+    }
     let issuer = pki::issuer_id(&chain, admission.issuer.bundle());
-    let event = Event::AddCertificates { entries: vec![CertificateEntry::of(der, Usage::Client)?], lineage, issuer };
+    let event = Event::AddCertificates { entries: vec![entry], lineage, issuer };
     let record = match admission.ledger.record(node.as_str(), &event).await {
         Err(RecordError::Rejected(rejection)) => return Ok(rejection == Rejection::NoRecord),
         recorded => recorded?.after,

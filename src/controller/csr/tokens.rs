@@ -22,13 +22,13 @@ pub async fn judge(admission: &Admission, request: &Request) -> anyhow::Result<V
         filed_at: request.creation_timestamp().map(|time| time.0).unwrap_or_default(),
         heartbeat: summary.heartbeat,
     });
-    let rejection = match ledger.record(node.as_str(), &event).await {
+    let rejection = match ledger.record_after_last_seen(node.as_str(), &event).await {
         Ok(recorded) => {
             let owner = recorded.after.state().owner();
             let lifetime = owner.and_then(|owner| csr_lifetime(&judge.policy, owner, None, summary.is_control_plane));
             let (message, lineage) =
                 (format!("The token is for the node {node}."), Lineage::Key(csr.key_sha256().into()));
-            let approved = ApprovedRequest { node, csr, hosts: None, lineage, lifetime };
+            let approved = ApprovedRequest { node, record: recorded.after, csr, hosts: None, lineage, lifetime };
             return Ok(Verdict::Approve("NodeAuthorizerToken", message, approved.into()));
         }
         Err(RecordError::Store(error)) => return Err(error.into()),

@@ -14,7 +14,11 @@ use crate::issuer::TokenSecrets;
 use crate::ledger::{Event, Ledger, NodeJoin, Nodes, RecordError, TokenEntry};
 
 /// How often a record is looked at while it lists a token.
-const PAUSE: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_secs(4);
+
+/// The longest time between two reads of the Node of a token that has been used. The times double up to this, since
+/// thousands of nodes may be slow to register at once.
+const LONGEST_GAP: Duration = Duration::from_mins(1);
 
 pub struct TokenCleaner {
     secrets: TokenSecrets,
@@ -29,6 +33,8 @@ struct Progress {
     removed: HashSet<String>,
     /// The live token's ID, and when this replica first saw it.
     first_seen: Option<(String, Instant)>,
+    /// Once that token is used: when its Node is read next, and the gap before that.
+    next_read: Option<(Instant, Duration)>,
 }
 
 impl TokenCleaner {
@@ -59,18 +65,21 @@ impl TokenCleaner {
         }
         progress.removed.retain(|id| state.ended_tokens().iter().any(|token| token.id == *id));
         if let Some(token) = state.token() {
-            progress.first_seen.take_if(|(id, _)| *id != token.id);
+            if progress.first_seen.take_if(|(id, _)| *id != token.id).is_some() {
+                progress.next_read = None;
+            }
             let watched = progress.first_seen.get_or_insert_with(|| (token.id.clone(), Instant::now())).1.elapsed();
             // Our clock may be ahead of the issuer's, so we also wait out the token's lifetime on the monotonic clock.
             let lifetime = token.expires_at.duration_since(state.last_join_at().unwrap_or(token.expires_at));
             let has_expired = token.expires_at <= now && watched >= Duration::try_from(lifetime).unwrap_or_default();
-            if has_expired || self.has_its_certificate(record.name(), token).await? {
+            if has_expired || self.has_its_certificate(record.name(), token, progress).await? {
                 self.secrets.remove(&token.id).await?;
                 finished.push(token.id.clone());
             }
         }
         if !finished.is_empty()
-            && let Err(RecordError::Store(error)) = ledger.record(record.name(), &Event::ForgetTokens(finished)).await
+            && let Err(RecordError::Store(error)) =
+                ledger.record_after_last_seen(record.name(), &Event::ForgetTokens(finished)).await
         {
             return Err(error.into());
         }
@@ -79,10 +88,17 @@ impl TokenCleaner {
 
     /// Whether the kubelet has its certificate, which a new heartbeat shows. Until then it needs the token to fetch the
     /// certificate. Heartbeats are compared with each other, never with our clock.
-    async fn has_its_certificate(&self, node: &str, token: &TokenEntry) -> Result<bool> {
+    async fn has_its_certificate(&self, node: &str, token: &TokenEntry, progress: &mut Progress) -> Result<bool> {
         if token.key_sha256.is_none() {
             return Ok(false);
         }
+        let now = Instant::now();
+        let (due, gap) = *progress.next_read.get_or_insert((now + PAUSE, PAUSE));
+        if now < due {
+            return Ok(false);
+        }
+        let gap = LONGEST_GAP.min(gap * 2);
+        progress.next_read = Some((now + gap, gap));
         Ok(self.nodes.heartbeat(node).await?.is_some_and(|heartbeat| Some(heartbeat) != token.earlier_heartbeat))
     }
 }

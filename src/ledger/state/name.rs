@@ -331,6 +331,11 @@ impl NameState {
         self.owner().map_or(&[], |owner| &owner.certificates)
     }
 
+    /// Whether the certificate with this fingerprint is listed as the owner's.
+    pub fn has_certificate(&self, sha256: &str) -> bool {
+        self.certificates().iter().any(|it| it.sha256 == sha256)
+    }
+
     pub fn is_full(&self) -> bool {
         self.certificates().len() + self.foreign.len() >= MOST_CERTIFICATES
     }

@@ -1,5 +1,6 @@
 //! An API server that is down, or not set up, is a retry.
 
+use crate::support::faulty_api::{Fault, FaultyApi};
 use crate::support::world::named;
 use crate::support::*;
 
@@ -46,4 +47,28 @@ fn is_not_ready_while_etcd_is_frozen() {
     world.cluster().signal_etcd("CONT");
     until("the server to be ready", || server.is_ready());
     server.join(&named("a")).send().ok();
+}
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn while_the_watch_is_behind_first_joins_write_one_record_at_a_time() {
+    let mut world = World::in_shared_cluster();
+    let api = FaultyApi::serve(&mut world);
+    let server = world.start();
+    let known = unique("known");
+    server.join(&named(&known)).send().ok();
+    api.fault.send_replace(Fault::HoldsWatches);
+    server.join(&named(&unique("first"))).send().problem("503 ledger-unavailable");
+
+    api.calls.lock().unwrap().clear();
+    at_once(0..6, |_| server.join(&named(&unique("new"))).send().problem("503 ledger-unavailable"));
+    let creates =
+        api.calls.lock().unwrap().iter().filter(|it| it.starts_with("POST") && it.ends_with("nodejoins")).count();
+    assert_eq!(creates, 1);
+    server.join(&named(&known)).send().ok();
+
+    api.fault.send_replace(Fault::None);
+    let late = named(&unique("late"));
+    until("a first join", || server.join(&late).send().status == 200);
+    at_once(0..6, |_| server.join(&named(&unique("new"))).send().ok());
 }
