@@ -2,25 +2,27 @@
 ARG BUILD_IMAGE=docker.io/library/rust:1.95-bookworm
 ARG BASE_IMAGE=scratch
 
-# This layer changes only with the manifest and the lock file.
+# This layer holds the dependencies, and does not change with the source.
 FROM ${BUILD_IMAGE} AS dependencies
+# `no-aws` leaves out the AWS SDK and builds soonest. `published` takes longest, and gives the fastest server.
+ARG BUILD=aws
+ENV BUILD=${BUILD}
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
-RUN mkdir -p src/bin && touch src/lib.rs \
-    && echo 'fn main() {}' | tee src/bin/node-authorizer.rs >src/bin/node-join.rs \
-    && cargo build --locked --release --bin node-authorizer \
-    && cargo build --locked --profile small --no-default-features --bin node-join
-
-FROM dependencies AS build
 COPY .cargo .cargo
 COPY .ci/release .ci/
+RUN mkdir -p src/bin && touch src/lib.rs \
+    && echo 'fn main() {}' | tee src/bin/node-authorizer.rs >src/bin/node-join.rs \
+    && .ci/release build "$BUILD" /out
+
+FROM dependencies AS build
 COPY src src
 # The programs hold copies of the units, the chart, the modules and the webhook's files.
 COPY charts charts
 COPY deploy deploy
 COPY docs/examples docs/examples
 # Cargo goes by times, and the copied files can be older than the stand-ins' build.
-RUN touch src/lib.rs src/bin/*.rs && .ci/release build /out
+RUN touch src/lib.rs src/bin/*.rs && .ci/release build "$BUILD" /out
 # Clients for other architectures, if there are any, for the server to hand out. COPY needs one file that exists.
 COPY Cargo.lock node-join-linux-* /out/
 

@@ -107,7 +107,7 @@ paths:
       - {name: arch, in: path, required: true, description: As `uname -m` or Go prints it, schema: {type: string}}
       responses:
         "200":
-          description: The program
+          description: The program. It is compressed if `Accept-Encoding` lists `gzip`
           content: {application/octet-stream: {schema: {type: string, format: binary}}}
         default: {$ref: "#/components/responses/Problem"}
   /v1/webhook/authorize:

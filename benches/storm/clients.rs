@@ -1,4 +1,4 @@
-//! The benchmarks of this server with other kinds of caller: lone, old, slow and hostile ones.
+//! The benchmarks of this server with other kinds of caller: lone, slow and hostile ones.
 
 use std::time::{Duration, Instant};
 
@@ -13,15 +13,6 @@ use crate::support::double::RUNTIME;
 use crate::support::fleet::Member;
 use crate::support::storm::Target;
 use crate::support::*;
-
-/// Clients of the first release, which give up a handshake after five seconds.
-pub fn old(lab: &Lab) -> Row {
-    let server = start(lab, p256(lab).1);
-    let mut target = Target::new(&server.url, &lab.world.ca);
-    target.patience = Duration::from_secs(5);
-    let join = async |it: &Member, _| target.join(&it.instance.address, &it.request).await;
-    Row { is_detail: true, ..storm_of(lab, &server, "node-authorizer, old clients", &lab.fleet, join) }
-}
 
 /// 2,000 clients that each pause for up to three seconds between the handshake and the request.
 pub fn slow(lab: &Lab, balancer: Option<&str>) -> Row {

@@ -8,7 +8,10 @@ mod support;
 
 mod adoption;
 mod clients;
+mod default_path;
+mod enforcement;
 mod identities;
+mod kubelet;
 mod measure;
 mod memory;
 mod ours;
@@ -16,6 +19,8 @@ mod peers;
 mod racks;
 mod report;
 mod tpm;
+
+use std::path::Path;
 
 use self::measure::Row;
 use self::peers::Storage;
@@ -31,8 +36,6 @@ pub struct Lab {
     world: World,
     ec2: BusyEc2,
     fleet: Vec<Member>,
-    /// A second fleet of the same size.
-    reserve: Vec<Member>,
 }
 
 fn main() {
@@ -43,24 +46,23 @@ fn main() {
     let mut lab = Lab::new();
     let mut rows = Vec::new();
     let parts: &[(&str, Part)] = &[
-        ("p256", ours::beside_the_ceiling),
+        ("default", |lab| default_path::beside_the_stock_path(lab)),
+        ("token", |lab| default_path::by_token(lab)),
+        ("join", ours::beside_the_ceiling),
         ("vault", |lab| vec![peers::vault(lab, Storage::Memory, Mood::Instant, NODES)]),
         ("vault-durable", |lab| vec![peers::vault(lab, Storage::Raft, Mood::Instant, NODES)]),
         ("vault-throttled", |lab| vec![peers::vault(lab, Storage::Memory, Mood::Real, 1000)]),
-        ("rsa", |lab| vec![ours::with_rsa(lab)]),
+        ("stock", |lab| vec![peers::stock(lab, peers::RAISED_QPS, 2000)]),
+        ("downloads", |lab| vec![default_path::slow_downloads(lab)]),
+        ("enforcement", |lab| enforcement::overhead(lab)),
         ("kms", |lab| vec![ours::with_kms(lab)]),
         ("lone", |lab| clients::lone_joins(lab)),
-        ("old", |lab| vec![clients::old(lab)]),
         ("slow", |lab| vec![clients::slow(lab, None), clients::slow(lab, Some("127.65.0.1"))]),
         ("flood", |lab| vec![clients::under_a_flood(lab)]),
         ("tpm", |lab| vec![identities::tpm(lab)]),
         ("azure", |lab| vec![identities::azure(lab)]),
         ("nodeup", |lab| vec![identities::nodeup(lab)]),
-        ("stock", |lab| vec![peers::stock(lab, "", 300), peers::stock(lab, peers::RAISED_QPS, 2000)]),
         ("kubernetes", |lab| vec![ours::with_the_clusters_signer(lab)]),
-        // This runs late, since its Secrets keep the cluster's garbage collector busy afterwards.
-        ("token", |lab| vec![ours::tokens(lab)]),
-        ("twice", |lab| vec![ours::twice(lab)]),
         ("adoption", |lab| vec![adoption::first_pass(lab)]),
         ("racks", |lab| racks::storms(lab)),
         ("enroll", |lab| racks::enrolment(lab)),
@@ -68,9 +70,10 @@ fn main() {
         ("records", |lab| memory::many_records(lab)),
         ("churn", |lab| vec![memory::churn(lab)]),
         ("embedded", |_| vec![ours::embedded(NODES)]),
-        ("embedded", |_| vec![ours::embedded(10 * NODES)]),
     ];
-    for (_, part) in parts.iter().filter(|(name, _)| wants(name)) {
+    let start = std::time::Instant::now();
+    for (name, part) in parts.iter().filter(|(name, _)| wants(name)) {
+        eprintln!("At {} s: {name}", start.elapsed().as_secs());
         rows.extend(part(&mut lab).into_iter().inspect(|row| eprintln!("{}", report::line(row))));
     }
     println!("{}", report::table(&rows));
@@ -82,7 +85,7 @@ fn main() {
 impl Lab {
     fn new() -> Self {
         let mut world = World::in_own_cluster("127.0.0.1");
-        let mut fleet = fleet::launch(2 * NODES);
+        let fleet = fleet::launch(NODES);
         let ec2 = BusyEc2::serve(&mut world, &fleet);
         let conditions = json!({"account": aws::ACCOUNT, "vpc": "vpc-0abc", "instanceProfile": "nodes.prod"});
         world.only("aws", json!({"certificates": "aws"}), conditions).configure(json!({
@@ -90,29 +93,35 @@ impl Lab {
             // Give a label, so that the server also has to watch every Node.
             "kubelet": {"labels": {"node-role.kubernetes.io/worker": ""}},
         }));
-        world.environment.extend(passed_on());
+        run_as_in_the_image(&mut world);
         // A whole run takes longer than the default window.
         world.rule(0, json!({"joinWindow": "2h"}));
         world.cluster().remove_manual_rbac();
         world.cluster().create_many("/api/v1/nodes", NODES, full_sized_node);
-        let reserve = fleet.split_off(NODES);
-        Self { world, ec2, fleet, reserve }
+        // A part that needs a controller manager starts its own, so that it inherits no backlog.
+        world.cluster().controller_manager().signal("STOP");
+        Self { world, ec2, fleet }
     }
 
-    /// Deletes the records directly in etcd, which is far quicker than through the API server.
+    /// Deletes the records, and whatever else the fleet has made.
     fn clear_ledger(&self) {
-        let cluster = self.world.cluster();
-        for prefix in ["nodeauthorizer.dev/node", "secrets/kube-system/bootstrap", "certificatesigningrequests"] {
-            cluster.shell(&format!("etcdctl --endpoints {} del --prefix /registry/{prefix}", cluster.etcd_url())).ok();
-        }
+        let prefixes =
+            ["nodeauthorizer.dev/node", "secrets/kube-system/bootstrap", "certificatesigningrequests", "minions/ip-"];
+        prefixes.into_iter().for_each(|prefix| self.delete_from_etcd(prefix));
         measure::until_idle();
+    }
+
+    /// This is far quicker than through the API server.
+    fn delete_from_etcd(&self, prefix: &str) {
+        let cluster = self.world.cluster();
+        cluster.shell(&format!("etcdctl --endpoints {} del --prefix /registry/{prefix}", cluster.etcd_url())).ok();
     }
 }
 
-/// The variables that choose or tune an allocator, for a comparison. `SERVER_LD_PRELOAD` becomes `LD_PRELOAD`.
-fn passed_on() -> impl Iterator<Item = (&'static str, String)> {
-    let names = ["LD_PRELOAD", "MALLOC_ARENA_MAX"].into_iter();
-    names.filter_map(|name| Some((name, std::env::var(format!("SERVER_{name}")).ok()?)))
+/// Has the world run the program that `benches/run` has built, with the image's environment.
+fn run_as_in_the_image(world: &mut World) {
+    world.program = Path::new(&std::env::var("STATIC_PROGRAMS").expect("use benches/run")).join("node-authorizer");
+    world.environment.push(("MALLOC_ARENA_MAX", "1".to_owned()));
 }
 
 /// A Node of about 12 KiB, which is its size once a kubelet has listed its images.

@@ -22,20 +22,19 @@ const PER_ROUND: usize = 100;
 const ROUND: Duration = Duration::from_secs(10);
 const ROUNDS_OF_A_LIFE: usize = 10;
 
-/// A fleet's records, and those of its dead machines. A new server lists them, and its watch is then broken three times.
+/// A fleet's records, and those of its dead machines. A new server lists them, and its watch is then broken.
 pub fn many_records(lab: &Lab) -> Vec<Row> {
     let cluster = lab.world.cluster();
     let changes = p256(lab).1;
-    // The first fleet's names may have Nodes by now, which would keep it from joining an empty ledger.
-    storm(lab, &start(lab, changes.clone()), "The living", &lab.reserve);
-    let model = &lab.reserve[0].instance;
+    storm(lab, &start(lab, changes.clone()), "The living", &lab.fleet);
+    let model = &lab.fleet[0].instance;
     let record = cluster.record(&model.dns_name).unwrap();
     cluster.create_many(NODE_JOINS, RECORDS - NODES, |_| record_of_a_dead_machine(&record, model));
 
     let server = lab.world.start_from(&with(&lab.world.config, changes).to_string());
     let lists = || server.daemon.log().matches(&format!("\"records\":{RECORDS}")).count();
     let mut resident = Vec::new();
-    for round in 0..4 {
+    for round in 0..2 {
         let before = if round == 0 { 0 } else { lists() };
         if round > 0 {
             cluster.stop_api_server();
@@ -47,8 +46,8 @@ pub fn many_records(lab: &Lab) -> Vec<Row> {
     }
     let notes = vec![format!("MiB after each list: {}", resident.join(", "))];
     let peak_mib = memory_mib(server.daemon.child.id(), "VmHWM");
-    let mut rows = vec![Row { notes, peak_mib, ..row("node-authorizer, 50,000 records and three broken watches") }];
-    rows.extend(["nodes list", "nodes list -o json", "nodes export", "status"].map(|line| command(lab, line, RECORDS)));
+    let mut rows = vec![Row { notes, peak_mib, ..row("node-authorizer, 50,000 records and a broken watch") }];
+    rows.extend(["nodes list", "nodes export"].map(|line| command(lab, line, RECORDS)));
     rows
 }
 

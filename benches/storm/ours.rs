@@ -1,7 +1,7 @@
 //! The benchmarks of this server, one for each way in which it issues credentials.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::SigningKey;
@@ -9,12 +9,12 @@ use rcgen::SigningKey;
 use crate::measure::{self, Row};
 use crate::support::busy_ec2::BusyEc2;
 use crate::support::cluster::{Cluster, NODE_JOINS};
-use crate::support::double::Double;
+use crate::support::double::{Double, RUNTIME};
 use crate::support::fleet::{self, Member};
 use crate::support::pki::{CA, Pair, spec};
 use crate::support::storm::{AttemptError, Target};
 use crate::support::*;
-use crate::{Lab, NODES, full_sized_node, passed_on, peers};
+use crate::{Lab, NODES, peers, run_as_in_the_image};
 
 /// Starts a server on an empty ledger, under the rights that the chart gives for this config.
 pub fn start<'a>(lab: &'a Lab, changes: Value) -> Server<'a> {
@@ -38,6 +38,9 @@ pub fn start_with_present_rights<'a>(lab: &'a Lab, config: &Value) -> Server<'a>
     lab.clear_ledger();
     let server = lab.world.start_from(&config.to_string());
     until("the Nodes to be counted", || server.gauge("nodes_without_record") >= NODES as i64);
+    for layer in ["policy", "admission-webhooks"] {
+        server.shows(&format!("api_servers{{layer=\"{layer}\",state=\"enforced\"}} 1"));
+    }
     measure::until_idle();
     server
 }
@@ -82,21 +85,19 @@ pub fn p256(lab: &Lab) -> (Pair, Value) {
     (ca, changes)
 }
 
-/// Alternates a storm of joins with bare creates of as many records, three times by default, and returns both medians.
+/// Alternates a storm of joins with only its calls to the API server, three times by default, and returns both medians.
 pub fn beside_the_ceiling(lab: &mut Lab) -> Vec<Row> {
     let mut ours = Vec::new();
     let mut ceilings = Vec::new();
     let cluster = lab.world.cluster();
     for _ in 0..std::env::var("ROUNDS").map_or(3, |rounds| rounds.parse().unwrap()) {
-        ours.push(storm(lab, &start(lab, p256(lab).1), "node-authorizer, P-256 CA", &lab.fleet));
+        ours.push(storm(lab, &start(lab, p256(lab).1), "node-authorizer, the join alone", &lab.fleet));
         let record = cluster.record(&lab.fleet[0].instance.dns_name).unwrap();
         let record = with(&record, json!({"metadata": null}));
         lab.clear_ledger();
         let before = measure::cpu_by_program();
-        let took = cluster.create_many(NODE_JOINS, NODES, |index| {
-            with(&record, json!({"metadata": {"name": format!("bare-{index}")}}))
-        });
-        let name = "The ceiling: bare creates".to_owned();
+        let took = read_and_write(cluster, &record);
+        let name = "The ceiling: one read and one write".to_owned();
         let notes = vec![measure::cpu_since(&before, NODES)];
         ceilings.push(Row { name, notes, nodes: NODES, joined: NODES, seconds: took.as_secs_f64(), ..Row::default() });
     }
@@ -110,36 +111,20 @@ pub fn beside_the_ceiling(lab: &mut Lab) -> Vec<Row> {
     vec![median(ceilings), median(ours)]
 }
 
-/// Measures a second storm, after a first fleet of the same size has joined, registered its Nodes and been labelled.
-pub fn twice(lab: &Lab) -> Row {
-    let server = start(lab, p256(lab).1);
-    let cluster = lab.world.cluster();
-    let name = "node-authorizer, a second storm";
-    storm(lab, &server, name, &lab.fleet);
-    let before = measure::api_calls(cluster);
-    cluster.create_many("/api/v1/nodes", NODES, |index| {
-        with(&full_sized_node(index), json!({"metadata": {"name": lab.fleet[index].instance.dns_name}}))
-    });
-    let labels = || measure::api_calls(cluster).get("APPLY nodes").copied().unwrap_or_default();
-    until("the labels", || labels() >= NODES as i64);
-    measure::until_idle();
-    let registering = format!("while the first fleet registered: {}", calls_since(cluster, &before).join(", "));
-    let mut row = storm(lab, &server, name, &lab.reserve);
-    row.notes.push(registering);
-    Row { is_detail: true, ..row }
-}
-
-pub fn with_rsa(lab: &Lab) -> Row {
-    storm(lab, &start(lab, json!({})), "node-authorizer, RSA-2048 CA", &lab.fleet)
-}
-
-pub fn tokens(lab: &Lab) -> Row {
-    let for_token = |it: &Member| Member {
-        instance: it.instance.clone(),
-        request: with(&it.request, json!({"credential": "token"})),
-    };
-    let fleet: Vec<_> = lab.fleet.iter().map(for_token).collect();
-    Row { is_detail: true, ..storm(lab, &start(lab, json!({})), "node-authorizer, tokens issued", &fleet) }
+/// Makes each join's two calls as the server's account, over as many connections as the server has.
+fn read_and_write(cluster: &Cluster, record: &Value) -> Duration {
+    let kubeconfig: Value = serde_json::from_str(&read(cluster.server_kubeconfig())).unwrap();
+    let token = text(&kubeconfig["users"][0]["user"]["token"]);
+    let target = Target::new(&cluster.url, &cluster.ca);
+    let start = Instant::now();
+    RUNTIME.block_on(futures::future::join_all((0..32).map(async |writer| {
+        let mut connection = target.connect("127.0.0.1").await.unwrap();
+        for name in (writer..NODES).step_by(32).map(|index| format!("bare-{index}")) {
+            connection.post(&format!("/api/v1/nodes/{name}"), token, &"").await.unwrap_err();
+            connection.post(NODE_JOINS, token, &with(record, json!({"metadata": {"name": name}}))).await.unwrap();
+        }
+    })));
+    start.elapsed()
 }
 
 pub fn with_kms(lab: &mut Lab) -> Row {
@@ -169,7 +154,7 @@ pub fn embedded(nodes: usize) -> Row {
     let fleet = fleet::launch(nodes);
     let _ec2 = BusyEc2::serve(&mut world, &fleet);
     world.configure(json!({"webhook": {"allowFrom": "127.0.0.1/32"}}));
-    world.environment.extend(passed_on());
+    run_as_in_the_image(&mut world);
     let server = world.start();
     let target = Target::new(&server.url, &world.ca);
     measure::until_idle();

@@ -1,17 +1,13 @@
 //! Vault, and Kubernetes' own token bootstrap.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use futures::StreamExt;
-
-use crate::Lab;
 use crate::measure::{self, Row};
 use crate::support::aws::{ACCOUNT, REGION, REGION_KEY};
 use crate::support::busy_ec2::Mood;
-use crate::support::cluster::CSRS;
 use crate::support::double::RUNTIME;
 use crate::support::process::{Daemon, command, free_port};
 use crate::support::storm::{AttemptError, Target};
 use crate::support::*;
+use crate::{Lab, kubelet};
 
 pub const RAISED_QPS: &str = "--kube-api-qps 1000 --kube-api-burst 1000";
 
@@ -115,22 +111,21 @@ pub fn vault(lab: &Lab, storage: Storage, mood: Mood, nodes: usize) -> Row {
     row
 }
 
-/// Starts a controller manager with these flags, and stops the cluster's own for the rest of the run.
+/// Starts a controller manager with these flags.
 pub fn controller_manager(lab: &Lab, flags: &str) -> Daemon {
-    lab.world.cluster().controller_manager().signal("STOP");
     let manager = lab.world.cluster().start_controller_manager(flags);
     until("the controller manager", || manager.log().contains("Caches are synced"));
     manager
 }
 
-/// Measures Kubernetes' own bootstrap. Nodes share one token, and each files a CSR for its client certificate only,
-/// which the controller manager approves and signs.
-pub fn stock(lab: &Lab, flags: &str, nodes: usize) -> Row {
+/// Sets the cluster up for Kubernetes' own bootstrap, with nothing of ours. Returns the token that all nodes share.
+pub fn stock_cluster(lab: &Lab, flags: &str) -> (Daemon, &'static str) {
     lab.clear_ledger();
     let cluster = lab.world.cluster();
-    let _manager = controller_manager(lab, flags);
+    let manager = controller_manager(lab, flags);
     let script = format!(
-        "kubectl -n kube-system create secret generic bootstrap-token-shared --type bootstrap.kubernetes.io/token --from-literal token-id=shared \
+        "kubectl delete mutatingwebhookconfiguration node-authorizer --ignore-not-found
+         kubectl -n kube-system create secret generic bootstrap-token-shared --type bootstrap.kubernetes.io/token --from-literal token-id=shared \
            --from-literal token-secret=0123456789abcdef --from-literal usage-bootstrap-authentication=true --from-literal auth-extra-groups=system:bootstrappers:stock
          for role in system:node-bootstrapper system:certificates.k8s.io:certificatesigningrequests:nodeclient; do
            kubectl create clusterrolebinding $role-{} --clusterrole $role --group system:bootstrappers:stock
@@ -138,27 +133,19 @@ pub fn stock(lab: &Lab, flags: &str, nodes: usize) -> Row {
         serial()
     );
     cluster.shell(&script).ok();
-    let target = Target::new(&cluster.url, &cluster.ca);
     let token = "shared.0123456789abcdef";
     cluster.use_token(token, text(&lab.fleet[0].request["clientCsr"])).unwrap();
     measure::until_idle();
-    let name = if flags.is_empty() { "Token bootstrap, default QPS" } else { "Token bootstrap, raised QPS" };
+    (manager, token)
+}
+
+/// Each node files a CSR for its client certificate only, which the controller manager approves and signs.
+pub fn stock(lab: &Lab, flags: &str, nodes: usize) -> Row {
+    let (_manager, token) = stock_cluster(lab, flags);
+    let target = Target::new(&lab.world.cluster().url, &lab.world.cluster().ca);
+    let name =
+        if flags.is_empty() { "Token bootstrap, to a certificate" } else { "Token bootstrap, rate limit raised" };
     measure::storm(name, &lab.fleet[..nodes], AT_ONCE, None, async |it, _| {
-        let mut connection = target.connect(&it.instance.address).await?;
-        let spec = json!({
-            "request": BASE64_STANDARD.encode(text(&it.request["clientCsr"])), "usages": ["digital signature", "client auth"],
-            "signerName": "kubernetes.io/kube-apiserver-client-kubelet",
-        });
-        let filed = connection.post(CSRS, token, &json!({"metadata": {"generateName": "csr-"}, "spec": spec})).await?;
-        let [name, version] = ["name", "resourceVersion"].map(|field| text(&filed["metadata"][field]));
-        let watch = format!("{CSRS}?watch=true&fieldSelector=metadata.name%3D{name}&resourceVersion={version}");
-        let mut events = connection.open(&watch, token, String::new()).await?.into_body().into_data_stream();
-        let mut seen = String::new();
-        while !seen.contains("\"certificate\":") {
-            seen += &String::from_utf8_lossy(
-                &events.next().await.ok_or_else(|| std::io::Error::other("the watch ended"))??,
-            );
-        }
-        Ok(Value::Null)
+        kubelet::request_certificate(target.connect(&it.instance.address).await?, it, token).await.map(Value::from)
     })
 }

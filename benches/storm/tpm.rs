@@ -28,11 +28,13 @@ impl Tpm {
         Self { point: public.as_ref()[1..].to_vec(), hash: hex::encode(digest(&SHA256, der.as_ref())), key }
     }
 
-    /// Makes three calls, as `node-join` does.
+    /// Makes three calls on two connections, as `node-join` does.
     pub async fn join(&self, target: &Target, address: &str) -> Result<Value, AttemptError> {
         let request = &rack::request("tpm");
-        target.connect(address).await?.post("/v1/info", "", &"").await?;
-        let first = target.join(address, &with(request, json!({"proof": self.proof(None)}))).await?;
+        let mut connection = target.connect(address).await?;
+        connection.post("/v1/info", "", &"").await?;
+        let first = connection.post("/v1/join", "", &with(request, json!({"proof": self.proof(None)}))).await?;
+        drop(connection);
         let proof = self.proof(Some(self.answer(text(&first["challenge"]["data"]), &rack::BINDING)));
         let second = with(request, json!({"proof": proof, "challengeState": first["challenge"]["state"]}));
         let reply = target.join(address, &second).await?;

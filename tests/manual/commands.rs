@@ -1,5 +1,7 @@
 //! The command reference is the programs' own help, and other pages use only flags that exist.
 
+use std::collections::BTreeMap;
+
 use super::*;
 use crate::released::command_line::{Help, help_text};
 
@@ -29,13 +31,62 @@ fn all_helps() -> Vec<(String, String)> {
     [helps("node-authorizer"), helps("node-join")].concat()
 }
 
+/// A help's text, cut before each option and each heading.
+fn parts(help: &str) -> Vec<String> {
+    let mut parts = vec![String::new()];
+    for line in help.lines().map(str::trim_end) {
+        if flag_of(line).is_some() || line.starts_with(|c: char| !c.is_whitespace()) {
+            parts.push(String::new());
+        }
+        *parts.last_mut().unwrap() += &format!("{line}\n");
+    }
+    parts
+}
+
+fn flag_of(part: &str) -> Option<&str> {
+    let is_option = part.starts_with("  -") || part.starts_with("      --");
+    part.split_whitespace().find(|word| word.starts_with("--")).filter(|_| is_option)
+}
+
+/// For each flag, the description that most commands have for it, if three or more have that one.
+fn shared_options(helps: &[(String, String)]) -> BTreeMap<String, String> {
+    let mut counts = BTreeMap::<String, Vec<String>>::new();
+    helps.iter().flat_map(|(_, help)| parts(help)).for_each(|part| counts.entry(words(&part)).or_default().push(part));
+    let mut common: Vec<_> = counts.into_values().filter(|copies| copies.len() >= 3).collect();
+    common.sort_by_key(Vec::len);
+    let longest = |copies: Vec<String>| copies.into_iter().max_by_key(|it| it.lines().count());
+    common.into_iter().filter_map(longest).filter_map(|part| Some((flag_of(&part)?.to_owned(), part))).collect()
+}
+
+/// clap has two layouts, which differ only in their white space.
+fn words(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
 #[test]
 fn the_reference_is_current() {
-    let section = |(name, help): (String, String)| {
-        let lines: Vec<_> = help.lines().map(str::trim_end).collect();
-        format!("\n## {name}\n\n```text\n{}\n```\n", lines.join("\n"))
+    let helps = all_helps();
+    let shared = shared_options(&helps);
+    let section = |(name, help): &(String, String)| {
+        let is_shared =
+            |part: &String| flag_of(part).and_then(|it| shared.get(it)).is_some_and(|it| words(it) == words(part));
+        let is_help = |part: &String| flag_of(part) == Some("--help");
+        let (common, own): (Vec<_>, Vec<_>) = parts(help).into_iter().filter(|it| !is_help(it)).partition(is_shared);
+        let is_heading = |part: &String| {
+            flag_of(part).is_none() && part.trim_end().ends_with(':') && part.trim().lines().count() == 1
+        };
+        let is_empty =
+            |index: usize| is_heading(&own[index]) && own.get(index + 1).is_none_or(|next| flag_of(next).is_none());
+        let own: String = (0..own.len()).filter(|index| !is_empty(*index)).map(|index| own[index].as_str()).collect();
+        let flags: Vec<_> = common.iter().filter_map(|it| flag_of(it)).map(|flag| format!("`{flag}`")).collect();
+        let also =
+            if flags.is_empty() { String::new() } else { format!("\n[Also](#shared-options) {}.\n", flags.join(", ")) };
+        format!("\n## {name}\n\n```text\n{}\n```\n{also}", own.trim_end())
     };
-    let expected = INTRODUCTION.to_owned() + &all_helps().into_iter().map(section).collect::<String>();
+    let options: Vec<_> =
+        shared.iter().filter(|(flag, _)| *flag != "--help").map(|(_, part)| part.trim_end()).collect();
+    let options = format!("\n## Shared options\n\n```text\n{}\n```\n", options.join("\n\n"));
+    let expected = INTRODUCTION.to_owned() + &options + &helps.iter().map(section).collect::<String>();
     let path = repository().join("docs/reference/commands.md");
     if is_updating() {
         write(&path, &expected);
