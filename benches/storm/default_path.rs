@@ -1,4 +1,4 @@
-//! Whole fleets on the config that `init` writes for kubeadm on AWS, and on Kubernetes' own bootstrap.
+//! Whole fleets with the choices that `init` makes for kubeadm on AWS, and on Kubernetes' own bootstrap.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -52,7 +52,7 @@ fn ours(lab: &Lab) -> [Row; 2] {
         certificates.borrow_mut().insert(it.instance.address.clone(), certificate.to_owned());
         repeats.until_done(1, async || kubelet::register(&api, it, certificate).await).await
     });
-    joined.notes.extend(repeats.notes());
+    repeats.add_to(&mut joined);
     measure::until_idle();
     let renewed =
         storm_of(lab, &server, "node-authorizer, renewals", &fleet, async |it, _| renew(&api, it, &certificates).await);
@@ -73,7 +73,7 @@ pub fn by_token(lab: &Lab) -> Vec<Row> {
         };
         repeats.until_done(2, file).await.map(Value::from)
     });
-    row.notes.extend(repeats.notes());
+    repeats.add_to(&mut row);
     vec![Row { is_detail: true, ..stock }, row]
 }
 
@@ -91,7 +91,7 @@ pub fn slow_downloads(lab: &Lab) -> Row {
         let download = async || kubelet::download(&target, &it.instance.address, Some(1e6)).await;
         repeats.until_done(DOWNLOAD_PAUSE, download).await.map(|()| Value::Null)
     });
-    row.notes.extend(repeats.notes());
+    repeats.add_to(&mut row);
     Row { is_detail: true, ..row }
 }
 

@@ -10,6 +10,7 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::SigningKey;
 
 use crate::full_sized_node;
+use crate::measure::Row;
 use crate::support::cluster::CSRS;
 use crate::support::fleet::{self, Member};
 use crate::support::storm::{AttemptError, Connection, Target};
@@ -44,10 +45,12 @@ impl Repeats {
         Err(AttemptError::Final("a step failed 100 times".to_owned()))
     }
 
-    pub fn notes(&self) -> Vec<String> {
+    /// Counts them among the row's retries, and says why in its notes.
+    pub fn add_to(&self, row: &mut Row) {
         let mut counts = std::collections::BTreeMap::<String, usize>::new();
         self.0.lock().unwrap().iter().for_each(|why| *counts.entry(why.chars().take(60).collect()).or_default() += 1);
-        counts.into_iter().map(|(why, count)| format!("{count} times {why}")).collect()
+        row.retries += counts.values().sum::<usize>();
+        row.notes.extend(counts.into_iter().map(|(why, count)| format!("{count} times {why}")));
     }
 }
 
@@ -64,7 +67,7 @@ pub async fn download(server: &Target, source: &str, speed: Option<f64>) -> Resu
     let (start, mut bytes) = (tokio::time::Instant::now(), 0);
     let mut chunks = reply.into_body().into_data_stream();
     while let Some(chunk) = chunks.next().await {
-        bytes += chunk.map_err(|_| AttemptError::Retry("a download was CUT".to_owned(), Duration::ZERO))?.len();
+        bytes += chunk.map_err(|_| AttemptError::Final("a download was cut".to_owned()))?.len();
         if let Some(speed) = speed {
             tokio::time::sleep_until(start + Duration::from_secs_f64(bytes as f64 / speed)).await;
         }

@@ -80,6 +80,7 @@ fn main() {
     let chart = format!("{}/performance.svg", env!("CARGO_TARGET_TMPDIR"));
     write(&chart, report::chart(&rows));
     eprintln!("The chart is {chart}");
+    assert!(rows.iter().all(|row| row.joined == row.nodes), "some nodes did not finish");
 }
 
 impl Lab {

@@ -120,7 +120,8 @@ fn read_and_write(cluster: &Cluster, record: &Value) -> Duration {
     RUNTIME.block_on(futures::future::join_all((0..32).map(async |writer| {
         let mut connection = target.connect("127.0.0.1").await.unwrap();
         for name in (writer..NODES).step_by(32).map(|index| format!("bare-{index}")) {
-            connection.post(&format!("/api/v1/nodes/{name}"), token, &"").await.unwrap_err();
+            let read = connection.post(&format!("/api/v1/nodes/{name}"), token, &"").await;
+            assert!(matches!(read, Err(AttemptError::Final(why)) if why == "NotFound"));
             connection.post(NODE_JOINS, token, &with(record, json!({"metadata": {"name": name}}))).await.unwrap();
         }
     })));

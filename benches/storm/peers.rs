@@ -124,7 +124,7 @@ pub fn stock_cluster(lab: &Lab, flags: &str) -> (Daemon, &'static str) {
     let cluster = lab.world.cluster();
     let manager = controller_manager(lab, flags);
     let script = format!(
-        "kubectl delete mutatingwebhookconfiguration node-authorizer --ignore-not-found
+        "kubectl delete mutatingwebhookconfiguration/node-authorizer validatingadmissionpolicy/node-authorizer-revoked --ignore-not-found
          kubectl -n kube-system create secret generic bootstrap-token-shared --type bootstrap.kubernetes.io/token --from-literal token-id=shared \
            --from-literal token-secret=0123456789abcdef --from-literal usage-bootstrap-authentication=true --from-literal auth-extra-groups=system:bootstrappers:stock
          for role in system:node-bootstrapper system:certificates.k8s.io:certificatesigningrequests:nodeclient; do

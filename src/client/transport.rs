@@ -1,7 +1,9 @@
 //! HTTPS to the servers.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -37,6 +39,8 @@ pub struct Servers<'a> {
     /// Where the roots came from, for messages.
     trust: String,
     identity: Option<ClientCert>,
+    /// Picks the slow server that is waited for next. It starts at random.
+    turn: Cell<usize>,
 }
 
 impl<'a> Servers<'a> {
@@ -55,7 +59,8 @@ impl<'a> Servers<'a> {
         trust: &str,
         identity: Option<(&Path, &Path)>,
     ) -> Result<Self> {
-        let servers = Self { urls, pins: None, roots, trust: trust.to_owned(), identity: None };
+        let turn = Cell::new(u16::from_ne_bytes(pki::random()?).into());
+        let servers = Self { urls, pins: None, roots, trust: trust.to_owned(), identity: None, turn };
         let Some((cert_file, key_file)) = identity else { return Ok(servers) };
         // Check the pair here, because ureq panics on one that rustls refuses.
         let chain = pki::read_identity(cert_file, key_file).context("--tls-cert and --tls-key")?.cert;
@@ -84,7 +89,7 @@ impl<'a> Servers<'a> {
     /// Tries each server in turn, until one gives a final answer.
     ///
     /// A server that hangs looks like one that is busy, so each of several gets only a short time at first. The client
-    /// then waits long for one of those that were slow. It picks that at random, so that a storm is spread over them all.
+    /// then waits long for one of those that were slow. Each client starts with another, so that a storm is spread over them all.
     pub fn first_answer<T>(
         &self,
         deadline: &Deadline,
@@ -93,21 +98,24 @@ impl<'a> Servers<'a> {
         let mut failures = Vec::new();
         let mut wait = Duration::ZERO;
         let mut slow = Vec::new();
-        let mut turns = self.urls.iter().map(|url| (url, self.first_patience()));
+        let first_patience = if self.urls.len() == 1 { LONGEST_WAIT } else { SHORT_WAIT };
+        let mut turns = self.urls.iter().map(|url| (url, first_patience));
         while let Some((url, patience)) =
-            turns.next().or_else(|| Some((pick(&std::mem::take(&mut slow))?, LONGEST_WAIT)))
+            turns.next().or_else(|| Some((self.pick(&std::mem::take(&mut slow))?, LONGEST_WAIT)))
         {
-            let start = Instant::now();
-            let (why, at_least) = match self.verified_within(url, patience, deadline).and_then(|server| ask(&server)) {
-                Ok(answer) => return Ok(answer),
-                Err(error) => error.into_retry().map_err(AttemptError::Final)?,
-            };
+            let (start, has_connected) = (Instant::now(), Arc::default());
+            let (why, at_least) =
+                match self.verified_within(url, patience, &has_connected, deadline).and_then(|server| ask(&server)) {
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => error.into_retry().map_err(AttemptError::Final)?,
+                };
             if !failures.contains(&why) {
                 failures.push(why);
             }
             wait = wait.max(at_least);
             // A timer can fire a little early. A server that has asked for a pause was not too slow to answer.
-            if patience == SHORT_WAIT && start.elapsed() >= SHORT_WAIT * 9 / 10 && at_least.is_zero() {
+            let was_slow = start.elapsed() >= SHORT_WAIT * 9 / 10 && at_least.is_zero();
+            if patience == SHORT_WAIT && was_slow && has_connected.load(Ordering::Relaxed) {
                 slow.push(url);
             }
             if deadline.left().is_zero() {
@@ -117,26 +125,29 @@ impl<'a> Servers<'a> {
         Err(AttemptError::Retry { why: failures.join("; "), at_least: wait })
     }
 
+    fn pick(&self, urls: &[&'a HttpsUrl]) -> Option<&'a HttpsUrl> {
+        let url = urls.get(self.turn.get().checked_rem(urls.len())?).copied();
+        self.turn.update(|turn| turn + 1);
+        url
+    }
+
     /// Returns a client that verifies the server's certificate. If the CA is known only by pins, it is first fetched by
     /// an unverified call that sends nothing secret, and only a CA that matches a pin is kept.
     pub fn verified<'b>(&self, url: &'b HttpsUrl, deadline: &'b Deadline) -> Result<Server<'b>, AttemptError> {
-        self.verified_within(url, self.first_patience(), deadline)
-    }
-
-    fn first_patience(&self) -> Duration {
-        if self.urls.len() == 1 { LONGEST_WAIT } else { SHORT_WAIT }
+        self.verified_within(url, LONGEST_WAIT, &Arc::default(), deadline)
     }
 
     fn verified_within<'b>(
         &self,
         url: &'b HttpsUrl,
         connect_timeout: Duration,
+        has_connected: &Arc<AtomicBool>,
         deadline: &'b Deadline,
     ) -> Result<Server<'b>, AttemptError> {
         let tls = || TlsConfig::builder().unversioned_rustls_crypto_provider(pki::provider());
         let server = |tls: TlsConfig, roots: Vec<pki::Certificate>| Server {
             url,
-            agent: connection::agent(tls, connect_timeout),
+            agent: connection::agent(tls, connect_timeout, Arc::clone(has_connected)),
             connect_timeout,
             deadline,
             roots,
@@ -240,11 +251,6 @@ impl Server<'_> {
             },
         })
     }
-}
-
-fn pick<'a>(urls: &[&'a HttpsUrl]) -> Option<&'a HttpsUrl> {
-    let number = pki::random().map_or(0, usize::from_ne_bytes);
-    urls.get(number.checked_rem(urls.len())?).copied()
 }
 
 fn convert(certificates: &[pki::Certificate]) -> Vec<Certificate<'static>> {

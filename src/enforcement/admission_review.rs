@@ -184,8 +184,9 @@ impl Reviewer<'_> {
         // A registration is the only chance to set taints, so it must not miss a record that another replica has just made.
         // A record that lists the caller's certificate is no older than its join.
         let has_caller = |state: &NameState| sha256.is_some_and(|sha256| state.has_certificate(sha256));
+        let is_in_step = self.ledger.readiness().is_ok() && !self.ledger.is_duplicate(node);
         let record = match self.ledger.last_seen(node) {
-            Ok(Some(seen)) if has_caller(seen.state()) && !self.ledger.is_duplicate(node) => Some(seen),
+            Ok(Some(seen)) if is_in_step && has_caller(seen.state()) => Some(seen),
             _ if old.is_none() => self.latest_record(node).await?,
             seen => seen?,
         };

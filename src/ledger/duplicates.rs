@@ -36,6 +36,11 @@ impl WatchLag {
         *self.next_trial.lock() = None;
     }
 
+    /// A trial whose write has failed shows nothing, so the next may follow at once.
+    pub fn note_failed_write(&self) {
+        self.next_trial.lock().iter_mut().for_each(|at| *at = Instant::now());
+    }
+
     pub fn note_behind(&self) {
         self.next_trial.lock().get_or_insert_with(Instant::now);
     }

@@ -305,12 +305,9 @@ impl Ledger {
             return self.store.put(record).await;
         }
         self.watch_lag.check()?;
-        let record = self.store.put(record).await?;
-        match self.withdraw_if_duplicate(&record).await {
-            Ok(false) => {
-                self.watch_lag.note_caught_up();
-                Ok(record)
-            }
+        let record = self.store.put(record).await.inspect_err(|_| self.watch_lag.note_failed_write())?;
+        match self.withdraw_if_duplicate(&record).await.inspect(|_| self.watch_lag.note_caught_up()) {
+            Ok(false) => Ok(record),
             Ok(true) => Err(StoreError::Conflict),
             Err(error) => {
                 if matches!(error, StoreError::Unavailable(_)) {

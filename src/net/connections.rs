@@ -37,7 +37,7 @@ const MOST_HEADERS: usize = 64;
 /// After this, a connection gets no further request, so a busy client cannot keep its slot for ever.
 const LIFETIME: Duration = Duration::from_secs(60);
 
-/// A download that keeps moving gets this much longer. The user data's curl gives up by then.
+/// A download gets this much longer. The user data's curl gives up by then.
 const LONGEST_DOWNLOAD: Duration = Duration::from_mins(5);
 
 /// How much of a reply is held, encrypted, for a client that is slow to read.
@@ -62,7 +62,7 @@ pub struct Peer {
 impl Peer {
     /// Gives the port's slot back, so that no join waits for a download. The reply must close the connection.
     pub fn begin_download(&self, slot: SharedSlot) {
-        *self.slot.lock() = Slot::Download { _slot: slot };
+        *self.slot.lock() = Slot::Download(slot);
     }
 }
 

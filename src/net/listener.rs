@@ -79,7 +79,7 @@ impl AcceptRuntime {
         };
         // Waiting connections must leave file descriptors for everything else.
         let files = rlimit::increase_nofile_limit(4 * MOST_WAITING).unwrap_or(1024);
-        let spare_files = files.saturating_sub(2 * u64::from(slots)) / 3;
+        let spare_files = files.saturating_sub(3 * u64::from(slots)) / 3;
         let wanted = WAITING_PER_SLOT * u64::from(slots).max(8);
         let capacity = usize::try_from(spare_files.clamp(16, MOST_WAITING).min(wanted))?;
         let lane = |runtime: Handle| Lane { runtime, queue: ConnectionQueue::new(slots.into(), capacity) };

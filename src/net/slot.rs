@@ -20,10 +20,10 @@ const SHORT_PATIENCE: Duration = Duration::from_secs(1);
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-/// What lets a connection be served. Each kind is only held, and is given back when it is dropped.
+/// What lets a connection be served. It is given back when it is dropped.
 pub(super) enum Slot {
     Port { _permit: OwnedSemaphorePermit },
-    Download { _slot: SharedSlot },
+    Download(SharedSlot),
 }
 
 /// Since when we have been waiting for the client.
@@ -108,7 +108,12 @@ impl ActiveConnection {
     }
 
     pub fn is_download(&self) -> bool {
-        matches!(*self.slot.lock(), Slot::Download { .. })
+        matches!(*self.slot.lock(), Slot::Download(_))
+    }
+
+    /// Some readers take a download in bursts, so one that stands still is cut only if others have been turned away.
+    fn is_download_in_the_way(&self, limit: Duration) -> bool {
+        self.activity.has_waited(limit) && matches!(&*self.slot.lock(), Slot::Download(slot) if slot.is_wanted(limit))
     }
 
     /// Returns once the client is too slow to keep its slot. A download may stand still for `read_timeout`.
@@ -117,7 +122,7 @@ impl ActiveConnection {
         sleep(SHORT_PATIENCE).await;
         loop {
             if self.is_download() {
-                if self.activity.has_waited(read_timeout) {
+                if self.is_download_in_the_way(read_timeout) {
                     return;
                 }
             } else if keeps_others_waiting(SHORT_PATIENCE) {

@@ -181,3 +181,16 @@ mod ansible {
         }
     }
 }
+
+#[test]
+fn a_renamed_machine_takes_its_address_along_and_its_old_name_is_not_said_to_keep_it() {
+    let world = World::standalone();
+    let [moving, new] = ["a", "b"].map(|digit| digit.repeat(25));
+    write(world.path("first.csv"), format!("name,fingerprint,addresses\none,{moving},10.20.0.7\n"));
+    world.nodes("enroll first.csv").ok();
+    write(world.path("second.csv"), format!("name,fingerprint\ntwo,{moving}\none,{new}\n"));
+    assert!(!world.nodes("enroll second.csv --yes").ok().contains("10.20.0.7"));
+    let listed = world.nodes("list -o csv").ok();
+    let holders: Vec<_> = listed.lines().filter(|line| line.contains("10.20.0.7")).collect();
+    assert!(matches!(holders[..], [line] if line.starts_with("two,")), "{listed}");
+}

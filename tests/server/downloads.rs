@@ -122,14 +122,16 @@ fn stalled_downloads_keep_out_neither_joins_nor_the_webhook_nor_another_address(
 }
 
 #[test]
-fn a_reader_that_takes_nothing_loses_its_slot() {
+fn a_reader_that_takes_nothing_loses_its_slot_once_another_wants_it() {
     let mut world = World::standalone();
-    world.configure(json!({"limits": {"maxConnections": 8, "readTimeout": "2s"}}));
+    world.configure(json!({"limits": {"maxConnections": 2, "readTimeout": "2s"}}));
     let server = start(&world, &[("node-join", &vec![0; SIZE])]);
     let mut stalled = stall(&server, "127.0.0.2");
-    until("the download to be given up", || server.metrics().contains("downloads_total{result=\"abandoned\"} 1\n"));
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    assert!(!server.metrics().contains("downloads_total{result=\"abandoned\"} 1"));
+    until("the slot to be taken", || head(&server, "127.0.0.3") == 429);
+    until("the slot to be free", || head(&server, "127.0.0.3") == 200);
     assert!(!stalled.has_exited());
-    assert_eq!(head(&server, "127.0.0.3"), 200);
 }
 
 #[test]

@@ -26,8 +26,8 @@ pub enum Fault {
     DropsReplies,
     /// Each watch ends as one does whose resource version is too old.
     ExpiresWatches,
-    /// Watches stay open, and deliver nothing until the fault ends.
-    HoldsWatches,
+    /// The watch of records stays open, and delivers nothing until the fault ends.
+    HoldsRecords,
     /// No reply has a date that can be read, so the server cannot tell that its clock is wrong.
     HidesDate,
 }
@@ -77,6 +77,7 @@ async fn forward(client: &reqwest::Client, url: &str, request: Request, faults: 
     let fault = *faults.borrow();
     let is_write = head.method != Method::GET;
     let is_watch = head.uri.to_string().contains("watch=true");
+    let is_for_records = head.uri.path().ends_with("nodejoins");
     if fault == Fault::TooManyRequests {
         return (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1")], "Too many requests, please try again later.")
             .into_response();
@@ -105,7 +106,7 @@ async fn forward(client: &reqwest::Client, url: &str, request: Request, faults: 
             chunk = reply.chunk() => chunk.ok()??,
             _ = faults.wait_for(|fault| is_watch && *fault == Fault::ExpiresWatches) => return Some((Ok(Bytes::from(format!("{expired}\n"))), None)),
         };
-        drop(faults.wait_for(|fault| !is_watch || *fault != Fault::HoldsWatches).await);
+        drop(faults.wait_for(|fault| !(is_watch && is_for_records) || *fault != Fault::HoldsRecords).await);
         Some((Ok(chunk), Some((reply, faults))))
     });
     (status, headers, Body::from_stream(chunks)).into_response()

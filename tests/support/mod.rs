@@ -153,7 +153,7 @@ pub fn block<'a>(page: &'a str, marker: &str) -> &'a str {
     page.split("```").filter_map(|block| block.strip_prefix("sh\n")).find(|block| block.contains(marker)).unwrap()
 }
 
-/// The binding for a request to `cluster`, worked out by the shell as the manual shows.
+/// The binding for a request to `cluster`, worked out as the manual describes.
 pub fn binding(cluster: &str, request: &Value) -> String {
     let fields = ["clientCsr", "servingCsr", "joinSecret"].map(|field| request[field].as_str().unwrap_or(""));
     let parts = [request["credential"].as_str().unwrap_or("certificate")].into_iter().chain(fields);

@@ -125,7 +125,7 @@ impl Connection {
             timeout(Duration::from_secs(25), self.open(path, token, body.to_string())).await??.into_parts();
         let body: Value = serde_json::from_slice(&axum::body::to_bytes(body, usize::MAX).await?).unwrap_or_default();
         let wait = head.headers.get("retry-after").map_or(0, |value| value.to_str().unwrap().parse().unwrap());
-        let why = || body["reason"].as_str().map_or_else(|| body.to_string(), str::to_owned);
+        let why = || body["reason"].as_str().map_or_else(|| format!("{}: {body}", head.status), str::to_owned);
         match head.status.as_u16() {
             200..300 => Ok(body),
             _ if body["challenge"].is_object() => Ok(body),

@@ -70,8 +70,12 @@ impl Options {
         let change =
             Change { machine: fingerprint.to_string(), ..session.change(Action::Approve, &self.reason).await? };
         let until = change.at.checked_add(Duration::from_secs(self.valid_for.as_secs()))?;
-        let approval =
-            NameApproval::new(fingerprint.clone(), &change.by, Some(until), enrolment_of(session, name, &status)?);
+        let approval = NameApproval::new(
+            fingerprint.clone(),
+            &change.by,
+            Some(until),
+            enrolment_of(session, name, &status, |_| false)?,
+        );
         let request = forget_earlier_decision(session, fingerprint).await?;
         if let Some((own, _)) = &status.exclusion {
             ledger.record(own, &Event::Readmit(Change { action: Action::Readmit, ..change.clone() })).await?;
@@ -162,15 +166,22 @@ pub(super) fn has_joined_by_approval(status: &MachineStatus) -> bool {
 }
 
 /// What the machine has been enrolled with so far. A new one has what the name's last machine had, apart from its notes,
-/// since a re-imaged or replaced machine has the same place in its rack.
-pub(super) fn enrolment_of(session: &Session, name: &NodeName, status: &MachineStatus) -> Result<Enrolment> {
+/// since a re-imaged or replaced machine has the same place in its rack. A machine that `is_moving` to another name takes
+/// its enrolment along.
+pub(super) fn enrolment_of(
+    session: &Session,
+    name: &NodeName,
+    status: &MachineStatus,
+    is_moving: impl Fn(&Fingerprint) -> bool,
+) -> Result<Enrolment> {
     let of_owner = status.joined.as_ref().and_then(|record| record.state().enrolment());
     if let Some(own) = of_owner.or(status.approval.as_ref().map(|(_, it)| &it.enrolment)) {
         return Ok(own.clone());
     }
     let record = session.ledger.last_seen(name.as_str())?;
-    let of_name =
-        record.as_ref().and_then(|it| it.state().enrolment().or_else(|| Some(&it.state().details()?.enrolment)));
+    let state = record.as_ref().map(|record| record.state());
+    let stays = !state.and_then(|it| it.approval(session.ledger.now())).is_some_and(|it| is_moving(&it.fingerprint));
+    let of_name = state.and_then(|it| it.enrolment().filter(|_| stays).or_else(|| Some(&it.details()?.enrolment)));
     let of_name = || Some(Enrolment { notes: BTreeMap::new(), ..of_name?.clone() });
     let rejected = status.exclusion.as_ref().map(|(_, it)| it.enrolment.clone()).filter(|it| !it.is_empty());
     let mut enrolment = rejected.or_else(of_name).unwrap_or_default();

@@ -140,8 +140,10 @@ impl Options {
         withdrawn.into_iter().collect::<Result<()>>().context("run this again to finish")?;
 
         let write = async |(machine, detail, status): &(&Machine, &String, Option<Box<MachineStatus>>)| {
-            let old = match enrolment_of(session, &machine.name, status.as_deref().unwrap_or(&MachineStatus::default()))
-            {
+            let undecided = MachineStatus::default();
+            let old = match enrolment_of(session, &machine.name, status.as_deref().unwrap_or(&undecided), |it| {
+                inventory.lists(it)
+            }) {
                 Ok(old) => old,
                 Err(error) => return Some((machine.row, error)),
             };
@@ -213,7 +215,7 @@ impl Checker<'_> {
         check_name(self.policy.as_ref(), name, fingerprint, &status, state, self.nodes.contains(name.as_str()))?;
         machine.addresses.iter().flatten().try_for_each(|address| self.check_address(machine, *address))?;
 
-        let old = enrolment_of(self.session, name, &status)?;
+        let old = enrolment_of(self.session, name, &status, |it| self.inventory.lists(it))?;
         let new = self.inventory.applied(machine, old.clone());
         let (is_known, nothing) = (status.is_decided(), Enrolment::default());
         let mut details = inventory::differences(if is_known { &old } else { &nothing }, &new);

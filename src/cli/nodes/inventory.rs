@@ -50,6 +50,10 @@ pub struct Inventory {
 }
 
 impl Inventory {
+    pub fn lists(&self, fingerprint: &Fingerprint) -> bool {
+        self.machines.iter().any(|machine| machine.fingerprint == *fingerprint)
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = files::read_at_most(File::open(path)?, LARGEST_FILE)?;
         let text = files::to_text(bytes)

@@ -64,9 +64,12 @@ pub(super) fn use_token(state: &mut NameState, request: &TokenUse) -> Result<(),
     if state.is_full() {
         return Err(Rejection::RecordFull);
     }
+    let is_revoked = state.revocation().is_some();
     let owner = state.owner_mut().ok_or(Rejection::UnknownToken)?;
     let token = owner.token.as_mut().filter(|token| token.id == request.id).ok_or(Rejection::UnknownToken)?;
     match &token.key_sha256 {
+        // A revocation ends the token, unless it was made by a direct edit of the record.
+        _ if is_revoked => return Err(Rejection::TokenEnded),
         Some(key) if *key == request.key_sha256 => return Ok(()),
         Some(_) => return Err(Rejection::TokenAlreadyUsed),
         // Compare with the time at which the API server received the CSR, since it judges tokens by its own clock.

@@ -98,24 +98,19 @@ pub(super) fn use_approval(
 }
 
 impl NameState {
-    /// Whether the Node belongs to the name's present or last owner.
+    /// Whether the Node belongs to the name's present or last owner. A record outlives its machine, and a control-plane
+    /// node can take the name in the meantime. A kubelet writes its own provider ID, so a matching ID alone never proves
+    /// that a Node is ours.
     pub fn has_left(&self, node: &NodeSummary) -> bool {
-        was_left_by_owner(node, self)
+        let (tenure, gone_at) = match &self.occupancy {
+            Occupancy::Unused => return false,
+            Occupancy::Owned(owner) => (&owner.tenure, owner.gone_at()),
+            Occupancy::Vacated { tenure, at, .. } => (tenure, Some(*at)),
+        };
+        let is_later = node.created_at.zip(gone_at).is_some_and(|(created, gone)| created > gone);
+        let provider_ids = node.provider_id.as_ref().zip(tenure.details.provider_id.as_ref());
+        !node.is_control_plane && provider_ids.map_or(!is_later, |(nodes, owners)| nodes == owners)
     }
-}
-
-/// Whether the Node belongs to the name's present or last owner. A record outlives its machine, and a control-plane
-/// node can take the name in the meantime. A kubelet writes its own provider ID, so a matching ID alone never proves
-/// that a Node is ours.
-pub(super) fn was_left_by_owner(node: &NodeSummary, state: &NameState) -> bool {
-    let (tenure, gone_at) = match &state.occupancy {
-        Occupancy::Unused => return false,
-        Occupancy::Owned(owner) => (&owner.tenure, owner.gone_at()),
-        Occupancy::Vacated { tenure, at, .. } => (tenure, Some(*at)),
-    };
-    let is_later = node.created_at.zip(gone_at).is_some_and(|(created, gone)| created > gone);
-    let provider_ids = node.provider_id.as_ref().zip(tenure.details.provider_id.as_ref());
-    !node.is_control_plane && provider_ids.map_or(!is_later, |(nodes, owners)| nodes == owners)
 }
 
 /// Whether the owner may join without its secret: because it never had one, or because its rule allows a new secret
@@ -174,7 +169,7 @@ fn check_newcomer(state: &NameState, join: &Join, now: Timestamp) -> Result<Opti
     } else {
         return Ok(None);
     };
-    if !was_left_by_owner(node, state) {
+    if !state.has_left(node) {
         return Err(Rejection::NodeInTheWay { why: objection });
     }
     if !join.may_delete_stale_node {

@@ -212,5 +212,5 @@ fn is_needed(state: &NameState, node: Option<&NodeSummary>, now: Timestamp) -> b
         || state.is_released(now)
         || state.denies_unknown_certificates(now)
         // Without its record, a stale Node would look like a control-plane node's, and keep its name for ever.
-        || node.is_some_and(|node| join::was_left_by_owner(node, state))
+        || node.is_some_and(|node| state.has_left(node))
 }

@@ -57,7 +57,7 @@ fn while_the_watch_is_behind_first_joins_write_one_record_at_a_time() {
     let server = world.start();
     let known = unique("known");
     server.join(&named(&known)).send().ok();
-    api.fault.send_replace(Fault::HoldsWatches);
+    api.fault.send_replace(Fault::HoldsRecords);
     server.join(&named(&unique("first"))).send().problem("503 ledger-unavailable");
 
     api.calls.lock().unwrap().clear();
@@ -71,4 +71,20 @@ fn while_the_watch_is_behind_first_joins_write_one_record_at_a_time() {
     let late = named(&unique("late"));
     until("a first join", || server.join(&late).send().status == 200);
     at_once(0..6, |_| server.join(&named(&unique("new"))).send().ok());
+}
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn a_token_is_refused_after_a_revocation_that_the_watch_of_records_has_not_delivered() {
+    let mut world = World::in_own_cluster("127.0.0.1");
+    let api = FaultyApi::serve(&mut world);
+    let server = world.configure(json!({"webhook": {"admission": false}})).start();
+    let token = server.token_for("a");
+    api.fault.send_replace(Fault::HoldsRecords);
+    world.cluster().patch(
+        &format!("{}/a", cluster::NODE_JOINS),
+        &json!({"spec": {"revoked": {"at": minutes_ago(0), "by": "admin"}}}),
+    );
+    assert_eq!(world.cluster().use_token(&token, &pki::node_csr("a").pem).unwrap_err(), "TokenReplaced");
+    assert!(api.calls.lock().unwrap().iter().any(|call| call.starts_with("PUT") && call.ends_with("nodejoins/a")));
 }
