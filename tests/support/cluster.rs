@@ -572,6 +572,8 @@ impl Cluster {
                 assert!(status["certificate"].is_null());
                 return Some(Err(text(&status["conditions"][0]["reason"]).to_owned()));
             }
+            // Our certificate is written before the approval, and a kubelet waits for both.
+            status["conditions"].as_array()?.iter().find(|condition| condition["type"] == "Approved")?;
             Some(Ok(String::from_utf8(BASE64_STANDARD.decode(status["certificate"].as_str()?).unwrap()).unwrap()))
         })
     }

@@ -98,7 +98,8 @@ fn a_node_that_cannot_join_again_keeps_the_clusters_lifetime_and_a_lost_right_st
         assert!(hours(&cluster.rotate(&workers, &worker.dns_name).unwrap()) <= 10);
         server.metrics().contains("reason=\"SignerFailed\"} 1")
     });
-    assert_has!(world.admin(&format!("why {}", worker.dns_name)).stdout, "it is left to the controller manager");
+    let why = || world.admin(&format!("why {}", worker.dns_name)).stdout;
+    until("the decision log to have it", || why().contains("it is left to the controller manager"));
 }
 
 #[test]
