@@ -10,9 +10,8 @@ use crate::{Lab, NODES, full_sized_node};
 /// `REPLICAS` servers start at once, three by default.
 pub fn first_pass(lab: &Lab) -> Row {
     let cluster = lab.world.cluster();
-    let clear_nodes =
-        || cluster.shell(&format!("etcdctl --endpoints {} del --prefix /registry/minions", cluster.etcd_url())).ok();
-    clear_nodes();
+    lab.delete_from_etcd("minions");
+    lab.clear_ledger();
     cluster.create_many("/api/v1/nodes", NODES, |index| {
         let instance = &lab.fleet[index].instance;
         let own = json!({"metadata": {"name": instance.dns_name}, "spec": {"providerID": instance.provider_id()}});
@@ -21,7 +20,7 @@ pub fn first_pass(lab: &Lab) -> Row {
     let rule = json!({"name": "existing", "authorizer": "aws", "match": {"account": aws::ACCOUNT}, "adopt": true, "credentials": []});
     let config = with(&lab.world.config, json!({"rules": [rule], "kubelet": null}));
     grant_rights(lab, &config);
-    lab.clear_ledger();
+    measure::until_idle();
 
     let (start, calls) = (Instant::now(), lab.ec2.state().calls);
     let replicas = std::env::var("REPLICAS").map_or(3, |count| count.parse().unwrap());
@@ -30,7 +29,7 @@ pub fn first_pass(lab: &Lab) -> Row {
         "etcdctl --endpoints {} get --prefix --keys-only /registry/nodeauthorizer.dev/nodejoins",
         cluster.etcd_url()
     );
-    within(Duration::from_mins(10), "every record", || {
+    within(Duration::from_mins(3), "every record", || {
         std::thread::sleep(Duration::from_secs(1));
         (cluster.shell(&count).ok().split_whitespace().count() == NODES).then_some(())
     });
@@ -40,7 +39,7 @@ pub fn first_pass(lab: &Lab) -> Row {
     let notes = vec![format!("{} EC2 calls by {replicas} replicas", lab.ec2.state().calls - calls)];
 
     drop(servers);
-    clear_nodes();
+    lab.delete_from_etcd("minions");
     cluster.create_many("/api/v1/nodes", NODES, full_sized_node);
     let name = "node-authorizer, adopting every Node".to_owned();
     Row { name, nodes: NODES, joined: NODES, seconds, peak_mib, notes, is_detail: true, ..Row::default() }

@@ -73,7 +73,8 @@ pub fn overhead(lab: &Lab) -> Vec<Row> {
             (0..ROUNDS).map(|_| [costs_after(&remove), costs_after("kubectl create -f ours.yaml")]).collect();
         server.daemon.signal("CONT");
         let note = |(kind, what): (usize, &str)| {
-            let [without, with] = [0, 1].map(|side| measure::median(rounds.iter().map(|it| it[side][kind]).collect()));
+            // The API server's background work only ever adds time, so the least is the truest.
+            let [without, with] = [0, 1].map(|side| rounds.iter().map(|it| it[side][kind]).fold(f64::MAX, f64::min));
             format!("{what} {without:.2} ms without and {with:.2} with, {:+.0}%", 100.0 * (with / without - 1.0))
         };
         let notes = ["a heartbeat", "a pod"].into_iter().enumerate().map(note).collect();

@@ -107,11 +107,6 @@ pub fn with_webhook<T>(target: &Target, node: &str, work: impl FnOnce() -> T) ->
     (outcome, format!("webhook p99 {p99:.1} ms, at most {longest:.0}"))
 }
 
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
 pub fn percentile(mut times: Vec<Duration>, percent: usize) -> f64 {
     times.sort();
     times[(times.len() - 1) * percent / 100].as_secs_f64() * 1000.0

@@ -32,16 +32,16 @@ pub fn chart(rows: &[Row]) -> String {
         let width = 400.0 * row.rate() / longest;
         let colour = if row.name.starts_with("node-authorizer") { "#1f6feb" } else { "#9aa4b1" };
         format!(
-            "<text x='250' y='{0}' text-anchor='end'>{1}</text><rect x='260' y='{y}' width='{width:.0}' height='20' fill='{colour}'/><text x='{2:.0}' y='{0}'>{3:.0}</text>\n",
+            "<text x='290' y='{0}' text-anchor='end'>{1}</text><rect x='300' y='{y}' width='{width:.0}' height='20' fill='{colour}'/><text x='{2:.0}' y='{0}'>{3:.0}</text>\n",
             y + 15,
             row.name,
-            266.0 + width,
+            306.0 + width,
             row.rate()
         )
     };
     format!(
-        "<svg xmlns='http://www.w3.org/2000/svg' width='720' height='{height}' font-family='sans-serif' font-size='13'>\n\
-         <rect width='720' height='{height}' fill='white'/><text x='260' y='22' font-weight='bold'>Joins a second</text>\n{}</svg>\n",
+        "<svg xmlns='http://www.w3.org/2000/svg' width='760' height='{height}' font-family='sans-serif' font-size='13'>\n\
+         <rect width='760' height='{height}' fill='white'/><text x='300' y='22' font-weight='bold'>Nodes a second</text>\n{}</svg>\n",
         rows.iter().enumerate().map(bar).collect::<String>()
     )
 }
