@@ -6,11 +6,11 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use super::duplicates::WATCH_TIMEOUT;
 use super::object::NodeJoin;
 use super::records::{Ledger, RecordChange, RecordError};
 use super::state::{Change, Event, MOST_ADDRESSES, Rejection};
 use super::store::StoreError;
+use super::watch_lag::WATCH_TIMEOUT;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PinError {

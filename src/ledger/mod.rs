@@ -19,6 +19,7 @@ mod remote;
 pub mod socket;
 mod state;
 mod store;
+mod watch_lag;
 
 pub use self::addresses::PinError;
 pub use self::approval_list::{Approvals, EnqueueResult, MOST_PENDING, PendingEntry};

@@ -7,12 +7,12 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::approval_list::{ApprovalList, Approvals, OBJECT_NAME};
 use super::cache::Cache;
-use super::duplicates::WatchLag;
 use super::nodes::{Nodes, summarize};
 use super::object::NodeJoin;
 use super::packed::{PackedRecord, Snapshot};
 use super::state::{Effect, Event, NameState, NodeSummary, Rejection, Standing, Transition, apply};
 use super::store::{ATTEMPTS, Store, StoreError};
+use super::watch_lag::WatchLag;
 use crate::machine::NodeState;
 use crate::wire::{JoinSecret, NodeName};
 

@@ -5,6 +5,7 @@ mod admission_webhook;
 mod api_servers;
 mod app;
 mod ca_reports;
+mod download_content;
 mod downloads;
 mod join;
 mod kubelet_failures;

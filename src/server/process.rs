@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::downloads::Downloads;
+use super::download_content::Downloads;
 use crate::authorizers::ReloadCache;
 use crate::config::Config;
 use crate::enforcement::ListedNames;
