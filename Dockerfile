@@ -4,7 +4,7 @@ ARG BASE_IMAGE=scratch
 
 # This layer holds the dependencies, and does not change with the source.
 FROM ${BUILD_IMAGE} AS dependencies
-# `no-aws` leaves out the AWS SDK and builds soonest. `published` takes longest, and gives the fastest server.
+# `no-aws` leaves out the AWS SDK and builds soonest. `published` takes longest, and gives the smallest programs.
 ARG BUILD=aws
 ENV BUILD=${BUILD}
 WORKDIR /src
