@@ -89,7 +89,8 @@ impl<'a> Servers<'a> {
     /// Tries each server in turn, until one gives a final answer.
     ///
     /// A server that hangs looks like one that is busy, so each of several gets only a short time at first. The client
-    /// then waits long for one of those that were slow. Each client starts with another, so that a storm is spread over them all.
+    /// then waits long for one of those that were slow. It picks that one at random, so that a storm is spread
+    /// over all the servers.
     pub fn first_answer<T>(
         &self,
         deadline: &Deadline,

@@ -68,7 +68,7 @@ pub(super) fn use_token(state: &mut NameState, request: &TokenUse) -> Result<(),
     let owner = state.owner_mut().ok_or(Rejection::UnknownToken)?;
     let token = owner.token.as_mut().filter(|token| token.id == request.id).ok_or(Rejection::UnknownToken)?;
     match &token.key_sha256 {
-        // A revocation ends the token, unless it was made by a direct edit of the record.
+        // A record that was revoked by a direct edit still lists its token as live.
         _ if is_revoked => return Err(Rejection::TokenEnded),
         Some(key) if *key == request.key_sha256 => return Ok(()),
         Some(_) => return Err(Rejection::TokenAlreadyUsed),
