@@ -13,7 +13,7 @@ use crate::{Lab, default_path, kubelet};
 
 const WRITERS: usize = 8;
 const WRITES_EACH: usize = 125;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 const OUR_OBJECTS: &str =
     "mutatingwebhookconfiguration/node-authorizer validatingadmissionpolicybinding/node-authorizer-revoked";
@@ -62,7 +62,6 @@ pub fn overhead(lab: &Lab) -> Vec<Row> {
     let costs_after = |script: &str| {
         cluster.shell_in(&lab.world.path(""), script).run().ok();
         std::thread::sleep(Duration::from_secs(1));
-        measure::until_idle();
         [cost(&heartbeats), cost(&pods)]
     };
     let compare = |name: &str| {
@@ -73,9 +72,16 @@ pub fn overhead(lab: &Lab) -> Vec<Row> {
             (0..ROUNDS).map(|_| [costs_after(&remove), costs_after("kubectl create -f ours.yaml")]).collect();
         server.daemon.signal("CONT");
         let note = |(kind, what): (usize, &str)| {
-            // The API server's background work only ever adds time, so the least is the truest.
-            let [without, with] = [0, 1].map(|side| rounds.iter().map(|it| it[side][kind]).fold(f64::MAX, f64::min));
-            format!("{what} {without:.2} ms without and {with:.2} with, {:+.0}%", 100.0 * (with / without - 1.0))
+            // A garbage collection, or a change in the machine's speed, spoils a round, so the median counts.
+            let sorted = |of: &dyn Fn(f64, f64) -> f64| {
+                let mut all: Vec<f64> = rounds.iter().map(|[without, with]| of(without[kind], with[kind])).collect();
+                all.sort_by(f64::total_cmp);
+                all
+            };
+            let cost = sorted(&|without, _| without)[ROUNDS / 2];
+            let added = sorted(&|without, with| 100.0 * (with / without - 1.0));
+            let [low, median, high] = [1, 2, 3].map(|quarters| added[ROUNDS * quarters / 4]);
+            format!("{what} {cost:.2} ms without, and {median:+.0}% with (quartiles {low:+.0} and {high:+.0})")
         };
         let notes = ["a heartbeat", "a pod"].into_iter().enumerate().map(note).collect();
         Row { name: name.to_owned(), notes, is_detail: true, ..Row::default() }

@@ -41,7 +41,7 @@ fn names() -> Result<Vec<String>> {
     let parser = Target::augment_args(Command::new(PROGRAM)).arg(Arg::new("output").long("output").short('o'));
     let flags = arguments::shared_flags(std::env::args_os());
     let target = Target::from_arg_matches(&parser.no_binary_name(true).try_get_matches_from(flags)?)?;
-    let list = async { Ok(target.connect().await?.ledger.names()?) };
+    let list = async { Ok(target.connect().await?.ledger.names()?.iter().map(ToString::to_string).collect()) };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async { tokio::time::timeout(PATIENCE, list).await? })
 }

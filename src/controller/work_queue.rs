@@ -1,8 +1,12 @@
-//! A queue of names, each of which is worked on, and retried, by itself. kube's scheduler says when each is due.
+//! A queue of names, each of which is worked on, and retried, by itself.
+//!
+//! kube's scheduler times the retries. Names that are due at once bypass it, because a round makes every record due,
+//! and the scheduler keeps several times as much memory for each and never frees it.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::Hash;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
@@ -10,6 +14,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use kube::runtime::scheduler::{ScheduleRequest, scheduler};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::limits::RateLimiter;
@@ -20,7 +25,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// The result of one attempt. A success can ask for another after a pause.
 pub type Attempt = anyhow::Result<Option<Duration>>;
 
-pub struct WorkQueue<Name = String> {
+pub struct WorkQueue<Name = Arc<str>> {
+    due: Mutex<Due<Name>>,
+    added: Notify,
     requests: UnboundedSender<ScheduleRequest<Name>>,
     receiver: tokio::sync::Mutex<UnboundedReceiver<ScheduleRequest<Name>>>,
     failures: Mutex<BTreeMap<Name, Failure>>,
@@ -28,6 +35,12 @@ pub struct WorkQueue<Name = String> {
     warn: fn(&Name, &str),
     /// An outage fails every name, and must not flood the log.
     warnings: RateLimiter,
+}
+
+/// The names that are due now, each of them once.
+struct Due<Name> {
+    in_order: VecDeque<Name>,
+    members: BTreeSet<Name>,
 }
 
 struct Failure {
@@ -40,6 +53,8 @@ impl<Name: Clone + Ord + Hash> WorkQueue<Name> {
     pub fn new(warn: fn(&Name, &str)) -> Self {
         let (requests, receiver) = mpsc::unbounded();
         Self {
+            due: Mutex::new(Due { in_order: VecDeque::new(), members: BTreeSet::new() }),
+            added: Notify::new(),
             requests,
             receiver: receiver.into(),
             failures: Mutex::default(),
@@ -50,7 +65,11 @@ impl<Name: Clone + Ord + Hash> WorkQueue<Name> {
 
     /// Makes the name due at once. If it is being worked on, it is due again after that.
     pub fn add(&self, name: Name) {
-        self.schedule(name, Duration::ZERO);
+        let mut due = self.due.lock();
+        if due.members.insert(name.clone()) {
+            due.in_order.push_back(name);
+            self.added.notify_one();
+        }
     }
 
     /// Each name that has failed more than once in a row, with the latest cause.
@@ -63,13 +82,14 @@ impl<Name: Clone + Ord + Hash> WorkQueue<Name> {
     /// Works on up to `limit` names at a time, and never on one name twice at once.
     pub async fn run<F: Future<Output = Attempt>>(&self, limit: usize, work: impl Fn(Name) -> F) {
         let mut receiver = self.receiver.lock().await;
-        let mut due = std::pin::pin!(scheduler(&mut *receiver));
+        let mut retries = std::pin::pin!(scheduler(&mut *receiver));
         let mut running = FuturesUnordered::new();
         // For each name that is running, whether it has become due again.
         let mut is_due_again: HashMap<Name, bool> = HashMap::new();
         loop {
             tokio::select! {
-                Some(name) = due.next(), if running.len() < limit => match is_due_again.entry(name.clone()) {
+                Some(name) = retries.next() => self.add(name),
+                name = self.next_due(), if running.len() < limit => match is_due_again.entry(name.clone()) {
                     Entry::Occupied(mut entry) => _ = entry.insert(true),
                     Entry::Vacant(entry) => {
                         entry.insert(false);
@@ -78,15 +98,24 @@ impl<Name: Clone + Ord + Hash> WorkQueue<Name> {
                 },
                 Some((name, attempt)) = running.next() => {
                     let pause = self.note(&name, attempt);
-                    let at_once = is_due_again.remove(&name).unwrap_or_default().then_some(Duration::ZERO);
-                    if let Some(pause) = at_once.or(pause) {
+                    if is_due_again.remove(&name).unwrap_or_default() {
+                        self.add(name);
+                    } else if let Some(pause) = pause {
                         self.schedule(name, pause);
                     }
                 }
-                else => return,
             }
             // Let joins run, since work that only reads the cache never waits.
             tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    async fn next_due(&self) -> Name {
+        loop {
+            if let Some(name) = self.due.lock().pop() {
+                return name;
+            }
+            self.added.notified().await;
         }
     }
 
@@ -111,6 +140,14 @@ impl<Name: Clone + Ord + Hash> WorkQueue<Name> {
     }
 }
 
+impl<Name: Ord> Due<Name> {
+    fn pop(&mut self) -> Option<Name> {
+        let name = self.in_order.pop_front()?;
+        self.members.remove(&name);
+        Some(name)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -130,6 +167,19 @@ mod tests {
         tries.lock().sort();
         assert_eq!(*tries.lock(), ["bad 0 0", "bad 1 0", "bad 3 1", "bad 7 1", "good 0 0"]);
         assert!(queue.failures().is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn names_run_in_the_order_in_which_they_were_first_added() {
+        let queue = WorkQueue::new(|_, _| {});
+        ["c", "a", "c", "b", "a"].into_iter().for_each(|name| queue.add(name));
+        let names = Mutex::new(Vec::new());
+        let work = |name| {
+            names.lock().push(name);
+            std::future::ready(Ok(None))
+        };
+        tokio::time::timeout(Duration::from_hours(1), queue.run(1, work)).await.unwrap_err();
+        assert_eq!(*names.lock(), ["c", "a", "b"]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -122,6 +122,12 @@ fn spec(names: &RevokedNames) -> Value {
     };
     // While nothing is revoked, only a probe passes through the policy. `*` alone would miss subresources.
     let (group, resource) = if names.is_empty() { ("nodeauthorizer.dev", "nodejoins") } else { ("*", "*/*") };
+    // The API server converts a request's objects once for a condition, and three times for the rest of a policy. A
+    // condition cannot use variables, so it repeats the names, which it can do while they fit one expression.
+    // `exists` is true if either side is, even if the other fails.
+    let list = json!(names.keys().map(String::as_str).chain([NO_NODE]).collect::<Vec<_>>());
+    let is_listed = format!("[true, false].exists(isCaller, (isCaller ? ({CALLER}) : ({target})) in {list})");
+    let conditions = (!names.is_empty() && length < LONGEST_PART).then(|| [variable("listed", &is_listed)]);
     json!({
         // A fault in the policy must not stop healthy nodes.
         "failurePolicy": "Ignore",
@@ -131,6 +137,7 @@ fn spec(names: &RevokedNames) -> Value {
                 { "apiGroups": [group], "apiVersions": ["*"], "operations": ["*"], "resources": [resource], "scope": "*" },
             ],
         },
+        "matchConditions": conditions,
         "variables": variables,
         "validations": [
             validation("variables.caller", REVOKED),

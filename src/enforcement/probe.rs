@@ -35,7 +35,9 @@ pub enum Subject {
 impl Subject {
     /// `revoked` is the name that was revoked last. Without one, any name on record will do.
     pub fn pick(revoked: Option<String>, ledger: &Ledger) -> Self {
-        let any = || ledger.names().ok().and_then(|mut names| names.pop()).unwrap_or_else(|| NO_NODE.to_owned());
+        let any = || {
+            ledger.names().ok().and_then(|names| Some(names.last()?.to_string())).unwrap_or_else(|| NO_NODE.to_owned())
+        };
         revoked.map_or_else(|| Self::Any(any()), Self::Revoked)
     }
 

@@ -134,7 +134,7 @@ impl Gate for VouchingGate {
     }
 }
 
-async fn follow<K: DeserializeOwned>(
+async fn follow<K: DeserializeOwned + Send + 'static>(
     client: &Client,
     resource: &Resource,
     read: &(impl Fn(K) -> Listing + Sync),

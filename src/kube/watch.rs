@@ -5,8 +5,7 @@
 
 use std::time::Duration;
 
-use futures::channel::mpsc;
-use futures::{FutureExt, SinkExt, Stream, StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use kube::Error::BuildRequest;
 use kube::api::{ListMeta, ListParams, WatchEvent, WatchParams};
 use kube::core::Request;
@@ -15,15 +14,21 @@ use prometheus_client::metrics::gauge::Gauge;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokio::sync::mpsc;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::calls::PAGE_SIZE;
 use super::client::WATCH_SECONDS;
+use crate::system::tasks::supervised;
 use crate::text::{causes, printable};
 
 const PAUSE_AFTER_BREAK: Duration = Duration::from_secs(1);
 
 const FIRST_TRIES: usize = 5;
+
+/// How many events may wait for their reader.
+const MOST_WAITING: usize = 64;
 
 /// A watch that ends further than this from its time limit was cut off, and did not simply run out.
 const ON_TIME: Duration = Duration::from_secs(5);
@@ -57,13 +62,13 @@ pub struct WatchFailure {
 /// from a failure until the next whole list.
 pub fn follow<K>(client: &Client, fields: Option<String>, is_broken: Gauge) -> impl Stream<Item = Event<K>> + use<K>
 where
-    K: Resource<DynamicType = ()> + DeserializeOwned,
+    K: Resource<DynamicType = ()> + DeserializeOwned + Send + 'static,
 {
     start(client, &K::url_path(&(), None), K::metadata_api(), fields, is_broken)
 }
 
 /// The same, for the objects at a URL path, which can be those of one namespace.
-pub fn follow_path<K: DeserializeOwned>(
+pub fn follow_path<K: DeserializeOwned + Send + 'static>(
     client: &Client,
     path: &str,
     is_broken: Gauge,
@@ -71,18 +76,23 @@ pub fn follow_path<K: DeserializeOwned>(
     start(client, path, false, None, is_broken)
 }
 
-/// The follower runs only while the stream is polled, and waits for each event to be taken.
-fn start<K: DeserializeOwned>(
+/// The follower has a task of its own, which ends with the stream. In its reader's task it would read one event for each
+/// turn of that task, and the API server ends a watch that falls behind.
+fn start<K: DeserializeOwned + Send + 'static>(
     client: &Client,
     path: &str,
     is_metadata: bool,
     fields: Option<String>,
     is_broken: Gauge,
 ) -> impl Stream<Item = Event<K>> + use<K> {
-    let (events, receiver) = mpsc::channel(0);
+    let (events, mut receiver) = mpsc::channel(MOST_WAITING);
     let follower =
         Follower { client: client.clone(), request: Request::new(path), is_metadata, fields, is_broken, events };
-    stream::select(receiver, follower.run().into_stream())
+    let task = AbortOnDropHandle::new(tokio::spawn(supervised("follows a resource", follower.run())));
+    stream::poll_fn(move |context| {
+        let _kept = &task;
+        receiver.poll_recv(context)
+    })
 }
 
 struct Follower<K> {
@@ -102,8 +112,8 @@ struct Page {
 }
 
 impl<K: DeserializeOwned> Follower<K> {
-    /// It never returns. The type is that of the stream in which it runs.
-    async fn run(mut self) -> Event<K> {
+    /// It never returns.
+    async fn run(mut self) {
         let mut is_first = true;
         loop {
             let mut outcome = self.list_and_watch().await;
@@ -183,7 +193,7 @@ impl<K: DeserializeOwned> Follower<K> {
     }
 
     async fn send(&mut self, event: Event<K>) {
-        // This cannot fail, since the receiver is in the same stream as the follower.
+        // This fails only if the stream has been dropped, which ends the task.
         let _ = self.events.send(event).await;
     }
 }

@@ -108,6 +108,19 @@ impl Ledger {
         }
     }
 
+    /// Returns a record that allows the event, and writes nothing. That record may be stale, so it is good only as the
+    /// basis of [`Self::record_after`]. A rejection always comes from a fresh read.
+    pub async fn check(&self, name: &str, event: &Event) -> Result<Arc<NodeJoin>, RecordError> {
+        let allowing = |record: Option<Arc<NodeJoin>>| {
+            apply(record.as_deref().map(NodeJoin::state), event, self.now())?;
+            record.ok_or(Rejection::NoRecord)
+        };
+        match allowing(self.last_seen(name).ok().flatten()) {
+            Ok(record) => Ok(record),
+            Err(_) => allowing(self.get(name).await?).map_err(RecordError::Rejected),
+        }
+    }
+
     async fn record_on(
         &self,
         name: &str,
@@ -161,8 +174,8 @@ impl Ledger {
 
     /// Yields every name that has a record, and then a name whenever any replica creates, changes or deletes its
     /// record. [`Self::last_seen`] has the change by then. No name is lost, but several changes may yield it only once.
-    pub fn changes(&self) -> impl Stream<Item = NodeName> + use<> {
-        self.cache.changes().filter_map(|name| std::future::ready(name.parse().ok()))
+    pub fn changes(&self) -> impl Stream<Item = Arc<str>> + use<> {
+        self.cache.changes().filter(|name| std::future::ready(name.parse::<NodeName>().is_ok()))
     }
 
     /// Yields the last state of each record that is deleted from now on. There can be only one reader.
@@ -178,8 +191,8 @@ impl Ledger {
     }
 
     /// The records' names, in order. It unpacks no record, and may lag.
-    pub fn names(&self) -> Result<Vec<String>, StoreError> {
-        self.cache.read(|index| index.all().map(|record| record.name().to_string()).collect())
+    pub fn names(&self) -> Result<Vec<Arc<str>>, StoreError> {
+        self.cache.read(|index| index.all().map(|record| Arc::clone(record.name())).collect())
     }
 
     /// Every record. This may lag.

@@ -87,6 +87,11 @@ impl Content {
     pub fn into_response(self, activity: Activity) -> Response {
         let mut progress = Progress { left: self.length, activity };
         let chunks = self.chunks.inspect(move |chunk| progress.note(chunk.as_ref().map_or(0, Bytes::len)));
+        // Let other work run after each chunk. A fast reader would otherwise hold a thread for its whole download.
+        let chunks = chunks.then(async |chunk| {
+            tokio::task::yield_now().await;
+            chunk
+        });
         let headers = [(CONTENT_TYPE, "application/octet-stream"), (VARY, "accept-encoding")];
         let encoding = self.is_compressed.then_some([(CONTENT_ENCODING, "gzip")]);
         (headers, encoding, [(CONTENT_LENGTH, self.length)], Body::from_stream(chunks)).into_response()

@@ -4,6 +4,7 @@
 //! a while before they claim it in turn. The certificate is written before the approval, so the controller manager
 //! leaves the request alone.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,6 +13,7 @@ use kube::Api;
 use crate::admission::Admission;
 use crate::issuer::{ApprovedRequest, SigningError};
 use crate::kube::csr::{self, Request};
+use crate::ledger::{Event, Lineage};
 
 pub enum Signing {
     /// The request as it is now, with its certificate.
@@ -22,7 +24,23 @@ pub enum Signing {
     Failed(Box<Request>, anyhow::Error),
 }
 
+/// Once this has succeeded, the request may be approved.
 pub async fn sign(
+    admission: &Admission,
+    api: &Api<Request>,
+    request: &Request,
+    approved: &ApprovedRequest,
+) -> Result<Signing> {
+    let signing = try_to_sign(admission, api, request, approved).await?;
+    // Recording our own certificate pins its token. For anyone else's, the token must be pinned before the approval.
+    let is_signed_here = matches!(signing, Signing::Done(_)) && !csr::is_signed(request);
+    if !is_signed_here && let Lineage::Token(token) = &approved.lineage {
+        admission.ledger.record_after(Arc::clone(&approved.record), &Event::UseToken(token.clone())).await?;
+    }
+    Ok(signing)
+}
+
+async fn try_to_sign(
     admission: &Admission,
     api: &Api<Request>,
     request: &Request,

@@ -7,7 +7,7 @@ use crate::admission::Admission;
 use crate::issuer::ApprovedRequest;
 use crate::judge::csr_lifetime;
 use crate::kube::csr::{self, Request};
-use crate::ledger::{Event, Lineage, RecordError, Rejection, TokenUse};
+use crate::ledger::{Event, Lineage, NodeSummary, RecordError, Rejection, TokenUse};
 
 pub async fn judge(admission: &Admission, request: &Request) -> anyhow::Result<Verdict> {
     let Admission { ledger, judge, .. } = admission;
@@ -15,20 +15,27 @@ pub async fn judge(admission: &Admission, request: &Request) -> anyhow::Result<V
         Ok(read) => read,
         Err(denial) => return Ok(denial),
     };
-    let summary = ledger.node(node.as_str()).await?.unwrap_or_default();
-    let event = Event::UseToken(TokenUse {
-        id: csr::user(request).strip_prefix("system:bootstrap:").unwrap_or_default().to_owned(),
+    let id = csr::user(request).strip_prefix("system:bootstrap:").unwrap_or_default();
+    let seen = ledger.last_seen(node.as_str()).ok().flatten();
+    // A first join has just found that no kubelet has had this Node, so the record saves a read.
+    let summary = if seen.is_some_and(|record| record.state().is_first_token(id)) {
+        NodeSummary::default()
+    } else {
+        ledger.node(node.as_str()).await?.unwrap_or_default()
+    };
+    let token = TokenUse {
+        id: id.to_owned(),
         key_sha256: csr.key_sha256().to_owned(),
         filed_at: request.creation_timestamp().map(|time| time.0).unwrap_or_default(),
         heartbeat: summary.heartbeat,
-    });
-    let rejection = match ledger.record_after_last_seen(node.as_str(), &event).await {
-        Ok(recorded) => {
-            let owner = recorded.after.state().owner();
+    };
+    // The token is pinned to the key later, by the write that records its certificate.
+    let rejection = match ledger.check(node.as_str(), &Event::UseToken(token.clone())).await {
+        Ok(record) => {
+            let owner = record.state().owner();
             let lifetime = owner.and_then(|owner| csr_lifetime(&judge.policy, owner, None, summary.is_control_plane));
-            let (message, lineage) =
-                (format!("The token is for the node {node}."), Lineage::Key(csr.key_sha256().into()));
-            let approved = ApprovedRequest { node, record: recorded.after, csr, hosts: None, lineage, lifetime };
+            let message = format!("The token is for the node {node}.");
+            let approved = ApprovedRequest { node, record, csr, hosts: None, lineage: Lineage::Token(token), lifetime };
             return Ok(Verdict::Approve("NodeAuthorizerToken", message, approved.into()));
         }
         Err(RecordError::Store(error)) => return Err(error.into()),

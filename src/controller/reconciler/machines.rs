@@ -1,6 +1,6 @@
 //! The step that asks the cloud about a record's machine. One answer serves both the review and the check of presence.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -40,7 +40,7 @@ pub struct Checks {
 pub struct MachineStep {
     pub queue: WorkQueue,
     pub findings: Findings,
-    due: Mutex<HashMap<String, Checks>>,
+    due: Mutex<BTreeMap<Arc<str>, Checks>>,
     round: watch::Sender<Round>,
     pub pace: Pace,
     api_calls: Semaphore,
@@ -49,7 +49,7 @@ pub struct MachineStep {
 #[derive(Default)]
 struct Round {
     /// The records that have not had their first attempt in this round.
-    waiting: HashSet<String>,
+    waiting: BTreeSet<Arc<str>>,
     answers: Answers,
 }
 
@@ -79,7 +79,7 @@ impl MachineStep {
         }
     }
 
-    pub fn request(&self, names: Vec<String>, checks: Checks) {
+    pub fn request(&self, names: Vec<Arc<str>>, checks: Checks) {
         for name in names {
             self.keep_due(&name, checks);
             self.queue.add(name);
@@ -87,7 +87,7 @@ impl MachineStep {
     }
 
     /// Has every record tried once, and returns what the clouds said. Those that failed go on being retried.
-    pub async fn run_round(&self, names: Vec<String>, checks: Checks) -> Answers {
+    pub async fn run_round(&self, names: Vec<Arc<str>>, checks: Checks) -> Answers {
         self.pace.set_fleet(names.len());
         self.round.send_replace(Round { waiting: names.iter().cloned().collect(), answers: Answers::default() });
         self.request(names, checks);
@@ -103,14 +103,14 @@ impl MachineStep {
             None => judge.brake.lock().remove(name),
         }
         if self.findings.withdraw_if_outdated(name, owner) && owner.is_some() {
-            self.request(vec![name.to_owned()], Checks::REVIEW);
+            self.request(vec![name.into()], Checks::REVIEW);
         } else if record.is_none() && self.due.lock().contains_key(name) {
             // No round will list the name again, so its checks are ended now.
-            self.queue.add(name.to_owned());
+            self.queue.add(name.into());
         }
     }
 
-    pub async fn reconcile(&self, admission: &Admission, name: &str) -> Result<()> {
+    pub async fn reconcile(&self, admission: &Admission, name: &Arc<str>) -> Result<()> {
         let Some(mut checks) = self.due.lock().remove(name) else { return Ok(()) };
         let is_in_round = checks.presence;
         let outcome = self.check(admission, name, &mut checks).await;
@@ -187,10 +187,10 @@ impl MachineStep {
         Ok(if inputs.machine.is_ok() { Review::Listed } else { Review::NotAsked })
     }
 
-    fn keep_due(&self, name: &str, checks: Checks) {
+    fn keep_due(&self, name: &Arc<str>, checks: Checks) {
         if checks != Checks::default() {
             let mut all = self.due.lock();
-            let due = all.entry(name.to_owned()).or_default();
+            let due = all.entry(Arc::clone(name)).or_default();
             due.presence |= checks.presence;
             due.long_gone |= checks.long_gone;
             due.review |= checks.review;
@@ -199,7 +199,7 @@ impl MachineStep {
 }
 
 pub fn record_queue() -> WorkQueue {
-    WorkQueue::new(|node, cause| tracing::warn!(node, cause, "cannot reconcile a record yet"))
+    WorkQueue::new(|node, cause| tracing::warn!(node = &**node, cause, "cannot reconcile a record yet"))
 }
 
 /// The record as it was last seen. One that cannot be read counts as none, since it has an alert of its own.

@@ -94,7 +94,7 @@ impl Reconciler {
         // The policy is followed even while the records cannot be listed, since the webhooks then go by its names.
         let policy = async {
             if let Some(cluster) = &self.cluster {
-                cluster.policy.run(|name| self.objects.add(name)).await;
+                cluster.policy.run(|name| self.objects.add(name.into())).await;
             }
         };
         tokio::join!(policy, self.run_queues());
@@ -115,9 +115,9 @@ impl Reconciler {
     async fn run_queues(&self) {
         let mut live = self.live.clone();
         let first = Arc::clone(&live.borrow_and_update());
-        let changes = first.ledger.changes().map(|name| self.objects.add(name.to_string())).collect::<()>();
+        let changes = first.ledger.changes().map(|name| self.objects.add(name)).collect::<()>();
         let (recorder, removals) = (Arc::clone(&first.history), first.ledger.removals());
-        self.survey.add(APPROVAL_LIST.to_owned());
+        self.survey.add(APPROVAL_LIST.into());
         self.start_count(&first).await;
         tokio::join!(
             changes,
@@ -147,21 +147,16 @@ impl Reconciler {
             .flatten()
             .map(|cause| (FLEET.to_owned(), cause));
         let of_adoption = self.cluster.iter().flat_map(|cluster| cluster.adopter.failures());
-        [
-            of_fleet.chain(of_adoption).collect(),
-            self.objects.failures(),
-            self.machines.queue.failures(),
-            self.survey.failures(),
-        ]
-        .concat()
+        let of_queues = [&self.objects, &self.machines.queue, &self.survey].into_iter().flat_map(WorkQueue::failures);
+        of_fleet.chain(of_adoption).chain(of_queues.map(|(name, cause)| (name.to_string(), cause))).collect()
     }
 
-    async fn reconcile_machine(&self, name: String) -> Attempt {
+    async fn reconcile_machine(&self, name: Arc<str>) -> Attempt {
         self.machines.reconcile(&*self.admission_once_ready().await, &name).await.map(|()| None)
     }
 
     /// Each part is tried even if another fails.
-    async fn reconcile_objects(&self, name: String) -> Attempt {
+    async fn reconcile_objects(&self, name: Arc<str>) -> Attempt {
         let admission = self.admission_once_ready().await;
         let Admission { ledger, judge, .. } = &*admission;
         let repair = ledger.remove_if_duplicate(&name).await;
@@ -219,7 +214,7 @@ impl Reconciler {
                 adopter.note_node(meta.name_any(), meta.uid(), meta.creation_timestamp().map(|time| time.0));
             }
             if labels.note(meta, keys.as_ref(), is_listed) {
-                self.objects.add(meta.name_any());
+                self.objects.add(meta.name_any().into());
             }
         };
         adopter.clear();
@@ -268,19 +263,19 @@ impl Reconciler {
     }
 
     /// Tells a config's brake which nodes it has to count, and returns their names.
-    async fn start_count(&self, admission: &Admission) -> Vec<String> {
-        let mut active = HashSet::new();
+    async fn start_count(&self, admission: &Admission) -> Vec<Arc<str>> {
+        let mut active = Vec::new();
         for name in self.names().await {
             // A record that cannot be read now is counted, and its own review finds out.
             let record = admission.ledger.last_seen(&name);
             if record.map_or(true, |record| record.is_some_and(|record| record.state().active_owner().is_some())) {
-                active.insert(name);
+                active.push(name);
             }
             tokio::task::coop::consume_budget().await;
         }
         self.machines.findings.clear();
-        admission.judge.brake.lock().start(active.clone());
-        active.into_iter().collect()
+        admission.judge.brake.lock().start(active.iter().map(ToString::to_string).collect());
+        active
     }
 
     /// Makes every record due at each `checkInterval`. They are due together, so that their look-ups can be batched,
@@ -294,9 +289,9 @@ impl Reconciler {
             names.iter().for_each(|name| self.objects.add(name.clone()));
             let checks =
                 Checks { presence: true, long_gone: number % LONG_GONE_EVERY == 0, review: number % REVIEW_EVERY == 0 };
-            self.survey.add(FLEET.to_owned());
+            self.survey.add(FLEET.into());
             if checks.review {
-                self.survey.add(HISTORY.to_owned());
+                self.survey.add(HISTORY.into());
             }
             let answers = self.machines.run_round(names, checks).await;
             let outcome = history.settle(&*self.admission_once_ready().await, answers).await;
@@ -317,8 +312,8 @@ impl Reconciler {
         }
     }
 
-    async fn survey(&self, name: String) -> Attempt {
-        match name.as_str() {
+    async fn survey(&self, name: Arc<str>) -> Attempt {
+        match &*name {
             HISTORY => self.survey_history().await,
             APPROVAL_LIST => self.carry_over_approvals().await,
             _ => self.survey_fleet().await,
@@ -354,7 +349,7 @@ impl Reconciler {
         Ok(None)
     }
 
-    async fn names(&self) -> Vec<String> {
+    async fn names(&self) -> Vec<Arc<str>> {
         loop {
             match self.admission_once_ready().await.ledger.names() {
                 Ok(names) => return names,

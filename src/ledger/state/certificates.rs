@@ -99,6 +99,9 @@ pub(super) fn add(
     if state.knows(&entry.sha256) {
         return Ok(());
     }
+    if let Lineage::Token(request) = lineage {
+        use_token(state, request)?;
+    }
     let list = list_for(state, lineage, now)?;
     // A node of this name now has a certificate, perhaps by the owner's token, so an owner with no secret may not ask
     // again.
@@ -149,6 +152,7 @@ fn list_for(state: &NameState, lineage: &Lineage, now: Timestamp) -> Result<Opti
         Lineage::Key(key) if has_key(&state.cut_off.certificates, key) => Some(List::CutOff),
         Lineage::Key(key) if has_key(state.certificates(), key) => Some(List::Owners),
         Lineage::Key(_) => (!has_live_owner).then_some(List::Foreign),
+        Lineage::Token(request) => return list_for(state, &Lineage::Key(request.key_sha256.clone()), now),
     })
 }
 

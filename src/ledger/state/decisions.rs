@@ -1,11 +1,64 @@
-//! The events by which the admin approves, rejects and retires machines.
+//! The events by which the admin approves, rejects and retires machines, and what a name's state says of them.
+
+use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 
 use super::approvals::{Exclusion, NameApproval, key_of};
-use super::entries::{Change, Enrolment};
+use super::entries::{Action, Change, Enrolment};
 use super::event::Rejection;
 use super::name::{Access, NameState, Occupancy};
+use crate::wire::Fingerprint;
+
+impl NameState {
+    /// The approval that a machine can still use.
+    pub fn approval(&self, now: Timestamp) -> Option<&NameApproval> {
+        self.approval.as_deref().filter(|approval| approval.holds(now))
+    }
+
+    pub fn exclusions(&self, now: Timestamp) -> impl Iterator<Item = &Exclusion> {
+        self.exclusions.iter().filter(move |exclusion| exclusion.holds(now))
+    }
+
+    pub fn has_lapsed_entries(&self, now: Timestamp) -> bool {
+        self.approval.iter().any(|it| !it.holds(now)) || self.exclusions.iter().any(|it| !it.holds(now))
+    }
+
+    /// The keys of the machines that it approves or excludes, and the owner's if that is a fingerprint.
+    pub fn machine_keys(&self) -> BTreeSet<String> {
+        let fingerprints = self.approval.iter().map(|approval| approval.fingerprint.clone());
+        let fingerprints = fingerprints.chain(self.machine().and_then(Fingerprint::of_machine));
+        fingerprints
+            .map(|it| it.to_string())
+            .chain(self.exclusions.iter().map(|it| it.change.machine.clone()))
+            .collect()
+    }
+
+    /// The key of the owner, or else of the approved machine, or else of the one that a release has vacated.
+    pub fn latest_machine(&self, now: Timestamp) -> Option<String> {
+        let approved = || Some(self.approval(now)?.fingerprint.to_string());
+        let ends_tenure =
+            |it: &&Change| matches!(it.action, Action::Release | Action::Retire) && !it.machine.is_empty();
+        let vacated = || self.history.iter().rfind(ends_tenure).filter(|it| it.action == Action::Release);
+        self.machine().map(key_of).or_else(approved).or_else(|| Some(key_of(&vacated()?.machine)))
+    }
+
+    /// Whether the admin has approved a machine after this exclusion of it, which an older backup has then brought back.
+    pub fn has_approved_since(&self, exclusion: &Change) -> bool {
+        let mut approvals = self.history.iter().filter(|it| matches!(it.action, Action::Approve | Action::Enroll));
+        approvals.any(|it| it.machine == exclusion.machine && it.at > exclusion.at)
+    }
+
+    /// The exclusion that keeps this machine out.
+    pub(super) fn exclusion_of(&self, machine: &str, now: Timestamp) -> Option<&Exclusion> {
+        self.exclusions(now).find(|it| it.change.machine == key_of(machine) && !self.has_approved_since(&it.change))
+    }
+
+    /// What the admin has given the live owner, or else the machine that is approved.
+    pub fn enrolment(&self) -> Option<&Enrolment> {
+        self.live_owner().map(|owner| &owner.details().enrolment).or(self.approval.as_ref().map(|it| &it.enrolment))
+    }
+}
 
 /// An approval of the owner itself takes effect at once, and one that changes nothing leaves no entry in the history.
 pub(super) fn approve(state: &mut NameState, approval: &NameApproval, change: &Change) -> Result<(), Rejection> {

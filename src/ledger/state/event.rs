@@ -146,6 +146,7 @@ pub enum Issuance {
     Token(TokenEntry),
 }
 
+#[derive(Clone)]
 pub struct TokenUse {
     pub id: String,
     pub key_sha256: String,
@@ -168,6 +169,8 @@ pub enum Lineage {
     OtherToken { filed_at: Timestamp },
     /// All that is known is the hash of its key, to which one of our tokens may have been pinned.
     Key(String),
+    /// We signed it for one of our tokens, which the same change pins to its key.
+    Token(TokenUse),
 }
 
 pub struct Release {

@@ -308,17 +308,18 @@ impl Model {
             filed_at: self.now,
             heartbeat: None,
         };
-        let outcome = self.apply(&Event::UseToken(request));
+        let entry = self.new_certificate();
+        let signed = |lineage| Event::AddCertificates { entries: vec![entry.clone()], lineage, issuer: None };
+        // We sign for one key, in one change. For the other, the token is pinned and the controller manager signs.
+        let outcome = match key {
+            0 => self.apply(&signed(Lineage::Token(request))),
+            _ => self
+                .apply(&Event::UseToken(request))
+                .inspect(|_| _ = self.apply(&signed(Lineage::Key(key_sha256))).unwrap()),
+        };
         prop_assert_eq!(outcome.is_ok(), is_allowed && !is_expired, "{:?}", outcome);
         if outcome.is_ok() {
             self.tokens[index].key = Some(key);
-            let entry = self.new_certificate();
-            self.apply(&Event::AddCertificates {
-                entries: vec![entry.clone()],
-                lineage: Lineage::Key(key_sha256),
-                issuer: None,
-            })
-            .unwrap();
             self.add_certificate(entry, self.era);
         }
         Ok(())

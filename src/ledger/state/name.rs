@@ -6,12 +6,12 @@ use std::net::IpAddr;
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use jiff::{SignedDuration, Timestamp};
 
-use super::approvals::{Exclusion, NameApproval, key_of};
-use super::entries::{Action, CertificateEntry, Change, Details, Enrolment, TokenEntry, UnknownFields, Usage};
+use super::approvals::{Exclusion, NameApproval};
+use super::entries::{Action, CertificateEntry, Change, Details, TokenEntry, UnknownFields, Usage};
 use super::exposure::Exposure;
 use crate::machine::StoredMachine;
 use crate::pki::sha256_hex;
-use crate::wire::{CredentialKind, Fingerprint, JoinSecret};
+use crate::wire::{CredentialKind, JoinSecret};
 
 /// How long a certificate that we never saw is assumed to last. kops issues them for up to 485 days.
 pub(super) const UNSEEN_LIFETIME: SignedDuration = SignedDuration::from_hours(24 * 500);
@@ -238,54 +238,6 @@ impl NameState {
         &self.history
     }
 
-    /// The approval that a machine can still use.
-    pub fn approval(&self, now: Timestamp) -> Option<&NameApproval> {
-        self.approval.as_deref().filter(|approval| approval.holds(now))
-    }
-
-    pub fn exclusions(&self, now: Timestamp) -> impl Iterator<Item = &Exclusion> {
-        self.exclusions.iter().filter(move |exclusion| exclusion.holds(now))
-    }
-
-    pub fn has_lapsed_entries(&self, now: Timestamp) -> bool {
-        self.approval.iter().any(|it| !it.holds(now)) || self.exclusions.iter().any(|it| !it.holds(now))
-    }
-
-    /// The keys of the machines that it approves or excludes, and the owner's if that is a fingerprint.
-    pub fn machine_keys(&self) -> BTreeSet<String> {
-        let fingerprints = self.approval.iter().map(|approval| approval.fingerprint.clone());
-        let fingerprints = fingerprints.chain(self.machine().and_then(Fingerprint::of_machine));
-        fingerprints
-            .map(|it| it.to_string())
-            .chain(self.exclusions.iter().map(|it| it.change.machine.clone()))
-            .collect()
-    }
-
-    /// The key of the owner, or else of the approved machine, or else of the one that a release has vacated.
-    pub fn latest_machine(&self, now: Timestamp) -> Option<String> {
-        let approved = || Some(self.approval(now)?.fingerprint.to_string());
-        let ends_tenure =
-            |it: &&Change| matches!(it.action, Action::Release | Action::Retire) && !it.machine.is_empty();
-        let vacated = || self.history.iter().rfind(ends_tenure).filter(|it| it.action == Action::Release);
-        self.machine().map(key_of).or_else(approved).or_else(|| Some(key_of(&vacated()?.machine)))
-    }
-
-    /// Whether the admin has approved a machine after this exclusion of it, which an older backup has then brought back.
-    pub fn has_approved_since(&self, exclusion: &Change) -> bool {
-        let mut approvals = self.history.iter().filter(|it| matches!(it.action, Action::Approve | Action::Enroll));
-        approvals.any(|it| it.machine == exclusion.machine && it.at > exclusion.at)
-    }
-
-    /// The exclusion that keeps this machine out.
-    pub(super) fn exclusion_of(&self, machine: &str, now: Timestamp) -> Option<&Exclusion> {
-        self.exclusions(now).find(|it| it.change.machine == key_of(machine) && !self.has_approved_since(&it.change))
-    }
-
-    /// What the admin has given the live owner, or else the machine that is approved.
-    pub fn enrolment(&self) -> Option<&Enrolment> {
-        self.live_owner().map(|owner| &owner.details().enrolment).or(self.approval.as_ref().map(|it| &it.enrolment))
-    }
-
     /// Every address that only this name may have: those that it has asked for, and those that it was enrolled with.
     pub fn addresses(&self) -> BTreeSet<IpAddr> {
         self.addresses_where(|_| true)
@@ -317,6 +269,14 @@ impl NameState {
 
     pub fn token(&self) -> Option<&TokenEntry> {
         self.owner()?.token.as_ref()
+    }
+
+    /// Whether this is the live token of a name that has had no certificate and no adopted node.
+    pub fn is_first_token(&self, id: &str) -> bool {
+        self.token().is_some_and(|token| token.id == id)
+            && self.all_certificates().next().is_none()
+            && self.cut_off.unseen_until.is_none()
+            && self.owner().is_some_and(|owner| owner.adopted_at.is_none())
     }
 
     pub fn ended_tokens(&self) -> &[TokenEntry] {

@@ -157,6 +157,27 @@ fn a_name_stays_in_the_policy_when_the_records_are_lost_and_the_policy_is_mended
 
 #[test]
 #[ignore = "needs a control plane: use tests/run"]
+fn a_revocation_holds_whether_or_not_the_names_fit_the_policys_condition() {
+    let world = World::in_own_cluster("127.0.0.1");
+    let cluster = world.cluster();
+    let server = world.start_enforcing();
+    let [healthy, first, second] = [(); 3].map(|()| {
+        let instance = world.launch(|_| {});
+        (server.pair_for(&instance), instance.dns_name)
+    });
+    for ((pair, name), others, has_condition) in [(first, 1700, true), (second, 2000, false)] {
+        let names: Value = (0..others).map(|number| (format!("node{number:04}"), minutes_ago(0).to_string())).collect();
+        let variables = json!([{"name": "revoked0", "expression": names.to_string()}]);
+        cluster.patch(POLICY, &json!({"spec": {"variables": variables, "validations": [{"expression": "true"}]}}));
+        world.nodes(&format!("revoke {name}")).ok();
+        assert!(is_listed(cluster, "node1699"));
+        assert_eq!(cluster.get(POLICY).unwrap()["spec"]["matchConditions"].is_array(), has_condition);
+        assert!(!can_write(cluster, &pair, &name) && can_write(cluster, &healthy.0, &healthy.1));
+    }
+}
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
 fn an_upgrade_lists_the_revoked_nodes_but_a_bad_record_does_not_stop_the_control_plane() {
     let world = World::in_own_cluster("127.0.0.1");
     let cluster = world.cluster();

@@ -26,10 +26,19 @@ fn a_token_gets_its_own_nodes_certificate_for_one_key() {
 #[test]
 #[ignore = "needs a control plane: use tests/run"]
 fn of_racing_keys_on_two_replicas_one_is_certified() {
-    let world = World::in_shared_cluster();
-    let name = unique("node");
+    race(&World::in_shared_cluster());
+}
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn of_racing_keys_one_is_certified_by_the_controller_manager() {
+    race(World::in_own_cluster("127.0.0.1").configure(json!({"signer": {"local": null, "kubernetes": {}}})));
+}
+
+fn race(world: &World) {
     let server = world.start();
     let _other = world.start();
+    let name = unique("node");
     let token = server.token_for(&name);
     let verdicts = at_once((0..6).map(|_| node_csr(&name)), |csr| world.cluster().use_token(&token, &csr.pem));
     assert_eq!(verdicts.iter().filter(|verdict| verdict.is_ok()).count(), 1, "{verdicts:?}");
