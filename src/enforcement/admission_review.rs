@@ -129,8 +129,9 @@ impl Reviewer<'_> {
         let Some(owner) = state.and_then(NameState::live_owner).filter(is_ours) else { return Ok(Answer::Allow) };
         let lifetime = |is_control_plane: bool| csr_lifetime(self.policy, owner, None, is_control_plane);
         // The Node is read only if that matters. If it cannot be, the longer lifetime is the safe one.
-        let is_worker =
-            lifetime(true) != lifetime(false) && in_time(self.ledger.is_control_plane(&node)).await == Some(false);
+        let token = request.user_info.username.as_deref().and_then(csr::token_id);
+        let is_worker = state.zip(token).is_some_and(|(state, id)| state.is_first_token(id))
+            || (lifetime(true) != lifetime(false) && in_time(self.ledger.is_control_plane(&node)).await == Some(false));
         let Some(lifetime) = lifetime(!is_worker) else { return Ok(Answer::Allow) };
         let seconds = i32::try_from(lifetime.max(csr::SHORTEST_LIFETIME).as_secs()).unwrap_or(i32::MAX);
         let seconds = seconds.min(filed.spec.expiration_seconds.unwrap_or(i32::MAX));
@@ -265,8 +266,9 @@ impl Reviewer<'_> {
     }
 }
 
+/// In a storm, a read that queued behind the joins' calls would time out. The port's connections limit these reads.
 async fn in_time<T, E>(read: impl Future<Output = Result<T, E>>) -> Option<T> {
-    tokio::time::timeout(READ_TIMEOUT, read).await.ok()?.ok()
+    tokio::time::timeout(READ_TIMEOUT, crate::kube::ahead_of_queue(read)).await.ok()?.ok()
 }
 
 fn node_of(user: Option<&str>) -> Option<NodeName> {

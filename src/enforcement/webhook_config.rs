@@ -35,6 +35,9 @@ const MOST_CERTIFICATES: usize = 32;
 /// With a longer list of users than this, every node's requests for tokens go to the webhook.
 const LONGEST_USER_LIST: usize = 60_000;
 
+/// This many names never fit that list, however short they are.
+pub const TOO_MANY_NAMES: usize = LONGEST_USER_LIST / "system:node:".len();
+
 const IS_NODE: &str = "request.userInfo.username.startsWith('system:node:')";
 const IS_LISTED: &str = "request.userInfo.username in ";
 const TOKENS_WEBHOOK: &str = "tokens";

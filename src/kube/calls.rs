@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
@@ -22,6 +23,11 @@ static CALLS_IN_FLIGHT: Semaphore = Semaphore::const_new(32);
 /// How long a call may wait for a slot. If this came out of the call's own time, then under load every call would time
 /// out just after it was sent.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
+
+tokio::task_local! {
+    /// Set while calls need no slot.
+    static SKIPS_QUEUE: ();
+}
 
 /// A page of a list is held whole, several times over, while it is parsed.
 pub const PAGE_SIZE: u32 = 100;
@@ -107,9 +113,15 @@ pub async fn own_user(client: &Client) -> Result<String, CallError> {
     Ok(review.status.and_then(|status| status.user_info?.username).unwrap_or_default())
 }
 
+/// Runs `work`, whose calls do not wait behind others. The caller must limit how much of it runs at once.
+pub async fn ahead_of_queue<T>(work: impl Future<Output = T>) -> T {
+    SKIPS_QUEUE.scope((), work).await
+}
+
 /// Runs one API call under a deadline. `action` completes "cannot …".
 pub async fn call<T>(action: &'static str, call: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
-    let Ok(_slot) = tokio::time::timeout(QUEUE_TIMEOUT, CALLS_IN_FLIGHT.acquire()).await else {
+    let slot = OptionFuture::from(SKIPS_QUEUE.try_get().is_err().then(|| CALLS_IN_FLIGHT.acquire()));
+    let Ok(_slot) = tokio::time::timeout(QUEUE_TIMEOUT, slot).await else {
         let cause = format!("the API server is slow, and other calls were ahead for {QUEUE_TIMEOUT:?}");
         return Err(CallError { action, cause, status: None });
     };
@@ -122,4 +134,17 @@ pub async fn call<T>(action: &'static str, call: impl Future<Output = kube::Resu
         Err(_) => (format!("the API server gave no answer in {CALL_TIMEOUT:?}"), None),
     };
     Err(CallError { action, cause, status })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_call_that_is_ahead_of_the_queue_runs_while_every_slot_is_taken() {
+        let _all = CALLS_IN_FLIGHT.acquire_many(32).await.unwrap();
+        let read = || call("read", std::future::ready(Ok(())));
+        ahead_of_queue(read()).await.unwrap();
+        assert!(read().await.unwrap_err().to_string().contains("other calls were ahead"));
+    }
 }

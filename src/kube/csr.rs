@@ -108,9 +108,19 @@ pub fn user(request: &Request) -> &str {
     request.spec.username.as_deref().unwrap_or_default()
 }
 
+/// The ID of the bootstrap token that this user stands for.
+pub fn token_id(user: &str) -> Option<&str> {
+    user.strip_prefix("system:bootstrap:")
+}
+
+/// The lifetime that the request asks for.
+pub fn asked_lifetime(request: &Request) -> Option<Duration> {
+    request.spec.expiration_seconds.map(|seconds| Duration::from_secs(seconds.unsigned_abs().into()))
+}
+
 /// Whether it was filed with a bootstrap token that is not ours, such as kubeadm's.
 pub fn is_from_other_token(request: &Request) -> bool {
-    user(request).starts_with("system:bootstrap:") && !is_from_our_token(request)
+    token_id(user(request)).is_some() && !is_from_our_token(request)
 }
 
 /// Whether it was filed with a bootstrap token that we issued.

@@ -20,6 +20,10 @@ use crate::telemetry::metrics::METRICS;
 
 const CHUNK_BYTES: usize = 32 << 10;
 
+/// After this many, other work runs. A fast reader would otherwise hold a thread for its whole download. Shorter turns
+/// keep the slots full for longer, so that more downloads are told to wait.
+const CHUNKS_IN_A_TURN: usize = 16;
+
 /// A larger client is sent as it is, since the compressed one stays in memory.
 const LARGEST_TO_COMPRESS: u64 = 32 << 20;
 
@@ -87,9 +91,10 @@ impl Content {
     pub fn into_response(self, activity: Activity) -> Response {
         let mut progress = Progress { left: self.length, activity };
         let chunks = self.chunks.inspect(move |chunk| progress.note(chunk.as_ref().map_or(0, Bytes::len)));
-        // Let other work run after each chunk. A fast reader would otherwise hold a thread for its whole download.
-        let chunks = chunks.then(async |chunk| {
-            tokio::task::yield_now().await;
+        let chunks = chunks.enumerate().then(async |(number, chunk)| {
+            if (number + 1) % CHUNKS_IN_A_TURN == 0 {
+                tokio::task::yield_now().await;
+            }
             chunk
         });
         let headers = [(CONTENT_TYPE, "application/octet-stream"), (VARY, "accept-encoding")];

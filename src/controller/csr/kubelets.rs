@@ -67,8 +67,13 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
             ));
         }
     };
-    let is_control_plane = admission.ledger.is_control_plane(node.as_str()).await?;
-    let lifetime = csr_lifetime(&admission.judge.policy, owner, decision.rule.as_deref(), is_control_plane);
+    let lifetime_as =
+        |is_control_plane| csr_lifetime(&admission.judge.policy, owner, decision.rule.as_deref(), is_control_plane);
+    // The Node need not be read for a renewal that asks for no more than a worker gets, as our webhook has most do.
+    let is_short = csr::asked_lifetime(request).zip(lifetime_as(false)).is_some_and(|(asked, most)| asked <= most);
+    let is_control_plane =
+        !(usage == Usage::Client && is_short) && admission.ledger.is_control_plane(node.as_str()).await?;
+    let lifetime = lifetime_as(is_control_plane);
     // An adopted node has had the cluster's own lifetime so far, and a server that only observes does not change that.
     let lifetime = lifetime.filter(|_| admission.observer.is_none() || owner.credential().is_some());
     let (checked, reason, message) = if usage == Usage::Client {

@@ -5,7 +5,6 @@
 //! leaves the request alone.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use kube::Api;
@@ -63,8 +62,7 @@ async fn try_to_sign(
         Err(error) if error.is_forbidden() => return Ok(Signing::Failed(unchanged(), error.into())),
         claimed => claimed?,
     };
-    let asked = request.spec.expiration_seconds.map(|seconds| Duration::from_secs(seconds.unsigned_abs().into()));
-    match authority.sign_request(approved, asked, &admission.ledger).await {
+    match authority.sign_request(approved, csr::asked_lifetime(request), &admission.ledger).await {
         Ok(chain) => Ok(Signing::Done(csr::write_certificate(api, claimed, chain).await?.into())),
         Err(SigningError::Signer(error)) => Ok(Signing::Failed(claimed.into(), error)),
         Err(SigningError::Ledger(error)) => Err(error.into()),

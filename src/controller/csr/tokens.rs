@@ -15,9 +15,8 @@ pub async fn judge(admission: &Admission, request: &Request) -> anyhow::Result<V
         Ok(read) => read,
         Err(denial) => return Ok(denial),
     };
-    let id = csr::user(request).strip_prefix("system:bootstrap:").unwrap_or_default();
+    let id = csr::token_id(csr::user(request)).unwrap_or_default();
     let seen = ledger.last_seen(node.as_str()).ok().flatten();
-    // A first join has just found that no kubelet has had this Node, so the record saves a read.
     let summary = if seen.is_some_and(|record| record.state().is_first_token(id)) {
         NodeSummary::default()
     } else {

@@ -1,7 +1,8 @@
 //! Keeps the admission webhooks' configuration in step with this replica, and with the names that have cut-off
 //! certificates. Only those names' requests for pods' tokens go to a webhook.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::batch::Batch;
-use crate::enforcement::webhook_config::{self, Endpoint, WebhookConfig};
+use crate::enforcement::webhook_config::{self, Endpoint, TOO_MANY_NAMES, WebhookConfig};
 use crate::kube::watch::{self, Event};
 use crate::ledger::{NodeJoin, Nodes, Owner};
 use crate::telemetry::metrics::METRICS;
@@ -29,7 +30,7 @@ pub struct WebhookWriter {
     client: Client,
     pub batch: Batch,
     /// Each name that is revoked or has cut-off certificates, and whether it can have pods.
-    names: Mutex<HashMap<String, Pods>>,
+    names: Mutex<BTreeMap<Arc<str>, Pods>>,
     has_checked: AtomicBool,
     must_prune: AtomicBool,
 }
@@ -60,8 +61,10 @@ impl WebhookWriter {
         let own_user = OnceCell::new();
         let write = async || {
             let own_user = own_user.get_or_try_init(|| crate::kube::own_user(&self.client)).await?;
-            let can_have_pods = |(name, pods): (&String, &Pods)| (*pods != Pods::Impossible).then(|| name.clone());
-            let names: BTreeSet<String> = self.names.lock().iter().filter_map(can_have_pods).collect();
+            let can_have_pods =
+                |(name, pods): (&Arc<str>, &Pods)| (*pods != Pods::Impossible).then(|| name.to_string());
+            let names: BTreeSet<String> =
+                self.names.lock().iter().filter_map(can_have_pods).take(TOO_MANY_NAMES).collect();
             webhook_config::update(
                 &self.client,
                 endpoint,
@@ -83,7 +86,7 @@ impl WebhookWriter {
         tokio::join!(changes, self.batch.run(PAUSE, write));
     }
 
-    pub fn note_record(&self, name: &str, record: Option<&NodeJoin>) {
+    pub fn note_record(&self, name: &Arc<str>, record: Option<&NodeJoin>) {
         let (mut names, now) = (self.names.lock(), Timestamp::now());
         let Some(state) = record.map(NodeJoin::state).filter(|state| state.denies_unknown_certificates(now)) else {
             names.remove(name);
@@ -98,7 +101,7 @@ impl WebhookWriter {
             None if is_long_gone => Pods::Impossible,
             _ => Pods::Possible,
         };
-        if names.insert(name.to_owned(), pods) != Some(pods) {
+        if names.insert(Arc::clone(name), pods) != Some(pods) {
             self.batch.make_due();
         }
     }
@@ -108,7 +111,7 @@ impl WebhookWriter {
         if self.names.lock().values().any(|pods| *pods != Pods::Expected) {
             let nodes: HashSet<String> = Nodes::new(&self.client).names().await?.into_iter().collect();
             for (name, pods) in self.names.lock().iter_mut().filter(|(_, pods)| **pods != Pods::Expected) {
-                *pods = if nodes.contains(name) { Pods::Possible } else { Pods::Impossible };
+                *pods = if nodes.contains(&**name) { Pods::Possible } else { Pods::Impossible };
             }
         }
         // At the first check, this replica may not have come to every record yet.

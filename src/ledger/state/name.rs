@@ -271,7 +271,8 @@ impl NameState {
         self.owner()?.token.as_ref()
     }
 
-    /// Whether this is the live token of a name that has had no certificate and no adopted node.
+    /// Whether this is the live token of a name that has had no certificate and no adopted node. Its join has then
+    /// found that no kubelet has had the Node and that it is not control plane, which saves another read.
     pub fn is_first_token(&self, id: &str) -> bool {
         self.token().is_some_and(|token| token.id == id)
             && self.all_certificates().next().is_none()
