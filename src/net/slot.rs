@@ -116,7 +116,8 @@ impl ActiveConnection {
         self.activity.has_waited(limit) && matches!(&*self.slot.lock(), Slot::Download(slot) if slot.is_wanted(limit))
     }
 
-    /// Returns once the client is too slow to keep its slot. A download may stand still for `read_timeout`.
+    /// Returns once the client is too slow to keep its slot. While others are refused, a download may stand still only for
+    /// `read_timeout`.
     pub async fn until_too_slow(&self, read_timeout: Duration) {
         let keeps_others_waiting = |limit: Duration| self.ticket.is_port_full() && self.activity.has_waited(limit);
         sleep(SHORT_PATIENCE).await;

@@ -134,6 +134,7 @@ impl Approver<'_> {
         let settled_if = |is_done: bool| if is_done { Progress::Settled } else { Progress::Unsettled };
         let admission = Arc::clone(&self.live.borrow());
         if csr::awaits_signer(request) {
+            tokens::pin_if_unused(&admission.ledger, request).await?;
             return Ok(settled_if(waited >= csr::SIGNING_PATIENCE && self.sign_overdue(&admission, request).await?));
         } else if !is_pending(request) {
             return signed::record(&admission, request).await.map(settled_if);
@@ -151,6 +152,7 @@ impl Approver<'_> {
                     ("Denied", "deny", reason, message)
                 }
                 Verdict::Approve(reason, message, approved) => {
+                    let mut verdict = ("Approved", "allow", reason, message);
                     latest = Some(match signing::sign(&admission, &self.api, request, &approved).await? {
                         Signing::Done(request) | Signing::Left(request) => request,
                         Signing::Failed(request, error) => {
@@ -158,8 +160,13 @@ impl Approver<'_> {
                             counted_as = Some("SignerFailed");
                             request
                         }
+                        Signing::Refused(request, rejection) => {
+                            let (reason, message) = tokens::denial(&rejection, &approved.node);
+                            verdict = ("Denied", "deny", reason, message);
+                            request
+                        }
                     });
-                    ("Approved", "allow", reason, message)
+                    verdict
                 }
             };
         write_verdict(&self.api, latest.as_deref().unwrap_or(request), kind, reason, &detail).await?;
@@ -180,6 +187,7 @@ impl Approver<'_> {
                     tracing::info!(target: "audit", csr = request.name_any(), user = csr::user(request), outcome = "allow", reason = "Overdue", "csr");
                     return Ok(true);
                 }
+                Signing::Refused(..) => return Ok(true),
                 Signing::Left(_) => "this server has no CA key".to_owned(),
                 Signing::Failed(_, error) => format!("{error:#}"),
             },

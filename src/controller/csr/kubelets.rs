@@ -44,7 +44,9 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
             let message = "The certificate that asks is not on the node's record.";
             return Ok(Verdict::DenyLater("NotTheOwner", message.to_owned()));
         }
-        (Holder::Owner, _) if state.is_full() => return Ok(Verdict::too_many()),
+        (Holder::Owner, _) if state.is_full() => {
+            return Ok(Verdict::deny("TooManyCertificates", "The node has too many live certificates."));
+        }
         (Holder::Owner, _) if state.renews_too_often(&usage, now) => {
             return Ok(Verdict::deny("TooManyCertificates", "The node has renewed too often in the last hour."));
         }
@@ -69,7 +71,7 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
     };
     let lifetime_as =
         |is_control_plane| csr_lifetime(&admission.judge.policy, owner, decision.rule.as_deref(), is_control_plane);
-    // The Node need not be read for a renewal that asks for no more than a worker gets, as our webhook has most do.
+    // The Node need not be read for a renewal that asks for no more than a worker gets. Our webhook makes most do so.
     let is_short = csr::asked_lifetime(request).zip(lifetime_as(false)).is_some_and(|(asked, most)| asked <= most);
     let is_control_plane =
         !(usage == Usage::Client && is_short) && admission.ledger.is_control_plane(node.as_str()).await?;

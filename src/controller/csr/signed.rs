@@ -3,6 +3,7 @@
 use anyhow::Result;
 use kube::ResourceExt;
 
+use super::tokens;
 use crate::admission::Admission;
 use crate::kube::certificate_fingerprint;
 use crate::kube::csr::{self, Request};
@@ -28,6 +29,7 @@ pub async fn record(admission: &Admission, request: &Request) -> Result<bool> {
     if !is_newcomer && seen.is_some_and(|record| record.state().has_certificate(&entry.sha256)) {
         return Ok(true);
     }
+    tokens::pin_if_unused(&admission.ledger, request).await?;
     let issuer = pki::issuer_id(&chain, admission.issuer.bundle());
     let event = Event::AddCertificates { entries: vec![entry], lineage, issuer };
     let record = match admission.ledger.record(node.as_str(), &event).await {

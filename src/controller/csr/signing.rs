@@ -12,7 +12,7 @@ use kube::Api;
 use crate::admission::Admission;
 use crate::issuer::{ApprovedRequest, SigningError};
 use crate::kube::csr::{self, Request};
-use crate::ledger::{Event, Lineage};
+use crate::ledger::{Event, Lineage, RecordError, Rejection};
 
 pub enum Signing {
     /// The request as it is now, with its certificate.
@@ -21,9 +21,10 @@ pub enum Signing {
     Left(Box<Request>),
     /// The same, because we could not sign. An outage of our signer must not let running nodes expire.
     Failed(Box<Request>, anyhow::Error),
+    /// The same, because its token has been used or ended since it was judged. It must be denied.
+    Refused(Box<Request>, Rejection),
 }
 
-/// Once this has succeeded, the request may be approved.
 pub async fn sign(
     admission: &Admission,
     api: &Api<Request>,
@@ -31,12 +32,18 @@ pub async fn sign(
     approved: &ApprovedRequest,
 ) -> Result<Signing> {
     let signing = try_to_sign(admission, api, request, approved).await?;
-    // Recording our own certificate pins its token. For anyone else's, the token must be pinned before the approval.
-    let is_signed_here = matches!(signing, Signing::Done(_)) && !csr::is_signed(request);
-    if !is_signed_here && let Lineage::Token(token) = &approved.lineage {
-        admission.ledger.record_after(Arc::clone(&approved.record), &Event::UseToken(token.clone())).await?;
+    let Lineage::Token(token) = &approved.lineage else { return Ok(signing) };
+    // Recording our own certificate pins its token. For anyone else's, we pin the token before we approve.
+    let latest = match &signing {
+        Signing::Done(latest) if csr::is_signed(request) => latest,
+        Signing::Left(latest) | Signing::Failed(latest, _) => latest,
+        Signing::Done(_) | Signing::Refused(..) => return Ok(signing),
+    };
+    match admission.ledger.record_after(Arc::clone(&approved.record), &Event::UseToken(token.clone())).await {
+        Ok(_) => Ok(signing),
+        Err(RecordError::Rejected(rejection)) => Ok(Signing::Refused(latest.clone(), rejection)),
+        Err(error) => Err(error.into()),
     }
-    Ok(signing)
 }
 
 async fn try_to_sign(
@@ -65,6 +72,11 @@ async fn try_to_sign(
     match authority.sign_request(approved, csr::asked_lifetime(request), &admission.ledger).await {
         Ok(chain) => Ok(Signing::Done(csr::write_certificate(api, claimed, chain).await?.into())),
         Err(SigningError::Signer(error)) => Ok(Signing::Failed(claimed.into(), error)),
+        Err(SigningError::Ledger(RecordError::Rejected(rejection)))
+            if matches!(approved.lineage, Lineage::Token(_)) =>
+        {
+            Ok(Signing::Refused(claimed.into(), rejection))
+        }
         Err(SigningError::Ledger(error)) => Err(error.into()),
     }
 }

@@ -16,10 +16,6 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    pub fn too_many() -> Self {
-        Self::deny("TooManyCertificates", "The node has too many live certificates.")
-    }
-
     pub fn deny(reason: &'static str, message: impl Into<String>) -> Self {
         Self::Deny(reason, message.into())
     }

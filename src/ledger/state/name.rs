@@ -271,13 +271,12 @@ impl NameState {
         self.owner()?.token.as_ref()
     }
 
-    /// Whether this is the live token of a name that has had no certificate and no adopted node. Its join has then
-    /// found that no kubelet has had the Node and that it is not control plane, which saves another read.
+    /// Whether this is the unused token of the owner's first join. That join has found that no kubelet has had the Node
+    /// and that it is not control plane, which saves another read.
     pub fn is_first_token(&self, id: &str) -> bool {
-        self.token().is_some_and(|token| token.id == id)
-            && self.all_certificates().next().is_none()
-            && self.cut_off.unseen_until.is_none()
-            && self.owner().is_some_and(|owner| owner.adopted_at.is_none())
+        self.token().is_some_and(|token| token.id == id && token.key_sha256.is_none())
+            && self.joined_at() == self.last_join_at()
+            && self.owner().is_some_and(|owner| owner.adopted_at.is_none() && owner.certificates.is_empty())
     }
 
     pub fn ended_tokens(&self) -> &[TokenEntry] {

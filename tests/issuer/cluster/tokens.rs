@@ -41,7 +41,26 @@ fn race(world: &World) {
     let name = unique("node");
     let token = server.token_for(&name);
     let verdicts = at_once((0..6).map(|_| node_csr(&name)), |csr| world.cluster().use_token(&token, &csr.pem));
-    assert_eq!(verdicts.iter().filter(|verdict| verdict.is_ok()).count(), 1, "{verdicts:?}");
+    let denials: Vec<_> = verdicts.into_iter().filter_map(Result::err).collect();
+    assert_eq!(denials, ["TokenAlreadyUsed"; 5]);
+}
+
+#[test]
+#[ignore = "needs a control plane: use tests/run"]
+fn a_token_is_spent_and_its_certificate_recorded_if_someone_else_approves_first() {
+    let mut world = World::in_own_cluster("127.0.0.1");
+    let server = world.configure(json!({"webhook": {"admission": false}})).start();
+    let cluster = server.world.cluster();
+    let token = server.token_for("node");
+    server.daemon.signal("STOP");
+    let filed = cluster.file_csr(&token, &node_csr("node").pem, json!({}));
+    cluster.shell(&format!("kubectl certificate approve {}", text(&filed.ok()["metadata"]["name"]))).ok();
+    cluster.verdict(&filed).unwrap();
+    server.daemon.signal("CONT");
+    until("the certificate to be recorded", || {
+        cluster.record("node").unwrap()["spec"]["certificates"][1]["sha256"].is_string()
+    });
+    assert_eq!(cluster.use_token(&token, &node_csr("node").pem), Err("TokenAlreadyUsed".into()));
 }
 
 #[test]
@@ -148,10 +167,13 @@ fn the_secret_stays_until_the_kubelet_has_reported_anew() {
     let server = world.rule(1, json!({"tokenTtl": "1h"})).start();
     let cluster = server.world.cluster();
     let token = server.token_for(&name);
+    // The machine first joined long ago, and its certificates have expired and left the record.
+    cluster.patch(&format!("{NODE_JOINS}/{name}"), &json!({"spec": {"joinedAt": minutes_ago(100_000)}}));
     let status = |minutes| json!({"status": {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": minutes_ago(minutes)}]}});
     // An earlier kubelet's heartbeat, by a clock that ran ahead.
     cluster.create("/api/v1/nodes", &with(&status(-30), json!({"metadata": {"name": name}})));
     cluster.use_token(&token, &node_csr(&name).pem).unwrap();
+    assert!(cluster.record(&name).unwrap()["spec"]["token"]["earlierHeartbeat"].is_string());
 
     // Two clean-ups in turn, each shown by another token's end, so a whole one has run since the approval.
     for _ in 0..2 {
