@@ -1,5 +1,6 @@
 //! What the admission policy and the webhooks cost the API server, for a heartbeat and for a new pod.
 
+use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use axum::http::Request;
@@ -12,11 +13,35 @@ use crate::support::*;
 use crate::{Lab, default_path, kubelet};
 
 const WRITERS: usize = 8;
-const WRITES_EACH: usize = 125;
-const ROUNDS: usize = 9;
+const WRITES_EACH: usize = 150;
+const WRITES_IN_A_SAMPLE: usize = 200;
+const ROUNDS: usize = 5;
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 const OUR_OBJECTS: &str =
     "mutatingwebhookconfiguration/node-authorizer validatingadmissionpolicybinding/node-authorizer-revoked";
+
+/// Notes the API server's processor time at regular counts of writes.
+#[derive(Default)]
+struct Meter {
+    writes: Cell<usize>,
+    readings: RefCell<Vec<f64>>,
+}
+
+impl Meter {
+    fn count(&self) {
+        self.writes.update(|writes| writes + 1);
+        if self.writes.get().is_multiple_of(WRITES_IN_A_SAMPLE) {
+            self.readings.borrow_mut().push(measure::cpu_by_program()["kube-apiserver"]);
+        }
+    }
+
+    /// The milliseconds for a write, in each sample of this work.
+    fn samples(work: &dyn Fn(&Self)) -> Vec<f64> {
+        let meter = Self::default();
+        work(&meter);
+        meter.readings.take().windows(2).map(|pair| (pair[1] - pair[0]) / WRITES_IN_A_SAMPLE as f64).collect()
+    }
+}
 
 pub fn overhead(lab: &Lab) -> Vec<Row> {
     let cluster = lab.world.cluster();
@@ -30,7 +55,7 @@ pub fn overhead(lab: &Lab) -> Vec<Row> {
     let revoked = &nodes.pop().unwrap().0.instance.dns_name;
     cluster.shell("kubectl create serviceaccount runner").ok();
 
-    let heartbeats = || {
+    let heartbeats = |meter: &Meter| {
         RUNTIME.block_on(join_all(nodes.iter().map(async |(it, certificate)| {
             let name = &it.instance.dns_name;
             let mut connection = kubelet::connect(&api, it, certificate).await.unwrap();
@@ -44,6 +69,7 @@ pub fn overhead(lab: &Lab) -> Vec<Row> {
                 let reply =
                     connection.send(Request::put(format!("{LEASES}/{name}")), "", lease.to_string()).await.unwrap();
                 assert!(reply.status().is_success());
+                meter.count();
                 lease = serde_json::from_slice(&axum::body::to_bytes(reply.into_body(), usize::MAX).await.unwrap())
                     .unwrap();
             }
@@ -51,18 +77,17 @@ pub fn overhead(lab: &Lab) -> Vec<Row> {
     };
     let spec =
         json!({"serviceAccountName": "runner", "containers": [{"name": "app", "image": "registry.example/app"}]});
-    let pod = |_| json!({"metadata": {"generateName": "pod-"}, "spec": spec});
-    let pods = || _ = cluster.create_many("/api/v1/namespaces/default/pods", WRITERS * WRITES_EACH, pod);
-    let cost = |work: &dyn Fn()| {
-        let before = measure::cpu_by_program()["kube-apiserver"];
-        work();
-        (measure::cpu_by_program()["kube-apiserver"] - before) / (WRITERS * WRITES_EACH) as f64
+    let pods = |meter: &Meter| {
+        cluster.create_many("/api/v1/namespaces/default/pods", WRITERS * WRITES_EACH, |_| {
+            meter.count();
+            json!({"metadata": {"generateName": "pod-"}, "spec": spec})
+        });
     };
     // The API server takes up to a second to act on a change of the policy.
     let costs_after = |script: &str| {
         cluster.shell_in(&lab.world.path(""), script).run().ok();
         std::thread::sleep(Duration::from_secs(1));
-        [cost(&heartbeats), cost(&pods)]
+        [Meter::samples(&heartbeats), Meter::samples(&pods)]
     };
     let compare = |name: &str| {
         // The server would put its webhooks back. No write here goes to one, which the API server finds out by itself.
@@ -72,16 +97,14 @@ pub fn overhead(lab: &Lab) -> Vec<Row> {
             (0..ROUNDS).map(|_| [costs_after(&remove), costs_after("kubectl create -f ours.yaml")]).collect();
         server.daemon.signal("CONT");
         let note = |(kind, what): (usize, &str)| {
-            // A garbage collection, or a change in the machine's speed, spoils a round, so the median counts.
-            let sorted = |of: &dyn Fn(f64, f64) -> f64| {
-                let mut all: Vec<f64> = rounds.iter().map(|[without, with]| of(without[kind], with[kind])).collect();
-                all.sort_by(f64::total_cmp);
-                all
-            };
-            let cost = sorted(&|without, _| without)[ROUNDS / 2];
-            let added = sorted(&|without, with| 100.0 * (with / without - 1.0));
-            let [low, median, high] = [1, 2, 3].map(|quarters| added[ROUNDS * quarters / 4]);
-            format!("{what} {cost:.2} ms without, and {median:+.0}% with (quartiles {low:+.0} and {high:+.0})")
+            // A garbage collection doubles the samples that it falls in, so only the cheaper half count.
+            let [without, with] = [0, 1].map(|side| {
+                let mut samples: Vec<f64> = rounds.iter().flat_map(|round| round[side][kind].clone()).collect();
+                samples.sort_by(f64::total_cmp);
+                samples.truncate(samples.len() / 2);
+                samples.iter().sum::<f64>() / samples.len() as f64
+            });
+            format!("{what} {without:.2} ms without and {with:.2} with, {:+.0}%", 100.0 * (with / without - 1.0))
         };
         let notes = ["a heartbeat", "a pod"].into_iter().enumerate().map(note).collect();
         Row { name: name.to_owned(), notes, is_detail: true, ..Row::default() }

@@ -54,7 +54,6 @@ fn main() {
         ("vault-throttled", |lab| vec![peers::vault(lab, Storage::Memory, Mood::Real, 1000)]),
         ("stock", |lab| vec![peers::stock(lab, peers::RAISED_QPS, 2000)]),
         ("downloads", |lab| vec![default_path::slow_downloads(lab)]),
-        ("enforcement", |lab| enforcement::overhead(lab)),
         ("kms", |lab| vec![ours::with_kms(lab)]),
         ("lone", |lab| clients::lone_joins(lab)),
         ("slow", |lab| vec![clients::slow(lab, None), clients::slow(lab, Some("127.65.0.1"))]),
@@ -67,6 +66,8 @@ fn main() {
         ("racks", |lab| racks::storms(lab)),
         ("enroll", |lab| racks::enrolment(lab)),
         ("history", |lab| racks::history(lab)),
+        // etcd is busy for minutes after each of these two, so they follow the parts that measure a rate in the cluster.
+        ("enforcement", |lab| enforcement::overhead(lab)),
         ("records", |lab| memory::many_records(lab)),
         ("churn", |lab| vec![memory::churn(lab)]),
         ("embedded", |_| vec![ours::embedded(NODES)]),
