@@ -160,11 +160,11 @@ mod chart {
             admin.follow("revoke.md", command);
         }
         admin.wait_for("node-authorizer nodes history --action config", "sha256:");
-        for command in ["adopt-by-rule", "release,retire", "history i-0a1b2c3d4e5f60002", "-o csv", "--action config"] {
+        for command in ["adopt-by-rule", "release,retire", "-o csv", "--action config"] {
             admin.follow("audit.md", command);
         }
         admin.shell(block(&read(repository().join("docs/tasks/recover.md")), "nodes export")).run().ok();
-        admin.follow("recover.md", "--dry-run");
+        admin.follow("recover.md", "import ledger.json");
         let blocks_run = admin.blocks_run;
         drop(server);
 
