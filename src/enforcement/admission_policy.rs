@@ -124,10 +124,11 @@ fn spec(names: &RevokedNames) -> Value {
     let (group, resource) = if names.is_empty() { ("nodeauthorizer.dev", "nodejoins") } else { ("*", "*/*") };
     // The API server converts a request's objects once for a condition, and three times for the rest of a policy. A
     // condition cannot use variables, so it repeats the names, which it can do while they fit one expression.
-    // With `exists`, the list appears only once, and a match on either side counts even if the other side fails.
-    let list = json!(names.keys().map(String::as_str).chain([NO_NODE]).collect::<Vec<_>>());
-    let is_listed = format!("[true, false].exists(isCaller, (isCaller ? ({CALLER}) : ({target})) in {list})");
-    let conditions = (!names.is_empty() && length < LONGEST_PART).then(|| [variable("listed", &is_listed)]);
+    let conditions = (!names.is_empty() && length < LONGEST_PART).then(|| {
+        let list = json!(names.keys().map(String::as_str).chain([NO_NODE]).collect::<Vec<_>>());
+        // With `exists`, the list appears only once, and a match on either side counts even if the other side fails.
+        [variable("listed", &format!("[true, false].exists(isCaller, (isCaller ? ({CALLER}) : ({target})) in {list})"))]
+    });
     json!({
         // A fault in the policy must not stop healthy nodes.
         "failurePolicy": "Ignore",

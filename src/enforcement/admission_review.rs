@@ -128,8 +128,8 @@ impl Reviewer<'_> {
         };
         let Some(owner) = state.and_then(NameState::live_owner).filter(is_ours) else { return Ok(Answer::Allow) };
         let lifetime = |is_control_plane: bool| csr_lifetime(self.policy, owner, None, is_control_plane);
-        // The Node is read only if that matters. If it cannot be, the longer lifetime is the safe one.
         let token = request.user_info.username.as_deref().and_then(csr::token_id);
+        // The Node is read only if that matters. If it cannot be, the longer lifetime is the safe one.
         let is_worker = state.zip(token).is_some_and(|(state, id)| state.is_first_token(id))
             || (lifetime(true) != lifetime(false) && in_time(self.ledger.is_control_plane(&node)).await == Some(false));
         let Some(lifetime) = lifetime(!is_worker) else { return Ok(Answer::Allow) };
@@ -266,7 +266,8 @@ impl Reviewer<'_> {
     }
 }
 
-/// In a storm, a read that queued behind the joins' calls would time out. The port's connections limit these reads.
+/// Gives `None` if the read fails or is too slow. It skips the queue of calls, where it would time out in a storm. The
+/// port's limit on connections bounds how many such reads run at once.
 async fn in_time<T, E>(read: impl Future<Output = Result<T, E>>) -> Option<T> {
     tokio::time::timeout(READ_TIMEOUT, crate::kube::ahead_of_queue(read)).await.ok()?.ok()
 }

@@ -20,8 +20,8 @@ use crate::telemetry::metrics::METRICS;
 
 const CHUNK_BYTES: usize = 32 << 10;
 
-/// After this many, other work runs. A fast reader would otherwise hold a thread for its whole download. Shorter turns
-/// keep the slots full for longer, so that more downloads are told to wait.
+/// A download lets other work run after this many chunks, or a fast reader would hold a thread until its end. With fewer,
+/// each download keeps its slot for longer, and more are told to wait.
 const CHUNKS_IN_A_TURN: usize = 16;
 
 /// A larger client is sent as it is, since the compressed one stays in memory.

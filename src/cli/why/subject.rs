@@ -204,7 +204,7 @@ fn is_from(request: &Request, names: &BTreeSet<&str>, records: &[std::sync::Arc<
     let mut tokens =
         records.iter().flat_map(|record| record.state().token().into_iter().chain(record.state().ended_tokens()));
     user.strip_prefix("system:node:").is_some_and(|node| names.contains(node))
-        || tokens.any(|token| user.strip_prefix("system:bootstrap:") == Some(&token.id))
+        || tokens.any(|token| csr::token_id(user) == Some(&token.id))
         || Csr::parse(&request.spec.request.0)
             .is_ok_and(|csr| csr.kubelet_client().is_some_and(|node| names.contains(node)))
 }

@@ -18,7 +18,7 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
         Ok(read) => read,
         Err(denial) => return Ok(denial),
     };
-    let (token, summary) = describe(ledger, request, &csr, &node).await?;
+    let (token, summary) = token_use(ledger, request, &csr, &node).await?;
     let record = match ledger.check(node.as_str(), &Event::UseToken(token.clone())).await {
         Ok(record) => record,
         Err(RecordError::Store(error)) => return Err(error.into()),
@@ -36,13 +36,16 @@ pub async fn judge(admission: &Admission, request: &Request) -> Result<Verdict> 
 
 /// Pins the token of a request that is already approved, in case someone else approved it before we could.
 pub async fn pin_if_unused(ledger: &Ledger, request: &Request) -> Result<()> {
-    let (true, Ok((csr, node))) = (csr::is_from_our_token(request), read_client_csr(request)) else { return Ok(()) };
+    if !csr::is_from_our_token(request) {
+        return Ok(());
+    }
+    let Ok((csr, node)) = read_client_csr(request) else { return Ok(()) };
     let id = csr::token_id(csr::user(request)).unwrap_or_default();
     let seen = ledger.last_seen(node.as_str()).ok().flatten();
     if seen.is_some_and(|it| it.state().token().is_some_and(|token| token.id == id && token.key_sha256.is_some())) {
         return Ok(());
     }
-    let (token, _) = describe(ledger, request, &csr, &node).await?;
+    let (token, _) = token_use(ledger, request, &csr, &node).await?;
     match ledger.record_after_last_seen(node.as_str(), &Event::UseToken(token)).await {
         Err(RecordError::Store(error)) => Err(error.into()),
         Ok(_) | Err(RecordError::Rejected(_)) => Ok(()),
@@ -66,8 +69,8 @@ pub fn denial(rejection: &Rejection, node: &NodeName) -> (&'static str, String) 
     (reason, message.to_owned())
 }
 
-/// The use of the token, and the Node as it is before that.
-async fn describe(ledger: &Ledger, request: &Request, csr: &Csr, node: &NodeName) -> Result<(TokenUse, NodeSummary)> {
+/// Describes this use of the token, and returns it with the Node as it is now.
+async fn token_use(ledger: &Ledger, request: &Request, csr: &Csr, node: &NodeName) -> Result<(TokenUse, NodeSummary)> {
     let id = csr::token_id(csr::user(request)).unwrap_or_default();
     let seen = ledger.last_seen(node.as_str()).ok().flatten();
     let summary = if seen.is_some_and(|record| record.state().is_first_token(id)) {

@@ -22,7 +22,7 @@ pub struct Standing {
 /// The hash of a fingerprint's text, which needs no allocation of its own.
 type Key = [u8; 32];
 
-fn key_of(fingerprint: &str) -> Key {
+fn hash_of(fingerprint: &str) -> Key {
     pki::sha256(fingerprint.as_bytes()).as_ref().try_into().unwrap_or_default()
 }
 
@@ -31,7 +31,7 @@ impl Standing {
         let contested_until = state.contested_until();
         let mut holders = Vec::new();
         if contested_until.is_some() || !state.foreign.is_empty() {
-            holders.extend(state.listed_holders().map(|(sha256, holder)| (key_of(sha256), holder)));
+            holders.extend(state.listed_holders().map(|(sha256, holder)| (hash_of(sha256), holder)));
             // The sort is stable, so the first mention of a fingerprint stays.
             holders.sort_by_key(|(key, _)| *key);
             holders.dedup_by_key(|(key, _)| *key);
@@ -48,7 +48,7 @@ impl Standing {
     }
 
     fn holder(&self, sha256: &str) -> Option<Holder> {
-        let index = self.holders.binary_search_by_key(&key_of(sha256), |(key, _)| *key).ok()?;
+        let index = self.holders.binary_search_by_key(&hash_of(sha256), |(key, _)| *key).ok()?;
         Some(self.holders.get(index)?.1)
     }
 
